@@ -1,0 +1,17 @@
+"""What can go wrong, by what the caller should do about it."""
+
+
+class ConcapError(Exception):
+    """A failure with a message written for the user. Finished work is kept."""
+
+
+class InputError(ConcapError, ValueError):
+    """Bad input or a refused plan: the same call will fail again until something is changed."""
+
+
+class Stopped(ConcapError):
+    """The run was asked to stop, and can be resumed."""
+
+
+class ConcapWarning(UserWarning):
+    """The run goes on, but its result may not mean what the user thinks."""
