@@ -1,0 +1,72 @@
+"""What a device must be able to do."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+Array = Any  # in the backend's memory: a NumPy or a CuPy array
+
+
+def label_dtype(n_classes: int) -> np.dtype:
+    return np.dtype(np.uint8 if n_classes <= 256 else np.uint16)
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A block of labels in the layout that one of a backend's kernels reads fastest."""
+
+    data: Array
+    n_rows: int
+    n_points: int
+    n_classes: int
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.data.nbytes)
+
+
+class Tile(NamedTuple):
+    """A block of a symmetric matrix. Off the diagonal it also stands for its mirror image."""
+
+    row: int
+    column: int
+    values: Array
+
+
+class Backend(Protocol):
+    """Methods may be called from several threads. They draw on iterables lazily, one item at a time, so
+    that a caller can stream blocks from disk, and they return host arrays."""
+
+    def describe(self) -> str:
+        """The device and the kernel route, for people."""
+
+    def cache_bytes(self, host_bytes: int) -> int:
+        """How much of `put` and `pack_*` results a process may keep, given its spare host memory."""
+
+    def release(self) -> None:
+        """Give freed memory back to the system, between stages."""
+
+    def put(self, array: np.ndarray) -> Array: ...
+
+    def label(self, slopes: np.ndarray, offsets: np.ndarray, points: Iterable[Array]) -> np.ndarray:
+        """The (B, M) first argmax over u of `offsets[i, u] + slopes[i, u - 1] @ x`; class 0 has no slope.
+
+        `slopes` is (B, U - 1, D), `offsets` (B, U) and each block of `points` (m, D), all float32.
+        """
+
+    def pack_rows(self, labels: np.ndarray, n_classes: int) -> Packed:
+        """An (n, m) slab of labels, ready for `count`."""
+
+    def count(self, slabs: Iterable[tuple[Packed, Packed]]) -> np.ndarray:
+        """The exact int32 number of points on which two rows agree, summed over one or more slabs."""
+
+    def multiply_tiles(self, tiles: Iterable[Tile], vectors: np.ndarray) -> np.ndarray:
+        """The float64 product of the tiles' part of a symmetric matrix with (N, b) float32 `vectors`."""
+
+    def pack_stripe(self, pieces: Iterable[np.ndarray], shape: tuple[int, int], n_classes: int) -> Packed:
+        """An (N, m) stripe of labels, given as consecutive blocks of rows, ready for `multiply_stripes`."""
+
+    def multiply_stripes(self, stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
+        """`E (E^T vectors)` in float64, E being the one-hot form of the stripes side by side."""

@@ -1,0 +1,53 @@
+"""The CPU backend: BLAS for matrix products, Numba for the rest. Every call uses one core."""
+
+import contextlib
+import ctypes
+import gc
+from collections.abc import Iterable
+
+import numpy as np
+
+from .. import dense
+from ..backend import Packed, Tile
+from . import argmax, bitplanes, tables
+
+STRIP_ROWS = 512  # of a tile, as float32, stay in cache for both of their products
+
+
+class CpuBackend:
+    def describe(self) -> str:
+        return "CPU, bit planes and look-up tables in Numba"
+
+    def cache_bytes(self, host_bytes: int) -> int:
+        return host_bytes
+
+    def release(self) -> None:
+        gc.collect(1)
+        with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc hoards, and only it trims
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def put(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def label(self, slopes: np.ndarray, offsets: np.ndarray, points: Iterable[np.ndarray]) -> np.ndarray:
+        return np.hstack([argmax.label(slopes, offsets, block) for block in points])
+
+    def pack_rows(self, labels: np.ndarray, n_classes: int) -> Packed:
+        return Packed(bitplanes.pack(labels, n_classes), len(labels), labels.shape[1], n_classes)
+
+    def count(self, slabs: Iterable[tuple[Packed, Packed]]) -> np.ndarray:
+        counts = np.zeros((0, 0), np.int32)
+        for a, b in slabs:
+            if not counts.size:
+                counts = np.zeros((a.n_rows, b.n_rows), np.int32)
+            bitplanes.add_agreements(counts, a.data, b.data, a.n_points)
+        return counts
+
+    def multiply_tiles(self, tiles: Iterable[Tile], vectors: np.ndarray) -> np.ndarray:
+        return dense.multiply_tiles(np, tiles, vectors, STRIP_ROWS)
+
+    def pack_stripe(self, pieces: Iterable[np.ndarray], shape: tuple[int, int], n_classes: int) -> Packed:
+        return Packed(tables.pack(pieces, shape, n_classes), *shape, n_classes)
+
+    def multiply_stripes(self, stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
+        return tables.multiply(stripes, vectors)

@@ -1,0 +1,153 @@
+"""Fixed-width vectors for Numba kernels.
+
+Numba's loop vectoriser will not keep a row in registers across table look-ups, nor count bits a byte at a
+time. These intrinsics emit LLVM's portable vector operations, which it lowers to whatever the processor has
+(AVX2, AVX-512, NEON), so that no compiler is needed at install time.
+
+Offsets count elements from the start of a C-contiguous array, and nothing is bounds-checked.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+CACHE_LINE = 64
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a serial kernel that releases the GIL: Dask's threads supply the parallelism."""
+    try:
+        return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+    except RuntimeError:  # no writable folder for the cache
+        return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + CACHE_LINE, np.uint8)
+    skip = -raw.ctypes.data % CACHE_LINE
+    return raw[skip : skip + size].view(dtype).reshape(shape)
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any, vector: Vector) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.bitcast(builder.gep(data, [args[1]]), context.get_value_type(vector).as_pointer())
+
+
+def _llvm(builder: Any, name: str, result: Any, value: Any) -> Any:
+    suffix = f"v{value.type.count}i{value.type.element.width}"
+    kind = ir.FunctionType(result, [value.type])
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}"), [value]
+    )
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
+    """The `lanes` elements from `offset` on."""
+    vector = Vector(array.dtype, lanes.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args, vector), align=1)
+
+    return vector(array, types.intp, lanes), generate
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args, vector), align=1)
+
+    return types.void(array, types.intp, vector), generate
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, like: Any, lanes: Any) -> Any:
+    """A vector of zeros with the element type of the array `like`."""
+    vector = Vector(like.dtype, lanes.literal_value)
+    return vector(like, lanes), lambda context, *_: ir.Constant(context.get_value_type(vector), None)
+
+
+@intrinsic
+def widen(_: Any, vector: Any) -> Any:
+    """float32 lanes as float64."""
+    wide = Vector(types.float64, vector.lanes)
+    return wide(vector), lambda context, builder, _, args: builder.fpext(
+        args[0], context.get_value_type(wide)
+    )
+
+
+@intrinsic
+def narrow(_: Any, vector: Any) -> Any:
+    """float64 lanes as float32."""
+    thin = Vector(types.float32, vector.lanes)
+    return thin(vector), lambda context, builder, _, args: builder.fptrunc(
+        args[0], context.get_value_type(thin)
+    )
+
+
+@intrinsic
+def popcount(_: Any, vector: Any) -> Any:
+    """The number of set bits in each lane."""
+    return vector(vector), lambda _, builder, __, args: _llvm(builder, "ctpop", args[0].type, args[0])
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes of an unsigned vector."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = builder.zext(args[0], ir.VectorType(ir.IntType(32), vector.lanes))
+        return _llvm(builder, "vector.reduce.add", ir.IntType(32), wide)
+
+    return types.uint32(vector), generate
+
+
+@intrinsic
+def bit_of_each(_: Any, vector: Any, bit: Any) -> Any:
+    """Bit number `bit` of each of 32 integer lanes, gathered into one word."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = args[0].type
+        mask = builder.trunc(builder.shl(ir.Constant(args[1].type, 1), args[1]), kind.element)
+        first = builder.insert_element(ir.Constant(kind, None), mask, ir.Constant(ir.IntType(32), 0))
+        masks = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), 32), None))
+        is_set = builder.icmp_unsigned("!=", builder.and_(args[0], masks), ir.Constant(kind, None))
+        return builder.bitcast(is_set, ir.IntType(32))
+
+    return types.uint32(vector, types.intp), generate
+
+
+def _lanewise(symbols: tuple[Any, ...], on_integers: str, on_floats: str = "") -> None:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        is_float = isinstance(signature.return_type.dtype, types.Float)
+        return getattr(builder, on_floats if is_float else on_integers)(*args)
+
+    for symbol in symbols:
+        type_callable(symbol)(lambda _: lambda a, b: a if isinstance(a, Vector) and a == b else None)
+        lower_builtin(symbol, Vector, Vector)(generate)
+
+
+_lanewise((operator.add, operator.iadd), "add", "fadd")
+_lanewise((operator.xor,), "xor")
+_lanewise((operator.or_, operator.ior), "or_")

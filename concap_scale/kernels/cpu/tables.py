@@ -1,0 +1,165 @@
+"""The implicit product `E (E^T V)`, straight from the labels.
+
+`E^T V` adds row i of V into a table at `[n, H[i, n]]`, and `E` gathers the table back. To do fewer of those
+additions, one byte-sized *code* stands for the labels of several points (two at 10 classes, eight at 2), and
+the table has an entry per code. Between scatter and gather it is folded into per-point sums and unfolded again.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..backend import Packed, label_dtype
+from .simd import aligned_zeros, kernel, load, narrow, store, widen, zeros
+
+LANES = 32  # columns of V in one panel: a row of it stays in registers
+TABLES = 8  # filled in one sweep over the rows
+# float32 running sums move into float64 this often. Without that, N = 60,000 loses 1e-3 bits.
+FLUSH_ROWS = 4096
+FLUSH_SWEEPS = 64
+PACK_ROWS = 32
+
+
+def points_per_code(n_classes: int) -> int:
+    return max([1] + [size for size in range(2, 9) if max(n_classes, 2) ** size <= 256])
+
+
+def pack(pieces: Iterable[np.ndarray], shape: tuple[int, int], n_classes: int) -> np.ndarray:
+    """(sweeps, N, TABLES) codes. Digit k of code c, in base `n_classes`, is point `k * n_codes + c`."""
+    n_rows, n_points = shape
+    size = points_per_code(n_classes)
+    codes = np.empty((-(-n_points // (size * TABLES)), n_rows, TABLES), label_dtype(n_classes))
+    row = 0
+    for piece in pieces:
+        if piece.shape[1] != n_points or row + len(piece) > n_rows or piece.dtype != codes.dtype:
+            raise ValueError(f"{piece.shape} {piece.dtype} labels at row {row} do not fit a {shape} stripe")
+        if piece.max() >= n_classes:  # it would index past the end of a table
+            raise ValueError(f"found label {piece.max()} among {n_classes} classes")
+        _pack(np.ascontiguousarray(piece), n_classes, size, codes, row)
+        row += len(piece)
+    if row != n_rows:
+        raise ValueError(f"expected {n_rows} rows of labels, found {row}")
+    return codes
+
+
+@kernel
+def _pack(labels: np.ndarray, n_classes: int, size: int, codes: np.ndarray, first_row: int) -> None:
+    sweeps, n_rows, _ = codes.shape
+    n_codes = sweeps * TABLES
+    block = np.empty((PACK_ROWS, n_codes), codes.dtype)
+    for start in range(0, len(labels), PACK_ROWS):
+        height = min(PACK_ROWS, len(labels) - start)
+        for row in range(height):
+            code = block[row]
+            code[:] = 0
+            for k in range(size):
+                digits = labels[start + row, k * n_codes : (k + 1) * n_codes]
+                place = codes.dtype.type(n_classes**k)
+                for c in range(len(digits)):
+                    code[c] += digits[c] * place
+        for sweep in range(sweeps):
+            for row in range(height):
+                eight = load(block, row * n_codes + sweep * TABLES, TABLES)
+                store(codes, (sweep * n_rows + first_row + start + row) * TABLES, eight)
+
+
+def multiply(stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
+    n_rows, width = vectors.shape
+    n_panels = -(-width // LANES)
+    panels = aligned_zeros((n_panels, n_rows, LANES), np.float32)
+    for p, panel in enumerate(panels):
+        columns = vectors[:, p * LANES : (p + 1) * LANES]
+        panel[:, : columns.shape[1]] = columns
+    product = aligned_zeros((n_rows, n_panels * LANES), np.float64)
+    recent = aligned_zeros((n_rows, LANES), np.float32)
+    for stripe in stripes:
+        if stripe.n_rows != n_rows:
+            raise ValueError(f"cannot multiply {stripe.n_rows} rows of labels by {n_rows} rows")
+        size = points_per_code(stripe.n_classes)
+        entries = np.arange(stripe.n_classes**size)
+        digits = entries[:, None] // stripe.n_classes ** np.arange(size) % stripe.n_classes
+        table = aligned_zeros((TABLES, len(entries), LANES), np.float32)
+        sums = aligned_zeros(table.shape, np.float64)
+        by_point = aligned_zeros((size, stripe.n_classes, LANES), np.float64)
+        for p, panel in enumerate(panels):
+            _multiply(stripe.data, stripe.n_points, digits, panel, table, sums, by_point, recent, product, p)
+    return product[:, :width]
+
+
+@kernel
+def _multiply(
+    codes: np.ndarray,
+    n_points: int,
+    digits: np.ndarray,
+    panel: np.ndarray,
+    table: np.ndarray,
+    sums: np.ndarray,
+    by_point: np.ndarray,
+    recent: np.ndarray,
+    product: np.ndarray,
+    p: int,
+) -> None:
+    sweeps = len(codes)
+    n_codes = sweeps * TABLES
+    for sweep in range(sweeps):
+        _scatter(codes[sweep], panel, table, sums)
+        for t in range(TABLES):
+            # The last codes of a stripe have digits that stand for no point.
+            real_digits = max(0, -(-(n_points - sweep * TABLES - t) // n_codes))
+            _fold_and_unfold(sums[t], digits, real_digits, by_point, table[t])
+        _gather(codes[sweep], table, recent)
+        if (sweep + 1) % FLUSH_SWEEPS == 0 or sweep + 1 == sweeps:
+            for i in range(len(recent)):
+                _flush(recent, i * LANES, product, i * product.shape[1] + p * LANES)
+
+
+@kernel
+def _flush(source: np.ndarray, at: int, target: np.ndarray, to: int) -> None:
+    store(target, to, load(target, to, LANES) + widen(load(source, at, LANES)))
+    store(source, at, zeros(source, LANES))
+
+
+@kernel
+def _scatter(codes: np.ndarray, panel: np.ndarray, table: np.ndarray, sums: np.ndarray) -> None:
+    entries = table.shape[1]
+    for at in range(0, table.size, LANES):
+        store(table, at, zeros(table, LANES))
+        store(sums, at, zeros(sums, LANES))
+    for start in range(0, len(codes), FLUSH_ROWS):
+        block = codes[start : start + FLUSH_ROWS]
+        for i in range(len(block)):
+            row = load(panel, (start + i) * LANES, LANES)
+            for t in range(TABLES):
+                at = (t * entries + block[i, t]) * LANES
+                store(table, at, load(table, at, LANES) + row)
+        for at in range(0, table.size, LANES):
+            _flush(table, at, sums, at)
+
+
+@kernel
+def _fold_and_unfold(
+    sums: np.ndarray, digits: np.ndarray, real_digits: int, by_point: np.ndarray, table: np.ndarray
+) -> None:
+    """Turn "the sum of the rows with this code" into "the sum, over its points, of the rows that agree"."""
+    n_classes = by_point.shape[1]
+    for at in range(0, by_point.size, LANES):
+        store(by_point, at, zeros(by_point, LANES))
+    for entry in range(len(digits)):
+        for k in range(real_digits):
+            at = (k * n_classes + digits[entry, k]) * LANES
+            store(by_point, at, load(by_point, at, LANES) + load(sums, entry * LANES, LANES))
+    for entry in range(len(digits)):
+        agreeing = zeros(by_point, LANES)
+        for k in range(real_digits):
+            agreeing += load(by_point, (k * n_classes + digits[entry, k]) * LANES, LANES)
+        store(table, entry * LANES, narrow(agreeing))
+
+
+@kernel
+def _gather(codes: np.ndarray, table: np.ndarray, recent: np.ndarray) -> None:
+    entries = table.shape[1]
+    for i in range(len(codes)):
+        row = load(table, codes[i, 0] * LANES, LANES)
+        for t in range(1, TABLES):
+            row += load(table, (t * entries + codes[i, t]) * LANES, LANES)
+        store(recent, i * LANES, load(recent, i * LANES, LANES) + row)

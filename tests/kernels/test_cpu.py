@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from concap_scale.kernels import Tile, dense, get_backend, label_dtype
+from tests import naive
+
+CLASSES = [1, 2, 3, 10, 17, 256, 300]
+cpu = get_backend("cpu")
+
+
+def random_labels(seed, shape, n_classes):
+    return np.random.default_rng(seed).integers(0, n_classes, shape).astype(label_dtype(n_classes))
+
+
+@pytest.mark.parametrize("n_classes", CLASSES)
+@given(n=st.integers(1, 20), k=st.integers(1, 20), m=st.integers(1, 700), seed=st.integers(0, 99))
+def test_bit_planes_and_one_hot_products_count_exactly(n_classes, n, k, m, seed):
+    a, b = random_labels(seed, (n, m), n_classes), random_labels(seed + 1, (k, m), n_classes)
+    slabs = [[cpu.pack_rows(x[:, s : s + 300], n_classes) for x in (a, b)] for s in range(0, m, 300)]
+    np.testing.assert_array_equal(cpu.count(slabs), naive.counts(a, b))
+    np.testing.assert_array_equal(
+        dense.count_one_hot(np, a, b, n_classes, np.float32, 256), naive.counts(a, b)
+    )
+
+
+def test_byte_counters_do_not_overflow_when_rows_always_disagree():
+    labels = np.repeat(np.array([[0], [1]], np.uint8), 70_001, axis=1)
+    packed = cpu.pack_rows(labels, 2)
+    assert cpu.count([(packed, packed)]).tolist() == [[70_001, 0], [0, 70_001]]
+
+
+def test_half_precision_counts_past_2048_only_in_slabs():
+    ones = np.ones((1, 4099), np.uint8)
+    assert dense.count_one_hot(np, ones, ones, 2, np.float16, 2048).item() == 4099
+    with pytest.raises(ValueError, match="cannot count"):
+        dense.count_one_hot(np, ones, ones, 2, np.float16, 2049)
+
+
+@pytest.mark.parametrize("n_classes", CLASSES)
+@given(n=st.integers(1, 90), m=st.integers(1, 1200), width=st.integers(1, 70), seed=st.integers(0, 99))
+def test_implicit_product_equals_the_dense_one(n_classes, n, m, width, seed):
+    labels = random_labels(seed, (n, m), n_classes)
+    vectors = np.random.default_rng(seed).normal(size=(n, width)).astype(np.float32)
+    stripes = [
+        cpu.pack_stripe((stripe[r : r + 37] for r in range(0, n, 37)), stripe.shape, n_classes)
+        for stripe in (labels[:, s : s + 1100] for s in range(0, m, 1100))
+    ]
+    expected = naive.counts(labels) @ vectors.astype(float)
+    np.testing.assert_allclose(
+        cpu.multiply_stripes(stripes, vectors), expected, atol=2e-6 * abs(expected).max()
+    )
+
+
+def test_long_sums_keep_their_precision():
+    n = 200_000
+    vectors = np.full((n, 1), 0.1, np.float32)
+    stripe = cpu.pack_stripe([np.zeros((n, 3), np.uint8)], (n, 3), 10)
+    np.testing.assert_allclose(cpu.multiply_stripes([stripe], vectors), 3 * n * 0.1, rtol=5e-5)
+
+
+def test_a_label_outside_the_tables_is_refused():
+    with pytest.raises(ValueError, match="label 10 among 10"):
+        cpu.pack_stripe([np.full((2, 2), 10, np.uint8)], (2, 2), 10)
+
+
+def test_upper_tiles_multiply_as_the_whole_matrix():
+    counts = naive.counts(random_labels(0, (1300, 20), 3)).astype(np.uint16)
+    vectors = np.random.default_rng(0).normal(size=(1300, 5)).astype(np.float32)
+    tiles = [Tile(i, j, counts[i : i + 700, j : j + 700]) for i, j in [(0, 0), (0, 700), (700, 700)]]
+    np.testing.assert_allclose(cpu.multiply_tiles(tiles, vectors), counts @ vectors.astype(float), atol=1e-3)
+
+
+@pytest.mark.parametrize(("n_concepts", "n_classes"), [(7, 2), (301, 10), (11, 300), (2, 2700)])
+def test_labels_are_the_first_argmax(n_concepts, n_classes):
+    rng = np.random.default_rng(0)  # small integers: the arithmetic is exact and ties abound
+    slopes = rng.integers(-3, 4, (n_concepts, n_classes - 1, 5)).astype(np.float32)
+    offsets = rng.integers(-3, 4, (n_concepts, n_classes)).astype(np.float32)
+    points = rng.integers(-3, 4, (53, 5)).astype(np.float32)
+    scores = np.pad(slopes, ((0, 0), (1, 0), (0, 0))) @ points.T + offsets[:, :, None]
+    np.testing.assert_array_equal(
+        cpu.label(slopes, offsets, [points[:40], points[40:]]), scores.argmax(axis=1)
+    )
