@@ -1,0 +1,70 @@
+"""Anything with a shape and slices: NumPy, torch, Dask, h5py, zarr, pandas, users' own classes."""
+
+import mmap
+import sys
+from typing import Any
+
+import numpy as np
+
+from concap_scale.data.blocks import clip
+from concap_scale.data.container import reading
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "__getitem__")
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """Without a copy where that is possible. Float types that NumPy lacks widen to float32."""
+    if is_tensor(value):
+        value = value.detach()
+        if value.is_floating_point() and value.itemsize <= 2 and str(value.dtype) != "torch.float16":
+            value = value.float()
+        return value.to_dense().numpy(force=True)
+    if hasattr(value, "toarray"):  # SciPy's sparse matrices
+        value = value.toarray()
+    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
+        value = value.get()
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+class SlicedArray:
+    """A Dataset over an object that gives rows when it is sliced."""
+
+    def __init__(self, array: Any, name: object = "the array") -> None:
+        self._name = name
+        self._mapping = _shared_mapping(array)
+        with reading(name):
+            self._array = array.tocsr() if hasattr(array, "tocsr") else getattr(array, "iloc", array)
+            self.shape = tuple(int(n) for n in array.shape)
+            dtype = getattr(array, "dtype", None)
+            if not isinstance(dtype, np.dtype) or dtype.name == "bfloat16":
+                dtype = to_numpy(self._array[0:1] if self.shape else array).dtype
+        self.dtype: np.dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        start, stop = clip(start, stop, self.shape[0])
+        with reading(self._name):
+            rows = np.ascontiguousarray(to_numpy(self._array[start:stop]), self.dtype)
+            if rows.shape != (stop - start, *self.shape[1:]):
+                raise ValueError(f"its shape is {self.shape}, but [{start}:{stop}] has shape {rows.shape}")
+        if self._mapping is not None:
+            # Touched pages of a memory map count as resident until they are given back.
+            rows = rows if rows.flags.owndata else rows.copy()
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+        return rows
+
+
+def _shared_mapping(array: Any) -> mmap.mmap | None:
+    """The map under a `np.memmap` or a view of one, unless dropping its pages could lose edits."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return array.base if array.mode != "c" and hasattr(mmap, "MADV_DONTNEED") else None
+        array = array.base
+    return None

@@ -1,0 +1,121 @@
+"""Formats that are a header and then the values: .npy, .npz, IDX and safetensors."""
+
+import gzip
+import json
+import math
+import struct
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, cast
+
+import numpy as np
+
+from concap_scale.data.arrays import SlicedArray
+from concap_scale.data.container import Contents, Request, choose_key
+from concap_scale.data.dataset import Dataset
+from concap_scale.data.raw import Layout, RawArray, Spool
+from concap_scale.errors import InputError
+
+GZIP_MAGIC = b"\x1f\x8b"
+IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_SAFETENSORS_TYPES = {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
+}
+_MAX_DEFLATE_RATIO = 1032
+_MAX_SAFETENSORS_HEADER = 100_000_000  # the format's own limit
+
+
+def open_stream(path: Path, request: Request) -> tuple[IO[bytes], int]:
+    """The file's bytes, gunzipped if need be, and the most that there can be of them."""
+    file = request.stack.enter_context(path.open("rb"))
+    size = path.stat().st_size
+    if file.peek(2)[:2] != GZIP_MAGIC:
+        return file, size
+    return cast(
+        IO[bytes], request.stack.enter_context(gzip.GzipFile(fileobj=file))
+    ), size * _MAX_DEFLATE_RATIO
+
+
+def open_idx(path: Path, request: Request) -> Contents:
+    stream, available = open_stream(path, request)
+    _, code, n_axes = struct.unpack(">HBB", stream.read(4))
+    shape = struct.unpack(f">{n_axes}I", stream.read(4 * n_axes))
+    layout = Layout(shape, np.dtype(IDX_TYPES[code]), stream.tell())
+    layout.require(available, path)
+    return Contents(RawArray(stream, layout, path))
+
+
+def open_npy(path: Path, request: Request) -> Contents:
+    stream, available = open_stream(path, request)
+    return Contents(_npy(stream, available, path, request, compressed=isinstance(stream, gzip.GzipFile)))
+
+
+def open_npz(path: Path, key: str | None, request: Request) -> Contents:
+    archive = request.stack.enter_context(zipfile.ZipFile(path))
+    members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
+    shapes = {}
+    for name, member in members.items():
+        with archive.open(member) as header:
+            shapes[name] = _npy_layout(header).shape
+    key = choose_key(path, key, shapes)
+    member, name, size = members[key], f"{path}:{key}", path.stat().st_size
+    if member.compress_type != zipfile.ZIP_STORED:
+        stream = request.stack.enter_context(archive.open(member))
+        available = min(member.file_size, size * _MAX_DEFLATE_RATIO)
+        return Contents(_npy(stream, available, name, request, compressed=True))
+    # zipfile seeks by reading, so go to a stored member directly: past its local header, name and extras.
+    file = request.stack.enter_context(path.open("rb"))
+    file.seek(member.header_offset + 26)
+    start = file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+    return Contents(_npy(file, min(start + member.file_size, size), name, request, compressed=False))
+
+
+def open_safetensors(path: Path, key: str | None, request: Request) -> Contents:
+    """Reads the header itself, since the library maps the whole file for as long as it is open."""
+    file, size = request.stack.enter_context(path.open("rb")), path.stat().st_size
+    (length,) = struct.unpack("<Q", file.read(8))
+    if length > min(size, _MAX_SAFETENSORS_HEADER):
+        raise ValueError(f"a safetensors header of {length:,} bytes in a file of {size:,}")
+    entries = json.loads(file.read(length))
+    entries.pop("__metadata__", None)
+    key = choose_key(path, key, {name: tuple(entry["shape"]) for name, entry in entries.items()})
+    kind, shape, (begin, end) = (entries[key][field] for field in ("dtype", "shape", "data_offsets"))
+    if kind not in _SAFETENSORS_TYPES:
+        raise InputError(f"{path}:{key} holds {kind} values, which are not supported. Save them as float32.")
+    start = 8 + length
+    layout = Layout(tuple(shape), np.dtype(_SAFETENSORS_TYPES[kind]), start + begin, bfloat16=kind == "BF16")
+    layout.require(min(size, start + end), path)
+    return Contents(RawArray(file, layout, path))
+
+
+def _npy_layout(stream: IO[bytes]) -> Layout:
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran, dtype = read_header(stream)
+    layout = Layout(shape, dtype, stream.tell())
+    if not fortran:
+        return layout
+    return replace(layout, strides=tuple(dtype.itemsize * math.prod(shape[:a]) for a in range(len(shape))))
+
+
+def _npy(stream: IO[bytes], available: int, name: object, request: Request, *, compressed: bool) -> Dataset:
+    start = stream.tell()
+    layout = _npy_layout(stream)
+    if layout.dtype.hasobject:
+        if not request.allow_pickle:
+            raise InputError(
+                f"{name} holds pickled Python objects, and loading them can run code. Save it as an array "
+                "of numbers, or add --allow-pickle if you trust it."
+            )
+        stream.seek(start)
+        return SlicedArray(np.array(np.lib.format.read_array(stream, allow_pickle=True).tolist()), name)
+    layout.require(available, name)
+    if compressed and layout.strides is not None:
+        # In Fortran order each row is spread over the whole stream, so it is unpacked once.
+        spool = Spool(request.stack)
+        while piece := stream.read(1 << 22):
+            spool.write(piece)
+        stream, layout = spool.file, replace(layout, offset=0)
+        layout.require(stream.tell(), name)
+    return RawArray(stream, layout, name)

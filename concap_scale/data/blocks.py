@@ -1,0 +1,40 @@
+"""Walking a Dataset in bounded memory."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from concap_scale.data.dataset import Dataset
+
+BLOCK_VALUES = 1 << 21
+
+
+def rows_per_block(shape: tuple[int, ...]) -> int:
+    return max(1, BLOCK_VALUES // max(1, math.prod(shape[1:])))
+
+
+def blocks(dataset: Dataset) -> Iterator[tuple[int, np.ndarray]]:
+    """Every row once, as (first row, block)."""
+    n_rows, step = dataset.shape[0], rows_per_block(dataset.shape)
+    for start in range(0, n_rows, step):
+        yield start, dataset.read(start, min(start + step, n_rows))
+
+
+def gather(dataset: Dataset, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """The rows at increasing `indices`, as (position in `indices`, block). Reads only move forward."""
+    # Where each row is a file of its own, reading through a gap costs more than it saves.
+    step = 1 if getattr(dataset, "file_per_row", False) else rows_per_block(dataset.shape)
+    at = 0
+    while at < len(indices):
+        first = int(indices[at])
+        end = int(np.searchsorted(indices, first + step))
+        block = dataset.read(first, int(indices[end - 1]) + 1)
+        yield at, block if len(block) == end - at else block[indices[at:end] - first]
+        at = end
+
+
+def clip(start: int, stop: int, n_rows: int) -> tuple[int, int]:
+    """A range of rows cut to those that exist, as a slice would be."""
+    start, stop, _ = slice(start, stop).indices(n_rows)
+    return start, max(start, stop)

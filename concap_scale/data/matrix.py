@@ -1,0 +1,141 @@
+"""Checking a user's similarity matrix without holding it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from concap_scale.data.blocks import blocks, gather
+from concap_scale.data.dataset import Dataset
+from concap_scale.errors import InputError
+
+_N_PROBES = 8
+_N_SUSPECTS = 32
+_SUBMATRIX_ROWS = 1000
+_FLOAT32_SLACK = 64 * 2.0**-23  # what sums and kernel functions in float32 leave between a_ij and a_ji
+_CLEARLY = 1e-4  # a matrix printed to four or five digits is still taken as semi-definite
+_NOT_PSD = "The matrix is not positive semi-definite: {}. Give similarities or a kernel, not distances."
+
+
+@dataclass(frozen=True)
+class MatrixScan:
+    size: int
+    trace: float
+    fingerprint: str
+
+
+def scan_matrix(dataset: Dataset, on_rows: Callable[[int], None] | None = None) -> MatrixScan:
+    """Refuses a matrix that is not symmetric or clearly not positive semi-definite, and fingerprints it.
+
+    `on_rows` is called after each block with the number of rows in it.
+    """
+    if len(dataset.shape) != 2 or dataset.shape[0] != dataset.shape[1]:
+        raise InputError(f"The matrix has shape {dataset.shape}. Expected a square one, N x N.")
+    size = dataset.shape[0]
+    slack = 2 * 2.0**-10 if dataset.dtype == np.float16 else _FLOAT32_SLACK
+    rng = np.random.default_rng(0)
+    probes = rng.standard_normal((size, _N_PROBES))
+    chosen = np.sort(rng.choice(size, min(size, _SUBMATRIX_ROWS), replace=False))
+    submatrix = np.empty((len(chosen), len(chosen)))
+    skew = np.zeros_like(probes)  # (A - A^T) probes
+    diagonal = np.zeros(size)
+    too_large = None
+    digest = xxhash.xxh3_128(f"{size}x{size}".encode())
+
+    for start, stored in blocks(dataset):
+        block = np.add(stored, 0.0, dtype="<f8")  # a copy, in which -0.0 is 0.0
+        stop = start + len(block)
+        _require_finite(block, start)
+        digest.update(block.data)
+        diagonal[start:stop] = block.diagonal(start)
+        skew[start:stop] += block @ probes
+        skew -= block.T @ probes[start:stop]
+        inside = (start <= chosen) & (chosen < stop)
+        submatrix[inside] = block[np.ix_(chosen[inside] - start, chosen)]
+        too_large = too_large or _entry_above_diagonal(block, start, diagonal[:stop], slack)
+        if on_rows is not None:
+            on_rows(len(block))
+
+    if diagonal.min() < -slack * diagonal.max(initial=0):
+        i = int(diagonal.argmin())
+        raise InputError(_NOT_PSD.format(f"its diagonal entry [{i}, {i}] is {diagonal[i]:.6g}"))
+    trace = float(diagonal.sum())
+    if not 0 < trace < np.inf:
+        raise InputError(
+            f"The matrix has a trace of {trace:g}, so it cannot be normalised. "
+            "Give similarities or a kernel, with a positive diagonal, not distances."
+        )
+    _require_symmetric(dataset, skew, diagonal, slack)
+    if too_large:
+        raise InputError(_NOT_PSD.format(too_large))
+    _require_no_negative_eigenvalue(submatrix, slack, size)
+    return MatrixScan(size, trace, digest.hexdigest())
+
+
+def _require_finite(block: np.ndarray, start: int) -> None:
+    finite = np.isfinite(block)
+    if not finite.all():
+        i, j = divmod(int(finite.argmin()), block.shape[1])
+        found = "NaN" if np.isnan(block[i, j]) else "infinite"
+        raise InputError(f"Entry [{start + i}, {j}] of the matrix is {found}. Every entry must be finite.")
+
+
+def _roots(diagonal: np.ndarray) -> np.ndarray:
+    """sqrt(a_ii), with a floor so that rounding noise in an otherwise zero row is not taken for a value."""
+    return np.sqrt(np.maximum(diagonal, max(1e-6 * diagonal.max(), np.finfo(float).tiny)))
+
+
+def _entry_above_diagonal(block: np.ndarray, start: int, diagonal: np.ndarray, slack: float) -> str | None:
+    """Describes an entry with |a_ij| > sqrt(a_ii a_jj), among the columns whose diagonal has been seen."""
+    roots = _roots(diagonal)
+    ratios = np.abs(block[:, : len(roots)])
+    with np.errstate(over="ignore"):
+        ratios /= roots
+        ratios /= roots[start:, None]
+    i, j = divmod(int(ratios.argmax()), len(roots))
+    if ratios[i, j] <= 1 + max(10 * _CLEARLY, 4 * slack):
+        return None
+    return (
+        f"entry [{start + i}, {j}] is {block[i, j]:.6g}, larger in size than its diagonal entries "
+        f"{diagonal[start + i]:.6g} and {diagonal[j]:.6g} allow"
+    )
+
+
+def _require_symmetric(dataset: Dataset, skew: np.ndarray, diagonal: np.ndarray, slack: float) -> None:
+    """The probes only point at rows. A refusal always rests on two entries that differ."""
+    roots = _roots(diagonal)
+    # Row i of `skew` has the mean square sum_j (a_ij - a_ji)^2.
+    scores = np.sqrt(np.mean((skew / roots[:, None] / roots.max()) ** 2, axis=1))
+    if scores.max() < 1e-3 * slack:
+        return
+    suspects = np.sort(np.argsort(scores)[-_N_SUSPECTS:])
+    rows = np.concatenate([block for _, block in gather(dataset, suspects)]).astype(float)
+
+    def compare(others: np.ndarray, mirrored: np.ndarray) -> None:
+        excess = np.abs(rows[:, others] - mirrored.T) / roots[suspects, None] / roots[others]
+        a, b = divmod(int(excess.argmax()), len(others))
+        if excess[a, b] > slack:
+            i, j = suspects[a], others[b]
+            raise InputError(
+                f"The matrix is not symmetric: entry [{i}, {j}] is {rows[a, j]:.9g} but [{j}, {i}] is "
+                f"{mirrored[b, a]:.9g}. If that is only noise, give (A + A.T) / 2."
+            )
+
+    compare(suspects, rows[:, suspects])  # one wrong entry makes both its row and its column suspects
+    if scores.max() > slack / 16 * np.linalg.norm(roots / roots.max()):  # more than rounding can add up to
+        for start, block in blocks(dataset):
+            compare(np.arange(start, start + len(block)), block[:, suspects])
+
+
+def _require_no_negative_eigenvalue(submatrix: np.ndarray, slack: float, size: int) -> None:
+    """By interlacing, the matrix has an eigenvalue at or below the least of any principal submatrix."""
+    eigenvalues = np.linalg.eigvalsh(submatrix)
+    # Relative errors of e in the entries move no eigenvalue by more than e times the Frobenius norm.
+    if eigenvalues[0] < -max(_CLEARLY, slack) * np.hypot.reduce(eigenvalues):
+        where = "it has" if len(submatrix) == size else f"a sample of {len(submatrix):,} rows and columns has"
+        raise InputError(
+            _NOT_PSD.format(
+                f"{where} the eigenvalue {eigenvalues[0]:.4g}, beside a largest of {eigenvalues[-1]:.4g}"
+            )
+        )

@@ -1,0 +1,156 @@
+"""From stored rows to what the model takes."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from concap_scale.data.selection import whole_number
+from concap_scale.errors import InputError
+
+Shape = tuple[int, ...]
+_MAX_COLOUR_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """In float32 and in this order: channels first, resize, `x * scale + shift`, `(x - mean) / std`.
+
+    `input_shape` is channels first. An image shape with as many values as a stored row is applied before
+    resizing, so that flat rows can be images; any other is applied last.
+    """
+
+    scale: float = 1.0
+    shift: float = 0.0
+    input_shape: Shape | None = None
+    resize: Shape | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    channels_last: bool = False
+
+    def __post_init__(self) -> None:
+        def put(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        put("scale", _finite(self.scale, "--scale"))
+        put("shift", _finite(self.shift, "--shift"))
+        put("channels_last", bool(self.channels_last))
+        for name, flag in (("input_shape", "--input-shape"), ("resize", "--resize")):
+            if (value := getattr(self, name)) is not None:
+                put(name, tuple(whole_number(item, flag, 1) for item in _items(value, flag)))
+        for name, flag in (("mean", "--mean"), ("std", "--std")):
+            if (value := getattr(self, name)) is not None:
+                put(name, tuple(_finite(item, flag) for item in _items(value, flag)))
+        if self.resize is not None:
+            if len(self.resize) > 2:
+                raise InputError(f"--resize takes a size or HEIGHT,WIDTH, not {self.resize}.")
+            put("resize", (self.resize[0], self.resize[-1]))
+        if self.scale == 0:
+            raise InputError("--scale is 0, which would make every point the same. Give another factor.")
+        if self.std is not None and min(self.std) <= 0:
+            raise InputError(f"--std must be above 0 for every channel, not {self.std}.")
+
+    def sample_shape(self, stored: Shape) -> Shape:
+        """The shape of a preprocessed row. Refuses options that do not fit rows of shape `stored`."""
+        return self._layout(stored)[2]
+
+    def apply(self, rows: np.ndarray) -> np.ndarray:
+        """A new C-contiguous float32 array. Overflow gives infinities, which the caller looks for."""
+        unpacked, image, final = self._layout(rows.shape[1:])
+        with np.errstate(all="ignore"):
+            x = rows.reshape(len(rows), *unpacked)
+            x = np.moveaxis(x, -1, 1) if self.channels_last else x
+            x = x.astype(np.float32, order="C").reshape(len(rows), *image)
+            if self.resize is not None:
+                x = resize_images(x, self.resize)
+            if (self.scale, self.shift) != (1, 0):
+                x *= np.float32(self.scale)
+                x += np.float32(self.shift)
+            per_channel = (-1,) + (1,) * (x.ndim - 2)
+            if self.mean is not None:
+                x -= np.array(self.mean, np.float32).reshape(per_channel)
+            if self.std is not None:
+                x /= np.array(self.std, np.float32).reshape(per_channel)
+        return x.reshape(len(rows), *final)
+
+    def _layout(self, stored: Shape) -> tuple[Shape, Shape, Shape]:
+        """A row's shape before its channels move, before it is resized, and at the end."""
+        unpacked, wanted = stored or (1,), self.input_shape
+        early = (
+            wanted if wanted and len(wanted) in (2, 3) and math.prod(wanted) == math.prod(stored) else None
+        )
+        image = unpacked
+        if self.channels_last:
+            if early and len(unpacked) == 1:
+                unpacked = (*early[1:], early[0])
+            if len(unpacked) < 2 or _channels_lead(unpacked):
+                raise InputError(
+                    f"--channels-last expects rows of HEIGHT,WIDTH,CHANNELS, but they have shape {stored}. "
+                    "Leave it out, or for flat rows add --input-shape CHANNELS,HEIGHT,WIDTH."
+                )
+            image = (unpacked[-1], *unpacked[:-1])
+        if early:
+            image = _reshaped(image, early)
+        resized = image
+        if self.resize is not None:
+            if len(image) not in (2, 3) or _channels_lead(image[::-1]):
+                raise InputError(
+                    f"--resize expects images of CHANNELS,HEIGHT,WIDTH, but rows have shape {image}. "
+                    "Add --channels-last if the channels come last, or --input-shape if the rows are flat."
+                )
+            resized = (*image[:-2], *self.resize)
+        for flag, values in (("--mean", self.mean), ("--std", self.std)):
+            if values is not None and len(values) not in (1, resized[0]):
+                raise InputError(
+                    f"{flag} has {len(values)} values, but rows of shape {resized} have {resized[0]} along "
+                    "their first axis. Give one value or one per channel, or add --channels-last."
+                )
+        return unpacked, image, _reshaped(resized, wanted) if wanted and not early else resized
+
+
+def resize_images(images: np.ndarray, size: Shape) -> np.ndarray:
+    """Antialiased bilinear resampling of the last two axes of a float32 array."""
+    if images.shape[-2:] == size:
+        return images
+    from PIL import Image
+
+    planes = images.reshape(-1, *images.shape[-2:])
+    resized = np.empty((len(planes), *size), np.float32)
+    for plane, target in zip(planes, resized, strict=True):
+        target[:] = np.asarray(Image.fromarray(plane).resize((size[1], size[0]), Image.Resampling.BILINEAR))
+    return resized.reshape(*images.shape[:-2], *size)
+
+
+def _channels_lead(shape: Shape) -> bool:
+    return len(shape) == 3 and shape[0] <= _MAX_COLOUR_CHANNELS < shape[-1]
+
+
+def _reshaped(found: Shape, wanted: Shape) -> Shape:
+    if math.prod(found) != math.prod(wanted):
+        raise InputError(
+            f"--input-shape {wanted} holds {math.prod(wanted):,} values, but a row of shape {found} has "
+            f"{math.prod(found):,}. Give the shape of one sample, without the batch axis."
+        )
+    old, new = ([n for n in shape if n > 1] for shape in (found, wanted))
+    if old != new and sorted(old) == sorted(new):
+        raise InputError(
+            f"--input-shape {wanted} has the axes of a row, {found}, in another order, and reshaping would "
+            "scramble the values. Give it channels first, with --channels-last if they are stored last."
+        )
+    return wanted
+
+
+def _items(value: Any, flag: str) -> list[Any]:
+    items = value.tolist() if hasattr(value, "tolist") else value
+    items = list(items) if isinstance(items, list | tuple) else [items]
+    if not items:
+        raise InputError(f"{flag} is empty. Give at least one number, or leave it out.")
+    return items
+
+
+def _finite(value: object, flag: str) -> float:
+    if not isinstance(value, Real) or not abs(float(value)) <= float(np.finfo(np.float32).max):
+        raise InputError(f"{flag} takes finite numbers, not {value!r}.")
+    return float(value)

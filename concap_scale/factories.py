@@ -1,0 +1,145 @@
+"""Users' code, named as `file.py:factory` or `package.module:factory`."""
+
+import importlib
+import importlib.util
+import random
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from concap_scale.errors import ConcapError, InputError
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Factory:
+    """A function of no arguments. `location` is an absolute file or an importable module."""
+
+    location: Path | str
+    name: str
+
+    @classmethod
+    def parse(cls, spec: str) -> "Factory | None":
+        """The factory that `spec` names, or None if it has another form. No user code runs."""
+        if spec.endswith(".py"):
+            raise InputError(f"{spec} is a Python file. Name the function to call in it: {spec}:FUNCTION.")
+        where, _, name = spec.rpartition(":")
+        if not re.fullmatch(_DOTTED, name):
+            return None
+        if where.endswith(".py"):
+            return cls(Path(where).expanduser().absolute(), name)
+        if not re.fullmatch(_DOTTED, where) or Path(where).is_file():
+            return None
+        if local := _local_file(where):
+            return cls(local, name)
+        top = where.partition(".")[0]
+        installed = top in sys.modules or importlib.util.find_spec(top) is not None
+        return cls(where, name) if installed and not Path(where).exists() else None
+
+    def __str__(self) -> str:
+        return f"{self.location}:{self.name}"
+
+    def __call__(self) -> Any:
+        with _LOCK, _importable_beside(self.location), _blamed_on(self):
+            return self._function()()
+
+    def _function(self) -> Callable[[], Any]:
+        where = self.location
+        found: Any = _import_file(where) if isinstance(where, Path) else importlib.import_module(where)
+        for part in self.name.split("."):
+            if not hasattr(found, part):
+                own = [k for k, v in vars(found).items() if getattr(v, "__module__", 0) == found.__name__]
+                raise InputError(
+                    f"{where} has no {self.name!r}. It defines: {', '.join(own) or 'no function or class'}."
+                )
+            found = getattr(found, part)
+        if not callable(found) or (hasattr(found, "state_dict") and not isinstance(found, type)):
+            return lambda: found  # the array or module itself, not a function that makes it
+        return found
+
+
+def _local_file(module: str) -> Path | None:
+    """A module of the working directory is kept as a file, so that it reopens from anywhere."""
+    base = Path.cwd().joinpath(*module.split("."))
+    return next((p for p in (base.with_suffix(".py"), base / "__init__.py") if p.is_file()), None)
+
+
+def _package_root(file: Path) -> Path:
+    root = file.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    return root
+
+
+@contextmanager
+def _importable_beside(location: Path | str) -> Iterator[None]:
+    """Lets a file import its siblings, and the package that it is part of."""
+    folders = [str(location.parent), str(_package_root(location))] if isinstance(location, Path) else []
+    sys.path[:0] = folders
+    try:
+        yield
+    finally:
+        for folder in folders:
+            if folder in sys.path:
+                sys.path.remove(folder)
+
+
+@contextmanager
+def _blamed_on(factory: Factory) -> Iterator[None]:
+    try:
+        yield
+    except (ConcapError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{factory} failed with {type(error).__name__}: {error}. It must import cleanly (keep a script's "
+            "work under `if __name__ == '__main__':`) and be callable with no arguments."
+        ) from error
+
+
+def _import_file(file: Path) -> ModuleType:
+    if not file.is_file():
+        raise InputError(f"{file} does not exist. Check the path before the colon.")
+    source = file.read_bytes()
+    # Named by path and content: two projects' model.py stay apart, and an edited file is read again.
+    name = f"_concap_{xxhash.xxh3_64_hexdigest(bytes(file) + source)}"
+    if name not in sys.modules:
+        module = ModuleType(name)
+        module.__file__ = str(file)
+        module.__package__ = ".".join(file.parent.relative_to(_package_root(file)).parts)
+        sys.modules[name] = module
+        try:
+            exec(compile(source, file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Runs users' code on seeded global generators, one thread at a time, and puts their states back.
+
+    Torch's CPU generator is included if torch is loaded.
+    """
+    torch = sys.modules.get("torch")
+    with _LOCK, ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        if torch is not None:
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(seed)
+        yield

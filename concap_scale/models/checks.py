@@ -1,0 +1,176 @@
+"""Everything that can be found wrong with a model from a few points."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.factories import seeded
+from concap_scale.models import footprint
+from concap_scale.models.model import Model
+from concap_scale.models.network import Network
+
+_BATCH_ROWS = 3
+_BEYOND_ROUNDING = 1e-3
+_LAYOUT_NODES = (
+    "View",
+    "UnsafeView",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Clone",
+    "ToCopy",
+    "Alias",
+    "Select",
+    "Slice",
+)
+_INTERACT = (
+    "Samples interact in the model: {}. A concept must depend on its own point alone. Look for BatchNorm "
+    "without running statistics or exported in training mode, or for a mean, softmax or attention over the "
+    "batch axis (batch_first=False), and make it work per sample."
+)
+_PROBABILITIES = (
+    "The model returns probabilities ({}), but capacity is defined on logits, whose tangents differ. "
+    "Remove the final softmax or sigmoid in the factory."
+)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    n_outputs: int
+    n_features: int
+    parameter_bytes: int
+    activation_bytes: int  # peak working memory of `Network.tangents` per sample, without its result
+    weights_fingerprint: str
+    probe_logits: list[list[float]]
+
+
+def check_model(model: Model, rows: np.ndarray, *, source_dtype: np.dtype | None = None) -> ModelInfo:
+    """Refuses a model whose tangents at these first few preprocessed rows would be wrong or undefined."""
+    network = model.build()
+    fingerprint = footprint.weights_fingerprint(network.module)
+    rows = np.asarray(rows, np.float32)
+    batch = rows[:_BATCH_ROWS] if len(rows) > 1 else np.concatenate([rows, rows])
+    with seeded(0), _rejections(rows.shape[1:], source_dtype):
+        together, rounding = _check_batch(network, batch)
+        alone, n_features, flat = _check_each(network, rows)
+        _require_same(together[: len(alone)], alone[: len(together)], rounding)
+        activation_bytes = footprint.activation_bytes(network, batch[:2])
+    if flat:
+        warnings.warn(
+            "The model's gradient is zero at each of the first points, so its concepts there are constants. "
+            "Check the preprocessing, and look for rounding or a step function in the model.",
+            ConcapWarning,
+            stacklevel=2,
+        )
+    parameter_bytes = footprint.parameter_bytes(network.module)
+    return ModelInfo(
+        alone.shape[1], n_features, parameter_bytes, activation_bytes, fingerprint, alone.tolist()
+    )
+
+
+def _check_batch(network: Network, batch: np.ndarray) -> tuple[np.ndarray, float]:
+    """The batch's logits, and a difference between logits that rounding cannot explain."""
+    with network.running(gradients=True):
+        logits, features = network.evaluate(batch)
+        _require_finite(logits, "output")
+        along = _mixture(logits)
+        gradient = network.gradient(logits, features, along, keep=True)
+        _require_finite(gradient, "gradient")
+        # Large terms that cancel leave errors on the scale of the terms, not of their sum.
+        terms = (gradient * features.detach()).abs().sum() / len(batch) / logits.shape[1] ** 0.5
+        rounding = _BEYOND_ROUNDING * float(logits.detach().abs().max() + 1e-2 * terms)
+        if np.abs(network.forward(batch)[0] - logits.detach().numpy()).max() > rounding:
+            raise InputError(
+                "The model gives other outputs each time it sees the same points. Look for dropout that "
+                "ignores eval mode, sampling, state kept between calls, or an export made in training mode."
+            )
+        # Between independent samples these gradients are exactly zero, whatever the kinks and rounding.
+        for row in (0, len(batch) - 1):
+            others = torch.arange(len(batch)) != row
+            leak = network.gradient(logits, features, along * ~others[:, None], keep=True).abs()
+            if leak[others].max() > 1e-6 * leak.max():
+                raise InputError(_INTERACT.format("one sample's outputs have a gradient in the others"))
+        _require_logits(network, logits, features, gradient)
+        return logits.detach().numpy(), rounding
+
+
+def _check_each(network: Network, rows: np.ndarray) -> tuple[np.ndarray, int, bool]:
+    """Logits at batch size 1, the number of features, and whether every gradient is zero."""
+    alone, flat = [], True
+    with network.running(gradients=True):
+        for row in range(len(rows)):
+            logits, features = network.evaluate(rows[row : row + 1])
+            _require_finite(logits, "output", row)
+            gradient = network.gradient(logits, features, _mixture(logits), keep=False)
+            _require_finite(gradient, "gradient", row)
+            flat = flat and not gradient.any()
+            alone.append(logits.detach().numpy())
+    return np.concatenate(alone), features.numel(), flat
+
+
+def _mixture(logits: Tensor) -> Tensor:
+    """Random weights on the outputs, so that one backward pass stands for all of them."""
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(tuple(logits.shape), np.float32))
+
+
+def _require_same(together: np.ndarray, alone: np.ndarray, rounding: float) -> None:
+    """Compares outputs, which are continuous at kinks where gradients are not."""
+    if together.shape != alone.shape:
+        raise InputError(_INTERACT.format("the number of outputs changes with the batch size"))
+    gaps = np.abs(together - alone).max(axis=1)
+    # Rounding may carry one row over a step, as in quantisation or routing, but not most of them.
+    if 2 * np.count_nonzero(gaps > rounding) > len(gaps):
+        raise InputError(_INTERACT.format(f"outputs in a batch and alone differ by {gaps.max():.3g}"))
+
+
+def _require_finite(values: Tensor, what: str, first_row: int = 0) -> None:
+    finite = values.detach().isfinite().reshape(len(values), -1).all(dim=1)
+    if not finite.all():
+        raise InputError(
+            f"The model's {what} is NaN or infinite at point {first_row + int(finite.int().argmin())}. Check the "
+            "weights and the preprocessing, and look for a square root, logarithm or division at zero."
+        )
+
+
+def _require_logits(network: Network, logits: Tensor, features: Tensor, gradient: Tensor) -> None:
+    """Log-softmax passes: it subtracts one function from every output, which changes no argmax."""
+    node = logits.grad_fn
+    while node is not None and node.name().startswith(_LAYOUT_NODES):
+        node = node.next_functions[0][0]
+    if node is not None and node.name().startswith(("Softmax", "Sigmoid", "LogSigmoid")):
+        raise InputError(_PROBABILITIES.format(f"it ends in a {node.name().partition('Backward')[0]}"))
+    values = logits.detach()
+    if values.min() >= 0 and (values.sum(dim=1) - 1).abs().max() < 1e-4 and values.shape[1] > 1:
+        # Logits may sum to 1 by chance, but then their sum is not constant.
+        of_sum = network.gradient(logits, features, torch.ones_like(logits), keep=True)
+        if gradient.any() and of_sum.abs().max() <= 1e-2 * gradient.abs().max() + 1e-6:
+            raise InputError(_PROBABILITIES.format("they are never negative and sum to 1"))
+
+
+@contextmanager
+def _rejections(shape: tuple[int, ...], source_dtype: np.dtype | None) -> Iterator[None]:
+    try:
+        yield
+    except (ConcapError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [""]
+        detail = lines[-1] if "TorchScript" in lines[0] else lines[0]  # TorchScript puts a traceback first
+        advice = "Give the shape of one sample with --input-shape, and see --channels-last and --resize."
+        if "requires grad" in detail:
+            advice = "Its graph is cut off from its input: keep `forward` in torch, or give --layer a later module."
+        elif "indices" in detail and "Long" in detail:
+            stored = "" if source_dtype is None else f" (the data is {source_dtype})"
+            advice = (
+                f"It takes integer tokens{stored}, which have no gradient. Give it as a factory that calls "
+                "`.long()` on its input, with --layer naming the embedding."
+            )
+        raise InputError(
+            f"The model rejects float32 samples of shape {shape} ({type(error).__name__}: {detail}). {advice}"
+        ) from error

@@ -1,0 +1,70 @@
+"""How much memory a network takes, and which weights it has."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from concap_scale.models.network import Network
+from concap_scale.models.recipes import named_tensors
+
+# Alive at once in the widest layer: its input and output, their gradients, and oneDNN's reordered copies.
+_WIDEST_COPIES = 6
+
+
+def parameter_bytes(module: nn.Module) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in named_tensors(module).values())
+
+
+def weights_fingerprint(module: nn.Module) -> str:
+    """Of the parameters' and buffers' values in order, without names, which wrappers and exports change."""
+    digest = xxhash.xxh3_128()
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_floating_point():  # integer buffers are counters and index tables
+            digest.update(str(tuple(tensor.shape)).encode())
+            digest.update((tensor.detach().to_dense() + 0.0).contiguous().cpu().numpy().reshape(-1).data)
+    return digest.hexdigest()
+
+
+def activation_bytes(network: Network, rows: np.ndarray) -> int:
+    """Per sample: all that the graph saves for its backward pass, and several copies of the widest tensor."""
+    weights = {
+        t.untyped_storage().data_ptr() for t in named_tensors(network.module).values() if not t.is_sparse
+    }
+    saved: dict[int, int] = {}
+    sizes = [rows.nbytes]
+
+    def on_save(tensor: Tensor) -> Tensor:
+        if not tensor.is_sparse and (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            saved[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    def measure(values: Any) -> None:
+        values = values if isinstance(values, tuple | list) else [values]
+        sizes.extend(v.numel() * v.itemsize for v in values if isinstance(v, Tensor))
+
+    with network.running(gradients=True), ExitStack() as hooks:
+        for part in network.module.modules():  # layers before --layer are in no graph
+            if not isinstance(part, torch.jit.ScriptModule):
+                hooks.enter_context(part.register_forward_hook(lambda _, __, output: measure(output)))
+        with torch.autograd.graph.saved_tensors_hooks(on_save, lambda tensor: tensor):
+            logits, features = network.evaluate(rows)
+        for node in _graph(logits):
+            node.register_prehook(measure)
+        network.gradient(logits, features, torch.ones_like(logits), keep=False)
+    inputs = 2 * (rows.nbytes + features.numel() * features.itemsize)
+    return -(-(sum(saved.values()) + _WIDEST_COPIES * max(sizes) + inputs) // len(rows))
+
+
+def _graph(output: Tensor) -> Iterator[Any]:
+    seen, pending = set(), [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+            yield node
