@@ -1,0 +1,145 @@
+"""Stochastic Lanczos quadrature to a tolerance: when to step, when to add probes and when to stop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .exact import exact
+from .krylov import WIDTH, Deflation, Krylov, Reading
+from .protocols import Checkpoint, Operator
+from .quadrature import ROUNDING_BITS, sampling_error
+from .results import Estimate, Spectrum, Step
+
+MIN_TOL = 2 * ROUNDING_BITS
+MAX_DEPTH = 40  # beyond this the small eigenproblems cost more than fresh probes. Not a matter of memory.
+
+OnStep = Callable[[Step], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """`weight` times the entropy of `operator`."""
+
+    operator: Operator
+    checkpoint: Checkpoint
+    weight: float = 1.0
+    deflation: Deflation | None = None
+
+
+class _BasisFull(Exception):
+    """The basis would outgrow the matrix, which is therefore small enough to solve exactly."""
+
+
+class _Sampler:
+    """Runs every term on the same probes and combines them probe by probe, so that shared noise cancels."""
+
+    def __init__(
+        self, terms: Sequence[Term], seed: int, cache_bytes: int, on_step: OnStep, spent: int
+    ) -> None:
+        self._terms, self._seed, self._on_step = terms, seed, on_step
+        self._cache_bytes = cache_bytes // len(terms)
+        self._weights = np.array([term.weight for term in terms])
+        self._room = min(t.operator.size - (len(t.deflation.values) if t.deflation else 0) for t in terms)
+        self.passes = spent
+        self.batches: list[list[Reading]] = []  # [batch][term]
+        self.history: list[Step] = []
+
+    def run(self, tol: float, max_passes: int) -> Estimate:
+        depth = self._deepen(tol, max_passes)
+        # More probes cannot close the gap between the two quadrature rules.
+        while self.history[-1].half_width > tol > self._floor and self.passes + depth <= max_passes:
+            self._add_batch(depth)
+        _, bits, half_width = self.history[-1]
+        return Estimate(bits, (bits - half_width, bits + half_width), half_width <= tol, tuple(self.history))
+
+    def _deepen(self, tol: float, max_passes: int) -> int:
+        """Step the first batch for as long as that pays, and return its depth."""
+        noise: list[float] = []
+        spaces: list[Krylov] = []
+        while True:
+            if (len(noise) + 2) * WIDTH > self._room:
+                raise _BasisFull
+            spaces = spaces or self._start(batch=0)
+            self._step(spaces)
+            self.batches = [[space.read() for space in spaces]]
+            self._record()
+            noise.append(self._noise)
+            stalled = len(noise) > 3 and noise[-1] > 0.9 * noise[-4]
+            # Fresh probes only help if the gap leaves them a fair part of the tolerance.
+            if stalled and self._floor - ROUNDING_BITS < (tol - ROUNDING_BITS) / 4:
+                return len(noise)
+            if self.history[-1].half_width <= tol or len(noise) == MAX_DEPTH or self.passes >= max_passes:
+                return len(noise)
+
+    def _add_batch(self, depth: int) -> None:
+        spaces = self._start(batch=len(self.batches))
+        for _ in range(depth):
+            self._step(spaces)
+            self._on_step(self.history[-1]._replace(passes=self.passes))
+        self.batches.append([space.read() for space in spaces])
+        self._record()
+
+    def _start(self, batch: int) -> list[Krylov]:
+        return [
+            Krylov(term.operator, term.checkpoint, self._seed, batch, self._cache_bytes, term.deflation)
+            for term in self._terms
+        ]
+
+    def _step(self, spaces: list[Krylov]) -> None:
+        for space in spaces:
+            space.step()
+        self.passes += 1
+
+    def _record(self) -> None:
+        samples = np.concatenate([self._weights @ [term.samples for term in batch] for batch in self.batches])
+        gaps = np.mean([[term.gap for term in batch] for batch in self.batches], axis=0)
+        self._noise = sampling_error(samples)
+        self._floor = float(np.abs(self._weights * gaps).sum() / 2 + ROUNDING_BITS)
+        bits = float(samples.mean() - self._weights @ gaps / 2)
+        self.history.append(Step(self.passes, bits, self._floor + self._noise))
+        self._on_step(self.history[-1])
+
+
+def lanczos(
+    operator: Operator,
+    checkpoint: Checkpoint,
+    *,
+    tol: float,
+    seed: int,
+    max_passes: int,
+    cache_bytes: int,
+    on_step: OnStep = lambda _: None,
+    deflation: Deflation | None = None,
+    spent: int = 0,
+) -> Spectrum:
+    """The spectrum of `operator`, with its entropy to `tol` bits if `max_passes - spent` passes allow.
+
+    `cache_bytes` says how much of the basis stays in memory, and has no effect on the result.
+    """
+    sampler = _Sampler([Term(operator, checkpoint, 1.0, deflation)], seed, cache_bytes, on_step, spent)
+    try:
+        entropy = sampler.run(tol, max_passes).within(0.0, float(np.log2(operator.size)))
+    except _BasisFull:
+        spectrum = exact(operator)
+        return replace(spectrum, entropy=replace(spectrum.entropy, history=tuple(sampler.history)))
+    first = sampler.batches[0][0]
+    eigenvalues = first.rule.known[len(first.rule.known) - len(first.residuals) :]
+    rules = tuple(reading.rule for (reading,) in sampler.batches)
+    return Spectrum("lanczos", operator.size, entropy, eigenvalues, first.residuals, rules)
+
+
+def combination(
+    terms: Sequence[Term],
+    *,
+    tol: float,
+    seed: int,
+    max_passes: int,
+    cache_bytes: int,
+    on_step: OnStep = lambda _: None,
+) -> Estimate | None:
+    """A weighted sum of entropies to `tol` bits, or None if the matrices are better solved exactly."""
+    try:
+        return _Sampler(terms, seed, cache_bytes, on_step, spent=0).run(tol, max_passes)
+    except _BasisFull:
+        return None
