@@ -9,8 +9,8 @@ class InputError(ConcapError, ValueError):
     """Bad input or a refused plan: the same call will fail again until something is changed."""
 
 
-class Stopped(ConcapError):
-    """The run was asked to stop, and can be resumed."""
+class Stopped(BaseException):
+    """The run was asked to stop, and can be resumed. Like Ctrl-C, it passes through `except Exception`."""
 
 
 class ConcapWarning(UserWarning):

@@ -2,7 +2,7 @@
 
 import functools
 
-from .backend import Array, Backend, Packed, Tile, label_dtype
+from concap_scale.kernels.backend import Array, Backend, Packed, Tile, label_dtype
 
 __all__ = ["Array", "Backend", "Packed", "Tile", "get_backend", "label_dtype"]
 
@@ -11,9 +11,9 @@ __all__ = ["Array", "Backend", "Packed", "Tile", "get_backend", "label_dtype"]
 def get_backend(device: str, device_memory: int | None = None) -> Backend:
     """This process's backend for `device`, "cpu" or "cuda". There is no falling back from one to the other."""
     if device == "cuda":
-        from .cuda import CudaBackend
+        from concap_scale.kernels.cuda import CudaBackend
 
         return CudaBackend(device_memory)
-    from .cpu import CpuBackend
+    from concap_scale.kernels.cpu import CpuBackend
 
     return CpuBackend()

@@ -1,12 +1,12 @@
 """Stage 3: the entropy of a density matrix. Solvers know an `Operator` and a `Checkpoint`, nothing else."""
 
-from .estimate import MAX_DEPTH, MIN_TOL, Term, combination, lanczos
-from .exact import exact
-from .krylov import WIDTH
-from .protocols import Checkpoint, Operator
-from .quadrature import Quadrature
-from .randomized import randomized, subspace_width
-from .results import Estimate, Spectrum, Step
+from concap_scale.spectrum.estimate import MAX_DEPTH, MIN_TOL, Term, combination, lanczos
+from concap_scale.spectrum.exact import exact
+from concap_scale.spectrum.krylov import WIDTH
+from concap_scale.spectrum.protocols import Checkpoint, Operator
+from concap_scale.spectrum.quadrature import Quadrature
+from concap_scale.spectrum.randomized import randomized, subspace_width
+from concap_scale.spectrum.results import Estimate, Spectrum, Step
 
 __all__ = [
     "MAX_DEPTH",

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .exact import exact
-from .krylov import WIDTH, Deflation, Krylov, Reading
-from .protocols import Checkpoint, Operator
-from .quadrature import ROUNDING_BITS, sampling_error
-from .results import Estimate, Spectrum, Step
+from concap_scale.spectrum.exact import exact
+from concap_scale.spectrum.krylov import WIDTH, Deflation, Krylov, Reading
+from concap_scale.spectrum.protocols import Checkpoint, Operator
+from concap_scale.spectrum.quadrature import ROUNDING_BITS, sampling_error
+from concap_scale.spectrum.results import Estimate, Spectrum, Step
 
 MIN_TOL = 2 * ROUNDING_BITS
 MAX_DEPTH = 40  # beyond this the small eigenproblems cost more than fresh probes. Not a matter of memory.
@@ -34,9 +34,7 @@ class _BasisFull(Exception):
 class _Sampler:
     """Runs every term on the same probes and combines them probe by probe, so that shared noise cancels."""
 
-    def __init__(
-        self, terms: Sequence[Term], seed: int, cache_bytes: int, on_step: OnStep, spent: int
-    ) -> None:
+    def __init__(self, terms: Sequence[Term], seed: int, cache_bytes: int, on_step: OnStep, spent: int) -> None:
         self._terms, self._seed, self._on_step = terms, seed, on_step
         self._cache_bytes = cache_bytes // len(terms)
         self._weights = np.array([term.weight for term in terms])

@@ -3,9 +3,9 @@
 import numpy as np
 import scipy.linalg
 
-from .protocols import Operator
-from .quadrature import entropy_terms, refuse_if_indefinite
-from .results import Estimate, Spectrum
+from concap_scale.spectrum.protocols import Operator
+from concap_scale.spectrum.quadrature import entropy_terms, refuse_if_indefinite
+from concap_scale.spectrum.results import Estimate, Spectrum
 
 
 def exact(operator: Operator) -> Spectrum:

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import ConcapError
-from .protocols import Checkpoint, Operator
-from .quadrature import Quadrature, entropy_terms, refuse_if_indefinite
-from .tall import cholesky_q, column_norms, gram, with_noise
+from concap_scale.errors import ConcapError
+from concap_scale.spectrum.protocols import Checkpoint, Operator
+from concap_scale.spectrum.quadrature import Quadrature, entropy_terms, refuse_if_indefinite
+from concap_scale.spectrum.tall import cholesky_q, column_norms, gram, with_noise
 
 WIDTH = 64  # probes in a batch
-RESIDUAL = (
-    1e-3  # relative, for a Ritz value to count exactly; 5e-2 biases the estimate by five standard errors
-)
+RESIDUAL = 1e-3  # relative, for a Ritz value to count exactly; 5e-2 biases the estimate by five standard errors
 SEPARATION = 0.95
 
 
@@ -81,9 +79,7 @@ class Krylov:
             w = self._operator.multiply(self._newest).astype(np.float32)
         scale = column_norms(w).max()
         if not np.isfinite(scale):
-            raise ConcapError(
-                "a product with the similarity matrix was not finite; check it with `concap verify`"
-            )
+            raise ConcapError("a product with the similarity matrix was not finite; check it with `concap verify`")
         coefficients = self._project(w) + self._project(w)
         block = cholesky_q(with_noise(w, scale, rng))
         self._project(block)

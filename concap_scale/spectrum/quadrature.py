@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import entr, stdtrit
 
-from ..errors import InputError
+from concap_scale.errors import InputError
 
 ROUNDING_BITS = 1e-4  # allowed for float32 products
 NEGATIVE_MASS = 1e-3  # of the trace: far more than rounding leaves below zero

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.linalg
 
-from .estimate import OnStep, lanczos
-from .exact import exact
-from .krylov import RESIDUAL, WIDTH, Deflation
-from .protocols import Checkpoint, Operator
-from .quadrature import ROUNDING_BITS, entropy_terms, refuse_if_indefinite
-from .results import Spectrum, Step
-from .tall import cholesky_q, column_norms, gram, times, with_noise
+from concap_scale.spectrum.estimate import OnStep, lanczos
+from concap_scale.spectrum.exact import exact
+from concap_scale.spectrum.krylov import RESIDUAL, WIDTH, Deflation
+from concap_scale.spectrum.protocols import Checkpoint, Operator
+from concap_scale.spectrum.quadrature import ROUNDING_BITS, entropy_terms, refuse_if_indefinite
+from concap_scale.spectrum.results import Spectrum, Step
+from concap_scale.spectrum.tall import cholesky_q, column_norms, gram, times, with_noise
 
 MAX_ITERATIONS = 20
 NULL = 1e-7  # of the largest eigenvalue: float32 products cannot tell a smaller one from 0
@@ -134,15 +134,11 @@ def randomized(
     if rest.solver == "exact":
         return _with_vectors(rest, operator, rank)
     entropy = rest.entropy.within(*limits)
-    return Spectrum(
-        "randomized", operator.size, entropy, found.values, residuals, rest.rules, found.vectors, limits
-    )
+    return Spectrum("randomized", operator.size, entropy, found.values, residuals, rest.rules, found.vectors, limits)
 
 
 def _with_vectors(spectrum: Spectrum, operator: Operator, rank: int) -> Spectrum:
     """An exact spectrum with what the randomised solver promises besides."""
     first = max(0, operator.size - rank)
-    _, vectors = scipy.linalg.eigh(
-        operator.dense().T, overwrite_a=True, subset_by_index=(first, operator.size - 1)
-    )
+    _, vectors = scipy.linalg.eigh(operator.dense().T, overwrite_a=True, subset_by_index=(first, operator.size - 1))
     return replace(spectrum, vectors=vectors[:, ::-1].astype(np.float32), bounds=spectrum.entropy.interval)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .quadrature import Quadrature
+from concap_scale.spectrum.quadrature import Quadrature
 
 
 class Step(NamedTuple):
@@ -49,9 +49,7 @@ class Spectrum:
     eigenvalues: np.ndarray  # descending: the converged leading ones, or all of them when exact
     residuals: np.ndarray  # |rho v - eigenvalue v| for each
     rules: tuple[Quadrature, ...] = ()
-    vectors: np.ndarray | None = (
-        None  # (N, k) float32 for the first k eigenvalues, from the randomised solver
-    )
+    vectors: np.ndarray | None = None  # (N, k) float32 for the first k eigenvalues, from the randomised solver
     bounds: tuple[float, float] | None = None  # proven, from the randomised solver
 
     def tail(self) -> tuple[np.ndarray, np.ndarray]:

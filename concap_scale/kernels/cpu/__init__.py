@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .. import dense
-from ..backend import Packed, Tile
-from . import argmax, bitplanes, tables
+from concap_scale.kernels import dense
+from concap_scale.kernels.backend import Packed, Tile
+from concap_scale.kernels.cpu import argmax, bitplanes, tables
 
 STRIP_ROWS = 512  # of a tile, as float32, stay in cache for both of their products
 

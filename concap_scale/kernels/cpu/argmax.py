@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..backend import label_dtype
-from .simd import kernel
+from concap_scale.kernels.backend import label_dtype
+from concap_scale.kernels.cpu.simd import kernel
 
 SCORE_ROWS = 2560  # (concept, class) pairs per product: enough to hide the cost of packing the points
 
@@ -23,9 +23,7 @@ def label(slopes: np.ndarray, offsets: np.ndarray, points: np.ndarray) -> np.nda
 
 
 @kernel
-def _keep_best(
-    scores: np.ndarray, offsets: np.ndarray, first_class: int, best: np.ndarray, labels: np.ndarray
-) -> None:
+def _keep_best(scores: np.ndarray, offsets: np.ndarray, first_class: int, best: np.ndarray, labels: np.ndarray) -> None:
     for i in range(scores.shape[0]):
         top, winner = best[i], labels[i]
         for u in range(scores.shape[1]):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .simd import aligned_zeros, bit_of_each, kernel, load, popcount, total, zeros
+from concap_scale.kernels.cpu.simd import aligned_zeros, bit_of_each, kernel, load, popcount, total, zeros
 
 BYTES = 32  # of one plane in one vector
 POINTS = 8 * BYTES

@@ -57,9 +57,7 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, vector: Vect
 def _llvm(builder: Any, name: str, result: Any, value: Any) -> Any:
     suffix = f"v{value.type.count}i{value.type.element.width}"
     kind = ir.FunctionType(result, [value.type])
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}"), [value]
-    )
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}"), [value])
 
 
 @intrinsic(prefer_literal=True)
@@ -92,18 +90,14 @@ def zeros(_: Any, like: Any, lanes: Any) -> Any:
 def widen(_: Any, vector: Any) -> Any:
     """float32 lanes as float64."""
     wide = Vector(types.float64, vector.lanes)
-    return wide(vector), lambda context, builder, _, args: builder.fpext(
-        args[0], context.get_value_type(wide)
-    )
+    return wide(vector), lambda context, builder, _, args: builder.fpext(args[0], context.get_value_type(wide))
 
 
 @intrinsic
 def narrow(_: Any, vector: Any) -> Any:
     """float64 lanes as float32."""
     thin = Vector(types.float32, vector.lanes)
-    return thin(vector), lambda context, builder, _, args: builder.fptrunc(
-        args[0], context.get_value_type(thin)
-    )
+    return thin(vector), lambda context, builder, _, args: builder.fptrunc(args[0], context.get_value_type(thin))
 
 
 @intrinsic

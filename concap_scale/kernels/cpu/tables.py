@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..backend import Packed, label_dtype
-from .simd import aligned_zeros, kernel, load, narrow, store, widen, zeros
+from concap_scale.kernels.backend import Packed, label_dtype
+from concap_scale.kernels.cpu.simd import aligned_zeros, kernel, load, narrow, store, widen, zeros
 
 LANES = 32  # columns of V in one panel: a row of it stays in registers
 TABLES = 8  # filled in one sweep over the rows

@@ -1,0 +1,150 @@
+"""Zarr arrays whose chunks are read and written on the calling thread, strictly.
+
+The zarr library writes the metadata and can read everything. Chunks go through the codecs here instead, for
+three reasons: zarr reads a missing chunk as zeros, it skips writing a chunk of zeros, and it decodes on a
+thread pool of its own that neither `--workers` nor the memory plan can see.
+"""
+
+import functools
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numcodecs import Blosc
+
+from concap_scale.store.files import METADATA, Damaged, read_metadata, write_file
+
+Index = tuple[int, ...]
+Selection = slice | np.ndarray  # an array of positions ascends
+
+# Shuffling bits leaves a label only the ceil(log2 U) bits that it uses.
+BLOSC = Blosc("lz4", 1, Blosc.BITSHUFFLE, blocksize=1 << 18)
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    shape: tuple[int, ...]
+    dtype: str
+    leading_chunks: tuple[int, ...]  # the remaining axes are not split
+    compressed: bool = False
+
+    @functools.cached_property
+    def chunks(self) -> tuple[int, ...]:
+        wanted = self.leading_chunks + self.shape[len(self.leading_chunks) :]
+        return tuple(max(1, min(size, length)) for size, length in zip(wanted, self.shape, strict=True))
+
+
+@functools.lru_cache(maxsize=256)
+def _metadata(spec: ArraySpec) -> bytes:
+    import zarr
+    from zarr.codecs import BloscCodec, Crc32cCodec
+
+    blosc = BloscCodec(cname="lz4", clevel=BLOSC.clevel, shuffle="bitshuffle", blocksize=BLOSC.blocksize)
+    codecs: list[Any] = [blosc, Crc32cCodec()] if spec.compressed else [Crc32cCodec()]
+    memory: dict[str, Any] = {}
+    zarr.create_array(memory, shape=spec.shape, dtype=spec.dtype, chunks=spec.chunks, compressors=codecs)
+    return bytes(memory[METADATA].to_bytes())
+
+
+def _essentials(metadata: dict[str, Any]) -> list[Any]:
+    keys = ("node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding")
+    return [metadata.get(key) for key in keys] + [codec.get("name") for codec in metadata.get("codecs", [])]
+
+
+def _pieces(selection: Selection, length: int, size: int) -> Iterator[tuple[int, Selection, slice]]:
+    """Along one axis: each chunk that is touched, what to take from it, and where that goes."""
+    if isinstance(selection, slice):
+        start, stop, _ = selection.indices(length)
+        for chunk in range(start // size, math.ceil(stop / size)):
+            low, high = max(start, chunk * size), min(stop, (chunk + 1) * size)
+            yield chunk, slice(low - chunk * size, high - chunk * size), slice(low - start, high - start)
+    else:
+        chunks, firsts, counts = np.unique(selection // size, return_index=True, return_counts=True)
+        for chunk, first, count in zip(chunks.tolist(), firsts.tolist(), counts.tolist(), strict=True):
+            yield chunk, selection[first : first + count] - chunk * size, slice(first, first + count)
+
+
+class ChunkedArray:
+    def __init__(self, path: Path, spec: ArraySpec, staging: Path) -> None:
+        self.path, self.spec, self._staging = path, spec, staging
+        self.shape, self.dtype = spec.shape, np.dtype(spec.dtype).newbyteorder("<")
+
+    def create(self) -> None:
+        write_file(self.path / METADATA, _metadata(self.spec), staging=self._staging)
+
+    def check_metadata(self) -> None:
+        if _essentials(read_metadata(self.path)) != _essentials(json.loads(_metadata(self.spec))):
+            raise Damaged(self.path / METADATA, "disagrees with the manifest")
+
+    def chunk_path(self, index: Index) -> Path:
+        return self.path.joinpath("c", *map(str, index), *"0" * (len(self.shape) - len(index)))
+
+    def chunks_in(self, *selection: Selection) -> Iterator[Index]:
+        for parts in self._parts(selection):
+            yield tuple(part[0] for part in parts)
+
+    def _parts(self, selection: tuple[Selection, ...]) -> Iterator[tuple[tuple[int, Selection, slice], ...]]:
+        whole = selection + (slice(None),) * (len(self.spec.leading_chunks) - len(selection))
+        return itertools.product(*map(_pieces, whole, self.shape, self.spec.chunks))
+
+    def payload(self, index: Index) -> np.ndarray:
+        """A chunk's bytes before decompression, once they have passed the checksum."""
+        path = self.chunk_path(index)
+        try:
+            raw = np.fromfile(path, np.uint8)
+        except FileNotFoundError:
+            raise Damaged(path, "is missing") from None
+        body = raw[:-4]
+        if not body.size:
+            raise Damaged(path, "is empty")
+        if google_crc32c.value(body) != int.from_bytes(raw[-4:].tobytes(), "little"):
+            raise Damaged(path, "fails its checksum")
+        size = int.from_bytes(body[4:8].tobytes(), "little") if self.spec.compressed else body.size
+        if size != math.prod(self.spec.chunks) * self.dtype.itemsize:
+            raise Damaged(path, "has the wrong size")
+        return body
+
+    def _read_chunk(self, index: Index) -> np.ndarray:
+        body = self.payload(index)
+        if self.spec.compressed:
+            return np.asarray(BLOSC.decode(body, out=np.empty(self.spec.chunks, self.dtype)))
+        return body.view(self.dtype).reshape(self.spec.chunks)
+
+    def read(self, *selection: Selection) -> np.ndarray:
+        """The outer product of the selections along the first axes. Raises `Damaged`, never returns filler."""
+        shape = tuple(
+            len(range(length)[chosen] if isinstance(chosen, slice) else chosen)
+            for chosen, length in zip(selection, self.shape, strict=False)
+        )
+        out = np.empty(shape + self.shape[len(shape) :], self.dtype)
+        for parts in self._parts(selection):
+            piece = self._read_chunk(tuple(part[0] for part in parts))
+            for axis, (_, taken, _) in enumerate(parts):
+                piece = piece[(slice(None),) * axis + (taken,)]
+            if piece.shape == out.shape == self.spec.chunks:
+                return piece
+            out[tuple(part[2] for part in parts)] = piece
+        return out
+
+    def write(self, values: np.ndarray, *region: slice) -> None:
+        """Fill a region made of whole chunks. Chunks of zeros are written like any other."""
+        region += (slice(None),) * (len(self.shape) - len(region))
+        edges = [chosen.indices(length)[:2] for chosen, length in zip(region, self.shape, strict=True)]
+        if values.shape != tuple(stop - start for start, stop in edges) or any(
+            start % size or (stop % size and stop != length)
+            for (start, stop), size, length in zip(edges, self.spec.chunks, self.shape, strict=True)
+        ):
+            raise ValueError(f"{values.shape} values at {region} are not whole chunks of {self.path}")
+        for parts in self._parts(region):
+            piece = np.ascontiguousarray(values[tuple(part[2] for part in parts)], self.dtype)
+            if piece.shape != self.spec.chunks:
+                piece = np.pad(piece, [(0, size - n) for size, n in zip(self.spec.chunks, piece.shape, strict=True)])
+            body = BLOSC.encode(piece) if self.spec.compressed else piece.reshape(-1).view(np.uint8)
+            checksum = google_crc32c.value(body).to_bytes(4, "little")
+            write_file(self.chunk_path(tuple(part[0] for part in parts)), body, checksum, staging=self._staging)

@@ -1,0 +1,89 @@
+"""Which arrays a run has, which block of which stage writes each chunk, and what depends on what."""
+
+import math
+from collections.abc import Iterable
+
+from concap_scale.store.arrays import ArraySpec
+from concap_scale.store.manifest import Manifest, spans
+
+Region = tuple[slice, ...]
+
+
+class Layout:
+    def __init__(self, manifest: Manifest) -> None:
+        self._problem, self._blocks = problem, blocks = manifest.problem, manifest.blocks
+        n, kind = problem.n_concepts, problem.kind
+        self.tile_spans = spans(n, blocks.tile)
+        # Column by column, so that tile (i, j), i <= j, is number j (j + 1) / 2 + i.
+        self.tiles = [(i, j) for j in range(len(self.tile_spans)) for i in range(j + 1)]
+
+        # For each stage in running order: the arrays that it writes, and the rows in one of its blocks.
+        stages: dict[str, tuple[list[str], int]] = {}
+        predictions = ["predictions"] if kind == "model" else []
+        if kind in ("model", "concepts"):
+            stages["indices"] = (["indices", "eval_indices"], n)
+            stages["points"] = (["points"], blocks.points)
+        if problem.has_targets:
+            stages["targets"] = (["targets"], n)
+        if problem.layer is not None:
+            stages["features"] = (["features"], blocks.points)
+        if kind in ("model", "concepts") and problem.keep_concepts:
+            stages["concepts"] = (["concepts/weights", "concepts/bias", *predictions], blocks.batch)
+            predictions = []
+        if kind == "matrix":
+            stages["matrix"] = (["matrix"], blocks.tile)
+        else:
+            stages["labels"] = (["labels", *predictions], blocks.band)
+            stages["similarity"] = (["similarity"], blocks.tile)
+        self.stages = {stage: names for stage, (names, _) in stages.items()}
+        self._rows = {stage: rows for stage, (_, rows) in stages.items()}
+
+    def n_blocks(self, stage: str) -> int:
+        return len(self.tiles) if stage == "similarity" else math.ceil(self._problem.n_concepts / self._rows[stage])
+
+    def rows(self, stage: str, block: int) -> slice:
+        size = self._rows[stage]
+        return slice(block * size, min((block + 1) * size, self._problem.n_concepts))
+
+    def region(self, stage: str, block: int) -> Region:
+        """The part of each of the stage's arrays that a block writes."""
+        if stage == "similarity":
+            return tuple(self.tile_spans[side] for side in self.tiles[block])
+        rows = self.rows(stage, block)
+        return (rows, slice(rows.start, None)) if stage == "matrix" else (rows,)
+
+    def dependents(self, stage: str, blocks: Iterable[int]) -> tuple[str, set[int]] | None:
+        """The next stage's blocks that were computed from these.
+
+        Frozen inputs have none: they are restored bit for bit, from a source with the same fingerprint.
+        """
+        if stage == "features":
+            return "labels", set(range(self.n_blocks("labels")))
+        if stage == "concepts" and self._problem.kind == "model":
+            return "labels", {block * self._blocks.batch // self._blocks.band for block in blocks}
+        if stage == "labels":
+            bands, size = [self.rows(stage, block) for block in blocks], self._blocks.tile
+            sides = {side for rows in bands for side in range(rows.start // size, math.ceil(rows.stop / size))}
+            return "similarity", {k for k, (i, j) in enumerate(self.tiles) if i in sides or j in sides}
+        return None
+
+    def spec(self, name: str) -> ArraySpec:
+        problem, blocks = self._problem, self._blocks
+        n, m, u, d = problem.n_concepts, problem.n_points, problem.n_outputs, problem.n_features
+        if name.startswith("finished/"):
+            return ArraySpec((self.n_blocks(name.removeprefix("finished/")),), "bool", (1,))
+        label_type = "uint8" if problem.n_classes <= 256 else "uint16"
+        tile = (blocks.tile, blocks.tile)
+        return {
+            "indices": ArraySpec((n,), "int64", (n,)),
+            "eval_indices": ArraySpec((m,), "int64", (m,)),
+            "targets": ArraySpec((n,), "int64", (n,)),
+            "points": ArraySpec((n, *problem.sample_shape), "float32", (blocks.points,)),
+            "features": ArraySpec((n, d), "float32", (blocks.points,)),
+            "predictions": ArraySpec((n,), label_type, (blocks.batch,)),
+            "concepts/weights": ArraySpec((n, u, d), "float32", (blocks.batch,)),
+            "concepts/bias": ArraySpec((n, u), "float64", (blocks.batch,)),
+            "labels": ArraySpec((n, m), label_type, (blocks.band, blocks.stripe), compressed=True),
+            "similarity": ArraySpec((n, n), "uint16" if m <= 65_535 else "uint32", tile),
+            "matrix": ArraySpec((n, n), problem.matrix_dtype or "float64", tile),
+        }[name]

@@ -1,0 +1,81 @@
+"""What a run is of, and how it is cut into blocks. Both are fixed when the run is made."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+FORMAT = 1
+
+
+def spans(length: int, size: int) -> list[slice]:
+    """`range(length)` in consecutive pieces of `size`; the last may be shorter."""
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The sizes of a job. `kind` names what the user gave, and so the first stage."""
+
+    kind: Literal["model", "concepts", "labels", "matrix"]
+    n_concepts: int  # N
+    n_points: int  # M
+    n_classes: int = 0  # labels run from 0 to n_classes - 1; a single output makes two classes
+    n_outputs: int = 0  # U
+    n_features: int = 0  # D
+    sample_shape: tuple[int, ...] = ()
+    layer: str | None = None
+    keep_concepts: bool = True
+    has_targets: bool = False
+    matrix_dtype: str | None = None
+    parameter_bytes: int = 0  # of the model
+    activation_bytes: int = 0  # of the model, for the tangent at one point
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Block sizes in rows. float32 results change with them, so a later budget or device never does."""
+
+    points: int  # of `points` in a chunk, and in one labelling product
+    model: int  # in one call of the model
+    batch: int  # of concepts in a chunk
+    band: int  # of labels in a chunk: a multiple of `batch`
+    stripe: int  # columns of labels in a chunk
+    tile: int  # rows and columns of the similarity matrix in a chunk
+
+
+@dataclass(frozen=True)
+class Manifest:
+    problem: Problem
+    blocks: Blocks
+    fingerprints: dict[str, Any]  # by the name that a refusal uses
+    probe_logits: list[list[float]] = field(default_factory=list)
+    class_ids: list[int] = field(default_factory=list)  # the user's id for each stored label
+    trace: float = 0.0  # of `matrix`
+    created_by: str = ""
+
+    def to_document(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> "Manifest":
+        problem = Problem(**document["problem"] | {"sample_shape": tuple(document["problem"]["sample_shape"])})
+        rest = {key: value for key, value in document.items() if key not in ("format", "problem", "blocks")}
+        return cls(problem, Blocks(**document["blocks"]), **rest)
+
+    def differences(self, fingerprints: dict[str, Any], probe_logits: list[list[float]]) -> list[str]:
+        """Which of the given inputs are not this run's, in words."""
+        found = []
+        for name, now in fingerprints.items():
+            then = self.fingerprints.get(name, now)
+            if isinstance(now, dict):
+                changes = [f"{key} was {then.get(key)}, is now {now[key]}" for key in now if then.get(key) != now[key]]
+                found += [f"the {name} ({'; '.join(changes)})"] if changes else []
+            elif then != now:
+                found.append(f"the {name}")
+        # A hash of the weights misses a changed activation function. Logits differ a little between machines.
+        if probe_logits and not found:
+            then, now = np.array(self.probe_logits), np.array(probe_logits)
+            if then.shape != now.shape or np.abs(then - now).max() > 1e-4 * np.abs(then).max():
+                found.append("the model (it has the same weights but gives other outputs)")
+        return found

@@ -1,0 +1,56 @@
+"""Groups of small arrays that are written in one step: a solver's checkpoints and its result."""
+
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from concap_scale.store.arrays import ArraySpec, ChunkedArray
+from concap_scale.store.files import METADATA, partial_name, read_document, remove_tree, write_group
+
+CHUNK_BYTES = 1 << 28
+
+
+class Records:
+    """A group whose members are records: named arrays, and a JSON document beside them."""
+
+    def __init__(self, path: Path, staging: Path) -> None:
+        self.path, self._staging = path, staging
+
+    def names(self) -> list[str]:
+        return sorted(child.name for child in self.path.glob("*") if child.is_dir())
+
+    def document(self, name: str) -> dict[str, Any] | None:
+        return read_document(self.path / name) if (self.path / name).exists() else None
+
+    def arrays(self, name: str) -> Iterator[tuple[str, ChunkedArray]]:
+        for key, (shape, dtype, rows) in read_document(self.path / name)["arrays"].items():
+            yield key, ChunkedArray(self.path / name / key, ArraySpec(tuple(shape), dtype, (rows,)), self._staging)
+
+    def load(self, name: str) -> dict[str, np.ndarray] | None:
+        return {key: array.read() for key, array in self.arrays(name)} if (self.path / name).exists() else None
+
+    def save(self, name: str, arrays: Mapping[str, np.ndarray], **document: Any) -> None:
+        draft = partial_name(self._staging)
+        try:
+            specs = {}
+            for key, values in arrays.items():
+                rows = max(1, CHUNK_BYTES // max(1, math.prod(values.shape[1:]) * values.itemsize))
+                array = ChunkedArray(draft / key, ArraySpec(values.shape, values.dtype.name, (rows,)), self._staging)
+                array.create()
+                array.write(values)
+                specs[key] = (values.shape, values.dtype.name, array.spec.chunks[0])
+            write_group(draft, {"arrays": specs, **document})
+            for group in (self.path.parent, self.path):
+                if not (group / METADATA).exists():
+                    write_group(group, staging=self._staging)
+            self.drop(name)
+            draft.rename(self.path / name)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def drop(self, name: str) -> None:
+        remove_tree(self.path / name, self._staging)
