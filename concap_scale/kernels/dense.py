@@ -6,7 +6,7 @@ The lines that CuPy runs on a GPU are the lines that NumPy runs in the tests.
 from collections.abc import Iterable
 from types import ModuleType
 
-from .backend import Array, Tile
+from concap_scale.kernels.backend import Array, Tile
 
 
 def one_hot(xp: ModuleType, labels: Array, n_classes: int, dtype: type) -> Array:
@@ -15,9 +15,7 @@ def one_hot(xp: ModuleType, labels: Array, n_classes: int, dtype: type) -> Array
     return (labels[:, :, None] == classes).astype(dtype).reshape(len(labels), -1)
 
 
-def count_one_hot(
-    xp: ModuleType, a: Array, b: Array, n_classes: int, dtype: type, points_per_product: int
-) -> Array:
+def count_one_hot(xp: ModuleType, a: Array, b: Array, n_classes: int, dtype: type, points_per_product: int) -> Array:
     """Agreement counts as one-hot matmuls in a float `dtype`, summed in int32.
 
     They are exact as long as `dtype` holds every integer up to `points_per_product`.
@@ -36,11 +34,22 @@ def multiply_tiles(xp: ModuleType, tiles: Iterable[Tile], vectors: Array, strip_
     """Tiles become float32 `strip_rows` at a time; sums longer than one tile are kept in float64."""
     product = xp.zeros(vectors.shape, xp.float64)
     for row, column, values in tiles:
-        columns = slice(column, column + values.shape[1])
         for start in range(0, len(values), strip_rows):
-            strip = values[start : start + strip_rows].astype(xp.float32, copy=False)
-            rows = slice(row + start, row + start + len(strip))
-            product[rows] += strip @ vectors[columns]
-            if row != column:
-                product[columns] += strip.T @ vectors[rows]
+            strip = Tile(row + start, column, values[start : start + strip_rows])
+            add_strip(xp, product, strip, vectors, mirror=row != column)
     return product
+
+
+def add_strip(xp: ModuleType, product: Array, strip: Tile, vectors: Array, mirror: bool) -> None:
+    """Add some rows of a tile, and perhaps their mirror image, times `vectors` to `product`.
+
+    Both terms exist before either is added, so running out of memory leaves `product` as it was.
+    """
+    values = strip.values.astype(xp.float32, copy=False)
+    rows = slice(strip.row, strip.row + values.shape[0])
+    columns = slice(strip.column, strip.column + values.shape[1])
+    terms = [(product[rows], values @ vectors[columns])]
+    if mirror:
+        terms.append((product[columns], values.T @ vectors[rows]))
+    for total, term in terms:
+        total += term

@@ -1,0 +1,114 @@
+"""The little that the backend needs of a GPU. Only this file touches CuPy."""
+
+import collections
+import os
+from types import ModuleType
+from typing import Any, Protocol
+
+import numpy as np
+
+from concap_scale.errors import InputError
+from concap_scale.kernels.backend import Array
+from concap_scale.kernels.cuda.source import OPTIONS, source
+
+Dimensions = tuple[int, ...]
+
+PINNED_BYTES = 128 << 20  # larger copies are rare, and are not worth locking host memory for
+UPLOADS_IN_FLIGHT = 6
+
+
+class Device(Protocol):
+    """All work joins one queue, in order, so an array may be dropped while a kernel has yet to read it.
+    Whatever allocates raises `MemoryError` when the device is full."""
+
+    name: str
+    xp: ModuleType
+
+    def upload(self, array: Array) -> Array:
+        """A C-contiguous array on the device, from one on either side. It need not wait for the copy."""
+
+    def download(self, array: Array) -> np.ndarray:
+        """A C-contiguous array, on the host. It waits for the work queued before it."""
+
+    def launch(self, kernel: str, label_type: np.dtype, grid: Dimensions, block: Dimensions, *args: Any) -> None:
+        """Queue a kernel of `source(label_type)`, on C-contiguous arrays and integers."""
+
+    def address(self, array: Array) -> int: ...
+
+    def gemm_ex(self, *args: int) -> None:
+        """Queue `cublasGemmEx`, given its arguments after the handle."""
+
+    def memory(self) -> tuple[int, int]:
+        """The bytes that our arrays hold, and the bytes that more could."""
+
+    def release(self) -> None:
+        """Return pooled memory to the driver."""
+
+
+class CupyDevice:
+    """CUDA device 0 and its default stream. Dask-CUDA gives each worker a different device 0."""
+
+    def __init__(self) -> None:
+        try:
+            import cupy
+        except ImportError as error:
+            raise InputError(
+                f"the CUDA backend needs CuPy, which did not import ({error}). "
+                "Install concap-scale[cuda13] or concap-scale[cuda12], or use --device cpu."
+            ) from error
+        if os.environ.get("CUPY_TF32", "0") != "0":  # it would round every float32 product to 11 bits
+            cupy._core.set_compute_type(np.float32, cupy._core._routines_linalg.COMPUTE_TYPE_DEFAULT)
+        try:
+            properties = cupy.cuda.runtime.getDeviceProperties(0)
+        except RuntimeError as error:
+            raise InputError(
+                f"CuPy found no usable CUDA device ({error}). Run `concap doctor` on this node, or use --device cpu."
+            ) from error
+        self.name = f"{properties['name'].decode()} (sm_{properties['major']}{properties['minor']})"
+        self.xp: ModuleType = cupy
+        self._kernels: dict[tuple[str, np.dtype], Any] = {}
+        self._uploads: collections.deque[Any] = collections.deque()
+
+    def upload(self, array: Array) -> Array:
+        if not isinstance(array, np.ndarray):
+            return self.xp.ascontiguousarray(array)
+        if array.nbytes > PINNED_BYTES:
+            copy = self.xp.empty(array.shape, array.dtype)
+            copy.set(np.ascontiguousarray(array))
+            return copy
+        # CuPy stages the copy in pinned memory and returns. A reader that outran the device would pin it all.
+        copy = self.xp.asarray(array, order="C")
+        self._uploads.append(self.xp.cuda.get_current_stream().record())
+        if len(self._uploads) > UPLOADS_IN_FLIGHT:
+            self._uploads.popleft().synchronize()
+        return copy
+
+    def download(self, array: Array) -> np.ndarray:
+        import cupyx
+
+        empty = cupyx.empty_pinned if 0 < array.nbytes <= PINNED_BYTES else np.empty
+        return array.get(out=empty(array.shape, array.dtype))
+
+    def launch(self, kernel: str, label_type: np.dtype, grid: Dimensions, block: Dimensions, *args: Any) -> None:
+        key = kernel, label_type
+        if key not in self._kernels:  # CuPy compiles a source once, whichever kernel is asked for
+            self._kernels[key] = self.xp.RawKernel(source(label_type), kernel, options=OPTIONS)
+        self._kernels[key](grid, block, args)
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def gemm_ex(self, *args: int) -> None:
+        from cupy_backends.cuda.libs import cublas  # undocumented: if it goes, the self-test steps down
+
+        cublas.gemmEx(self.xp.cuda.device.get_cublas_handle(), *args)  # each thread has its own handle
+
+    def memory(self) -> tuple[int, int]:
+        pool = self.xp.get_default_memory_pool()
+        used, free = pool.used_bytes(), self.xp.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
+        limit = pool.get_limit()  # from CUPY_GPU_MEMORY_LIMIT; 0 is none
+        return used, min(free, limit - used) if limit else free
+
+    def release(self) -> None:
+        self.xp.get_default_memory_pool().free_all_blocks()
+        self.xp.get_default_pinned_memory_pool().free_all_blocks()
