@@ -1,0 +1,145 @@
+"""The decoder: the chance of output +1, once one or two units are fixed and the others are left random.
+
+Unit l says +1 with log-odds `logit(a_l)`, an odd function of its field a_l ~ N(0, gamma) given on the
+nodes of a rule. Each function returns a weighted set of cases that stands for the average over the fields.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+from scipy.interpolate import CubicSpline
+from scipy.special import bdtr, expit, ndtri
+
+from concap_scale.errors import InputError
+from concap_scale.weightspace.machine import Machine
+from concap_scale.weightspace.numerics import log_add
+
+MAX_PARITY = 10**6
+MAX_COMMITTEE = 1001
+GRID_STEP = 0.1
+
+Cases = tuple[np.ndarray, np.ndarray]
+"""Weights (S,) that sum to 1, and values (..., S)."""
+
+
+def check_solvable(machine: Machine) -> None:
+    limit = MAX_PARITY if machine.is_parity else MAX_COMMITTEE
+    if machine.hidden > limit:
+        raise InputError(
+            f"Found a {machine.kind} machine of {machine.hidden:,} hidden units; the finite-K equations are "
+            f"solved up to {limit:,}. Use the large-K laws (`concap weightspace large-k`)."
+        )
+
+
+def parity_of_others(n_units: int, weights: np.ndarray, logit: np.ndarray) -> Cases:
+    """The size of the log-odds that `n_units` signs multiply to +1, by repeated squaring.
+
+    Its sign can be dropped: flipping it together with the field of the fixed unit changes nothing.
+    """
+    middle = len(logit) // 2
+    unit = np.append(weights[middle], 2 * weights[middle + 1 :]), np.abs(logit[middle:])
+    product = unit
+    for bit in f"{n_units:b}"[1:]:
+        product = _multiply(product, product)
+        if bit == "1":
+            product = _multiply(product, unit)
+    return product
+
+
+def _multiply(first: Cases, second: Cases) -> Cases:
+    x, y = first[1][:, None], second[1]
+    logit = np.minimum(x, y) + np.log1p(np.exp(-(x + y))) - np.log1p(np.exp(-np.abs(x - y)))
+    return _regrid(np.outer(first[0], second[0]).ravel(), np.abs(logit).ravel())
+
+
+def _regrid(weights: np.ndarray, values: np.ndarray) -> Cases:
+    """Move the cases to a grid in asinh(value), keeping the mean of every smooth even function.
+
+    This is the transpose of six-point Lagrange interpolation, so a weight can come out negative.
+    """
+    fraction, cell = np.modf(np.arcsinh(values) / GRID_STEP)
+    index, offsets = cell.astype(np.intp), range(-2, 4)
+    moved = np.zeros(index.max() + 4)
+    for offset in offsets:
+        share = weights.copy()
+        for other in offsets:
+            if other != offset:
+                share *= (fraction - other) / (offset - other)
+        moved += np.bincount(np.abs(index + offset), share, len(moved))
+    return moved, np.sinh(GRID_STEP * np.arange(len(moved)))
+
+
+def vote_of_others(
+    machine: Machine, gamma: float, nodes: np.ndarray, weights: np.ndarray, logit: np.ndarray, n_fixed: int
+) -> Cases:
+    """ln P(output +1) when 0, 1, ..., `n_fixed` of the fixed units say +1: (n_fixed + 1, S)."""
+    n_units = machine.hidden - n_fixed
+    if gamma == 0:
+        shares, logits = np.ones(1), np.zeros((n_units, 1))
+    elif n_units == 1:
+        shares, logits = weights, logit[None]
+    elif n_units == 2:
+        i, j = np.triu_indices(len(nodes))
+        shares, logits = weights[i] * weights[j] * (2 - (i == j)), np.stack([logit[i], logit[j]])
+    else:
+        n_samples = 4096 if n_units < 32 else 1024 if n_units < 256 else 256
+        logits = CubicSpline(nodes, logit)(np.sqrt(gamma) * sample_fields(n_units, n_samples, machine.seed))
+        shares = calibrated_weights(np.tanh(logits / 2), np.tanh(logit / 2), weights)
+    return shares, log_tails(logits, machine.majority, n_fixed)
+
+
+def log_tails(logits: np.ndarray, needed: int, n_fewer: int) -> np.ndarray:
+    """ln P(at least `needed`, `needed` - 1, ..., `needed` - `n_fewer` units say +1); logits (n_units, S).
+
+    The Poisson-binomial recursion, in positive terms. All the odds are first raised by exp(tilt), until
+    the vote is about even, so that a chance of exp(-10000) does not underflow.
+    """
+    n_units, n_cases = logits.shape
+    pivot = max(n_units - needed, 0)
+    tilt = np.maximum(-np.partition(logits, pivot, axis=0)[pivot], 0)
+    tilted, decay = logits + tilt, np.exp(-tilt)
+    exactly = np.zeros((needed, n_cases))
+    exactly[0] = 1
+    at_least = np.zeros(n_cases)  # the sum over j >= needed of P(j) exp(-tilt (j - needed))
+    for seen, (yes, no) in enumerate(zip(expit(tilted), expit(-tilted), strict=True)):
+        at_least = at_least * (no + yes * decay) + exactly[-1] * yes
+        live = exactly[max(needed - n_fewer - (n_units - seen), 0) : seen + 2]  # can still get there
+        rising = live[:-1] * yes
+        live *= no
+        live[1:] += rising
+    tails = [at_least]
+    for fewer in range(1, n_fewer + 1):
+        tails.append(exactly[needed - fewer] + decay * tails[-1])
+    log_scale = (log_add(tilted, 0) - log_add(logits, 0)).sum(axis=0)
+    with np.errstate(divide="ignore"):
+        return np.log(tails) + log_scale - tilt * (needed - np.arange(n_fewer + 1))[:, None]
+
+
+@lru_cache(maxsize=8)
+def sample_fields(n_units: int, n_samples: int, seed: int) -> np.ndarray:
+    """Standard normal fields up to their order, (n_units, n_samples), from a scrambled Sobol sequence.
+
+    The first coordinate draws how many are positive, which decides the vote as q -> 1.
+    """
+    from scipy.stats import qmc  # slow to import, and K = 3 does without it
+
+    points = qmc.Sobol(n_units + 1, seed=seed).random(n_samples).T
+    n_positive = np.searchsorted(bdtr(np.arange(n_units + 1), n_units, 0.5), points[0])
+    return np.where(np.arange(n_units)[:, None] < n_positive, 1, -1) * ndtri((1 + points[1:]) / 2)
+
+
+def calibrated_weights(sampled: np.ndarray, exact: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Weights for the samples under which the low moments of the summed votes are exact (control variates).
+
+    `sampled` (n_units, S) are the units' mean votes; `exact` and `weights` give their true distribution.
+    """
+    n_units, n_samples = sampled.shape
+    variance = weights @ exact**2
+    if variance < 1e-24:
+        return np.full(n_samples, 1 / n_samples)
+    excess = weights @ exact**4 / variance**2 - 1
+    x = sampled.sum(axis=0) / np.sqrt(n_units * variance)
+    y = (sampled**2 / variance - 1).sum(axis=0) / np.sqrt(n_units * excess)
+    features = np.stack([np.ones(n_samples), x, x**2, x**3, x**4, y, x * y, x**2 * y])
+    means = [1, 0, 1, 0, 3 + (excess - 2) / n_units, 0, 0, np.sqrt(excess / n_units)]
+    return np.linalg.solve(features @ features.T, means) @ features
