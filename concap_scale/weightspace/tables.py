@@ -1,4 +1,4 @@
-"""Results as aligned text, CSV or JSON. A row is a dataclass; one nested in it becomes several columns."""
+"""Results as aligned text, CSV or JSON. A row is a dataclass with a `flags` field."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ def as_json(header: Mapping[str, object], rows: Sequence[Any] = ()) -> str:
 
 def as_csv(rows: Sequence[Any]) -> str:
     """Every column at full precision. A missing value is an empty cell."""
-    records = [_flat(asdict(row)) for row in rows]
+    records = [asdict(row) for row in rows]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
     writer.writeheader()
@@ -28,7 +28,7 @@ def as_csv(rows: Sequence[Any]) -> str:
 
 def as_text(rows: Sequence[Any], transpose: bool = False) -> str:
     """The columns that hold anything, to five digits, and what each flag among them means."""
-    records = [_flat(asdict(row)) for row in rows]
+    records = [asdict(row) for row in rows]
     names = [name for name in records[0] if transpose or any(r[name] not in (None, ()) for r in records)]
     lines = [names, *([_cell(record[name]) for name in names] for record in records)]
     if transpose:
@@ -38,13 +38,6 @@ def as_text(rows: Sequence[Any], transpose: bool = False) -> str:
     raised = {flag for record in records for flag in record["flags"]}
     legend = [f"{flag}: {flag.meaning}" for flag in Flag if flag in raised]
     return "\n".join([*table, "", *legend] if legend else table)
-
-
-def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for name, value in record.items():
-        flat |= _flat(value, f"{prefix}{name}_") if isinstance(value, dict) else {prefix + name: value}
-    return flat
 
 
 def _cell(value: object) -> str:
