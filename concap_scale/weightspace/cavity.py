@@ -14,7 +14,7 @@ from concap_scale.errors import InputError
 from concap_scale.weightspace.machine import Machine
 from concap_scale.weightspace.numerics import log_add
 
-MAX_PARITY = 10**6
+MAX_PARITY = 10**4
 MAX_COMMITTEE = 1001
 GRID_STEP = 0.1
 
@@ -110,9 +110,14 @@ def log_tails(logits: np.ndarray, needed: int, n_fewer: int) -> np.ndarray:
     tails = [at_least]
     for fewer in range(1, n_fewer + 1):
         tails.append(exactly[needed - fewer] + decay * tails[-1])
-    log_scale = (log_add(tilted, 0) - log_add(logits, 0)).sum(axis=0)
+    # Undo the tilt: sum_l ln[(1 + e^tilted) / (1 + e^logit)] - tilt j. The multiples of the tilt are
+    # counted as integers, since the logits reach 1e16 and would not cancel in floating point.
+    raised = tilted >= 0
+    multiples = raised.sum(axis=0) - needed + np.arange(n_fewer + 1)[:, None]
+    large = tilt * multiples + (np.minimum(logits, 0) * raised).sum(axis=0)
+    small = (log_add(-np.abs(tilted), 0) - log_add(-np.abs(logits), 0)).sum(axis=0)
     with np.errstate(divide="ignore"):
-        return np.log(tails) + log_scale - tilt * (needed - np.arange(n_fewer + 1))[:, None]
+        return large + (np.log(tails) + small)
 
 
 @lru_cache(maxsize=8)
@@ -137,9 +142,12 @@ def calibrated_weights(sampled: np.ndarray, exact: np.ndarray, weights: np.ndarr
     variance = weights @ exact**2
     if variance < 1e-24:
         return np.full(n_samples, 1 / n_samples)
-    excess = weights @ exact**4 / variance**2 - 1
+    excess = max(weights @ exact**4 / variance**2 - 1, 1e-16)
     x = sampled.sum(axis=0) / np.sqrt(n_units * variance)
     y = (sampled**2 / variance - 1).sum(axis=0) / np.sqrt(n_units * excess)
     features = np.stack([np.ones(n_samples), x, x**2, x**3, x**4, y, x * y, x**2 * y])
     means = [1, 0, 1, 0, 3 + (excess - 2) / n_units, 0, 0, np.sqrt(excess / n_units)]
-    return np.linalg.solve(features @ features.T, means) @ features
+    # As q -> 1, y comes from the rare fields near 0. Its constraints fade out once the samples hold too
+    # few of those to meet them.
+    ridge = np.diag([0, 0, 0, 0, 0, 1, 1, 1]) * 300 / (n_units * excess)
+    return np.linalg.solve(features @ features.T + ridge, means) @ features

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, log_ndtr
+from scipy.special import erfcx, expit, log_ndtr
 
 from concap_scale.weightspace.cavity import check_solvable, parity_of_others, vote_of_others
 from concap_scale.weightspace.machine import Machine
-from concap_scale.weightspace.numerics import gaussian_rule, log_add, log_normal_density
+from concap_scale.weightspace.numerics import gaussian_rule, log_add
 
 PARITY_STEP, COMMITTEE_STEP = 0.06, 0.12
 
@@ -26,7 +26,6 @@ class Fields:
     column_weights: np.ndarray  # (n,)
     logit: np.ndarray  # (n,) ln u(a) - ln u(-a), the log-odds of p
     row_weights: np.ndarray  # (S,)
-    log_plus: np.ndarray  # (S, 1) ln A+
     gap: np.ndarray  # (S, 1) ln A+ - ln A-
     log_z: np.ndarray  # (S, n)
     log_norm: float  # E ln prod_l (u(a_l) + u(-a_l))
@@ -39,8 +38,9 @@ class Fields:
         return self.log_norm + self.mean(self.log_z)
 
     def gradient(self) -> np.ndarray:
-        """d ln Z / da, for u = Phi."""
-        return np.exp(log_normal_density(self.a) + self.log_plus - self.log_z) * -np.expm1(-self.gap)
+        """d ln Z / da = phi(a) (A+ - A-) / Z for u = Phi, in factors that stay accurate for any a."""
+        hazard = np.sqrt(2 / np.pi) / erfcx(-self.a / np.sqrt(2))  # phi(a) / Phi(a)
+        return hazard * expit(self.logit + self.gap) * -np.expm1(-self.gap)
 
     def aligned_mass(self, tilt: np.ndarray | float = 1.0) -> np.ndarray:
         """The distribution of tau a on the nodes, given output +1; `tilt` (S, n) reweights the cases."""
@@ -66,4 +66,4 @@ def fields(machine: Machine, gamma: float, log_u: Callable[[np.ndarray], np.ndar
     log_p = -log_add(-logit, 0)
     log_z = log_plus + log_add(log_p, log_p[::-1] - gap)
     log_norm = machine.hidden * float(weights @ log_add(log_weight, log_weight[::-1]))
-    return Fields(a, weights, logit, rows, log_plus, gap, log_z, log_norm)
+    return Fields(a, weights, logit, rows, gap, log_z, log_norm)

@@ -51,7 +51,7 @@ def test_moment_limits():
     assert log_moment(a / 40, 5e8, 1e-8)[0] == approx(log_moment_at_zero(a / 40, 5), abs=1e-5)
 
 
-@pytest.mark.parametrize("scale", [1, 30, 3000])
+@pytest.mark.parametrize("scale", [1, 30, 3000, 1e17])
 @pytest.mark.parametrize("n_units", [2, 4, 8])
 def test_tails_against_every_vote(n_units, scale):
     logits = scale * np.random.default_rng(0).standard_normal((n_units, 50))
@@ -90,6 +90,12 @@ def test_distance_to_a_majority_against_plain_sampling(hidden):
 
     assert vote_kernel(a[:, None], 6)[0] == within_error(np.exp(-3 * squared_distance(a + x)))
     assert 1 / symmetric_capacity(Machine("committee", hidden)) == within_error(squared_distance(x))
+
+
+def test_gradient_stays_accurate_as_q_tends_to_one():
+    cases = fields(Machine("parity", 3), 1e19)
+    assert np.all(cases.gradient() <= 1.001 * (np.abs(cases.a) + 1))
+    assert cases.gradient().max() > 1e9
 
 
 def test_instability_against_finite_differences():

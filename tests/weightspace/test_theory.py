@@ -173,6 +173,10 @@ def test_learning_at_large_load():
     assert learning(Machine("committee", 25), 50).m_d == approx(1.86, abs=0.01)
 
 
+def test_m_d_of_a_sampled_committee_levels_off_at_the_largest_load():
+    assert learning(Machine("committee", 5), 1e4).m_d == approx(-np.log(6 / 16), abs=2e-3)
+
+
 def laws(kind, hidden, alpha):
     return {law.quantity: law for law in large_k_laws(Machine(kind, hidden), alpha)}
 
