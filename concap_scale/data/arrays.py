@@ -19,6 +19,14 @@ def is_array(value: object) -> bool:
     return hasattr(value, "shape") and hasattr(value, "__getitem__")
 
 
+def is_pair(value: object) -> bool:
+    """Whether `value` is (points, targets), as opposed to two rows."""
+    if not isinstance(value, tuple | list) or len(value) != 2 or not all(map(is_array, value)):
+        return False
+    x, y = (tuple(item.shape) for item in value)
+    return x != y and len(x) >= 2 and 1 <= len(y) <= 2 and x[0] == y[0]
+
+
 def to_numpy(value: Any) -> np.ndarray:
     """Without a copy where that is possible. Float types that NumPy lacks widen to float32."""
     if is_tensor(value):

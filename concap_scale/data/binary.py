@@ -32,9 +32,7 @@ def open_stream(path: Path, request: Request) -> tuple[IO[bytes], int]:
     size = path.stat().st_size
     if file.peek(2)[:2] != GZIP_MAGIC:
         return file, size
-    return cast(
-        IO[bytes], request.stack.enter_context(gzip.GzipFile(fileobj=file))
-    ), size * _MAX_DEFLATE_RATIO
+    return cast(IO[bytes], request.stack.enter_context(gzip.GzipFile(fileobj=file))), size * _MAX_DEFLATE_RATIO
 
 
 def open_idx(path: Path, request: Request) -> Contents:
@@ -64,11 +62,15 @@ def open_npz(path: Path, key: str | None, request: Request) -> Contents:
         stream = request.stack.enter_context(archive.open(member))
         available = min(member.file_size, size * _MAX_DEFLATE_RATIO)
         return Contents(_npy(stream, available, name, request, compressed=True))
-    # zipfile seeks by reading, so go to a stored member directly: past its local header, name and extras.
     file = request.stack.enter_context(path.open("rb"))
-    file.seek(member.header_offset + 26)
-    start = file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
+    start = seek_member(file, member)
     return Contents(_npy(file, min(start + member.file_size, size), name, request, compressed=False))
+
+
+def seek_member(file: IO[bytes], member: zipfile.ZipInfo) -> int:
+    """Goes past a zip member's local header, name and extras to its bytes. zipfile itself seeks by reading."""
+    file.seek(member.header_offset + 26)
+    return file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
 
 
 def open_safetensors(path: Path, key: str | None, request: Request) -> Contents:

@@ -34,6 +34,7 @@ class Contents:
     indices: np.ndarray | None = None  # set if the reader has applied the selection: each row's source row
     n_source_rows: int | None = None  # with `indices`, if it is known
     shuffled: bool = False
+    has_columns: bool = False  # a table, which has taken the label column out
 
 
 def choose_key(file: object, key: str | None, shapes: dict[str, tuple[int, ...]]) -> str:

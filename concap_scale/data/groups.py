@@ -23,9 +23,7 @@ def open_hdf5(path: Path, key: str | None, request: Request) -> Contents:
     array = file.get(key) if key else None
     if not isinstance(array, h5py.Dataset):
         shapes: dict[str, tuple[int, ...]] = {}
-        file.visititems(
-            lambda name, node: shapes.update({name: node.shape} if hasattr(node, "shape") else {})
-        )
+        file.visititems(lambda name, node: shapes.update({name: node.shape} if hasattr(node, "shape") else {}))
         array = file[choose_key(path, key, shapes)]
     name = f"{path}:{array.name}"
     if array.nbytes > _LARGE_BYTES and not array.is_virtual and not array.external:

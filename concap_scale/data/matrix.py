@@ -131,11 +131,11 @@ def _require_symmetric(dataset: Dataset, skew: np.ndarray, diagonal: np.ndarray,
 def _require_no_negative_eigenvalue(submatrix: np.ndarray, slack: float, size: int) -> None:
     """By interlacing, the matrix has an eigenvalue at or below the least of any principal submatrix."""
     eigenvalues = np.linalg.eigvalsh(submatrix)
+    if not (submatrix.view(np.uint64) << np.uint64(19)).any():  # 7 fraction bits: it may have been bfloat16
+        slack = max(slack, 2.0**-8)
     # Relative errors of e in the entries move no eigenvalue by more than e times the Frobenius norm.
     if eigenvalues[0] < -max(_CLEARLY, slack) * np.hypot.reduce(eigenvalues):
         where = "it has" if len(submatrix) == size else f"a sample of {len(submatrix):,} rows and columns has"
         raise InputError(
-            _NOT_PSD.format(
-                f"{where} the eigenvalue {eigenvalues[0]:.4g}, beside a largest of {eigenvalues[-1]:.4g}"
-            )
+            _NOT_PSD.format(f"{where} the eigenvalue {eigenvalues[0]:.4g}, beside a largest of {eigenvalues[-1]:.4g}")
         )

@@ -100,9 +100,12 @@ def open_points(
 ) -> Iterator[Points]:
     """The selected rows of `data`. `targets`, one per row of `data`, override any that it holds itself."""
     with ExitStack() as stack:
-        contents = open_contents(
-            data, Request(stack, allow_pickle, label_column, preprocessing.resize, selection)
-        )
+        contents = open_contents(data, Request(stack, allow_pickle, label_column, preprocessing.resize, selection))
+        if label_column is not None and not contents.has_columns:
+            raise InputError(
+                "--label-column names a column of a CSV or TSV file, and the data is not one. Give the classes "
+                "with --targets; a column of another table is --targets FILE.csv:COLUMN."
+            )
         if contents.indices is None:
             rows = indices = selection.indices(contents.data.shape[0])
         else:

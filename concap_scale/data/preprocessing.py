@@ -78,9 +78,7 @@ class Preprocessing:
     def _layout(self, stored: Shape) -> tuple[Shape, Shape, Shape]:
         """A row's shape before its channels move, before it is resized, and at the end."""
         unpacked, wanted = stored or (1,), self.input_shape
-        early = (
-            wanted if wanted and len(wanted) in (2, 3) and math.prod(wanted) == math.prod(stored) else None
-        )
+        early = wanted if wanted and len(wanted) in (2, 3) and math.prod(wanted) == math.prod(stored) else None
         image = unpacked
         if self.channels_last:
             if early and len(unpacked) == 1:

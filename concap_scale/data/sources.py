@@ -1,24 +1,24 @@
 """From whatever the user hands in to the reader for it."""
 
-import gzip
 import os
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from concap_scale.data import binary, groups
-from concap_scale.data.arrays import SlicedArray, is_array, to_numpy
-from concap_scale.data.container import Contents, Request, reading
+from concap_scale.data import binary, cifar, groups, images, loaders, tables, torch_files
+from concap_scale.data.arrays import SlicedArray, is_array, is_pair, to_numpy
+from concap_scale.data.container import Contents, Request, listing, reading
 from concap_scale.data.dataset import Dataset
 from concap_scale.errors import InputError
 from concap_scale.factories import Factory, seeded
 
 MAX_ROWS = 2**31 - 1
 MAX_ROW_VALUES = 2**31 - 1
+_LEGACY_TORCH_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def reference(source: Any) -> str | None:
 
 
 def open_contents(source: Any, request: Request) -> Contents:
-    name = "the array"
+    name = "The array"
     if not isinstance(source, str | os.PathLike):
         contents = _open_object(source, request)
     else:
@@ -50,18 +50,19 @@ def open_contents(source: Any, request: Request) -> Contents:
             if isinstance(located, Factory):
                 with seeded(0):
                     made = located()
-                return open_contents(made, request)
+                    return open_contents(made, request)
             contents = _open_path(*located, request)
+    if request.classes and contents.targets is not None:
+        contents = Contents(contents.targets)
     _check(contents.data, name, request)
     return contents
 
 
 def _check(data: Dataset, name: str, request: Request) -> None:
-    name = name.replace("the array", "The array", 1) if name == "the array" else name
     if not data.shape or 0 in data.shape:
         raise InputError(f"{name} has shape {data.shape}. Expected at least one row of at least one value.")
     if data.dtype.kind not in ("biufUSOT" if request.classes else "biuf"):
-        raise InputError(f"{name} holds {data.dtype} values. Convert them to real numbers first.")
+        raise InputError(f"{name} holds values of type {data.dtype}. Convert them to real numbers first.")
     if data.shape[0] > MAX_ROWS or np.prod(data.shape[1:], dtype=float) > MAX_ROW_VALUES:
         raise InputError(
             f"{name} has shape {data.shape}, past the limit of {MAX_ROWS:,} rows of {MAX_ROW_VALUES:,} values. "
@@ -85,17 +86,86 @@ def _locate(spec: str) -> Factory | tuple[Path, str | None]:
 def _open_path(path: Path, key: str | None, request: Request) -> Contents:
     if any((path / marker).is_file() for marker in groups.ZARR_MARKERS):
         return groups.open_zarr(path, key, request)
-    with path.open("rb") as file:
-        head = file.read(512)
-    if head.startswith(binary.GZIP_MAGIC):
-        with gzip.open(path) as unpacked:
-            head = unpacked.read(512)
-    if head.startswith(b"PK"):
-        return binary.open_npz(path, key, request)
+    if path.is_dir():
+        _require_no_key(path, key)
+        batches = cifar.training_batches(path)
+        return cifar.open_cifar(batches, request) if batches else images.open_images(path, request)
+    if not path.is_file():
+        raise InputError(f"{path} is a pipe or a device, which can be read only once. Save it to a file first.")
+    head = _head(path)
+    if not head:
+        raise InputError(f"{path} is empty. Save or copy it again.")
+    if reader := _keyed_reader(path, head):
+        return reader(path, key, request)
+    _require_no_key(path, key)
     if head.startswith(b"\x93NUMPY"):
         return binary.open_npy(path, request)
-    return binary.open_idx(path, request)
+    if path.suffix == ".bin":
+        return cifar.open_cifar([path], request)
+    if len(head) >= 4 and head[:2] == b"\0\0" and head[2] in binary.IDX_TYPES:
+        return binary.open_idx(path, request)
+    raise InputError(f"{path} is in no format that can be read as an array. {_advice(path, head)}")
+
+
+def _keyed_reader(path: Path, head: bytes) -> Callable[[Path, str | None, Request], Contents] | None:
+    """The reader for a format that can hold several arrays. Content decides, and the name where it cannot."""
+    if head.startswith(b"PK\x03\x04"):
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+        if any(name.endswith("/data.pkl") for name in names):
+            return torch_files.open_torch_file
+        return binary.open_npz if any(name.endswith(".npy") for name in names) else None
+    if head.startswith(_LEGACY_TORCH_MAGIC):
+        return torch_files.open_torch_file
+    if any(head.startswith(b"\x89HDF\r\n", offset) for offset in (0, 512, 1024, 2048)):
+        return groups.open_hdf5
+    if path.suffix == ".safetensors" or head[4:10] == b'\0\0\0\0{"':
+        return binary.open_safetensors
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return tables.open_table if suffix in tables.SUFFIXES and not head.startswith(b"\x93NUMPY") else None
+
+
+def _head(path: Path) -> bytes:
+    with ExitStack() as stack:
+        return binary.open_stream(path, Request(stack))[0].read(4096)
+
+
+def _advice(path: Path, head: bytes) -> str:
+    if head.startswith(b"version https://git-lfs"):
+        return "It is a Git LFS pointer: run `git lfs pull`."
+    if path.suffix.lower() in (".xls", ".xlsx", ".ods"):
+        return "Export the sheet as CSV."
+    if path.suffix.lower() in images.SUFFIXES:
+        return "Give the folder that holds the images."
+    if head.startswith(b"PK") or head.startswith(b"ustar", 257):
+        return "Unpack it first."
+    if head.startswith(b"\x80"):
+        return "It is a pickle: load it in a file.py:factory, or for CIFAR take the binary version."
+    return "Give .npy, .npz, HDF5, zarr, IDX, .pt, safetensors, CIFAR .bin, .csv or .tsv, or file.py:factory."
+
+
+def _require_no_key(path: Path, key: str | None) -> None:
+    if key is not None:
+        raise InputError(f"{path} holds no named arrays, so it has no {key!r}. Leave the key out.")
 
 
 def _open_object(source: Any, request: Request) -> Contents:
-    return Contents(SlicedArray(source if is_array(source) else to_numpy(source)))
+    if is_array(source):
+        return Contents(SlicedArray(source))
+    if hasattr(source, "read") and hasattr(source, "shape"):
+        return Contents(source)
+    if is_pair(source):
+        return Contents(SlicedArray(source[0]), SlicedArray(source[1]))
+    if isinstance(source, list | tuple | range) and not loaders.holds_samples(source):
+        try:
+            return Contents(SlicedArray(np.array([to_numpy(row) for row in source])))
+        except ValueError as error:
+            raise InputError("The rows of the list differ in length. Give them all one shape.") from error
+    if isinstance(source, Mapping):
+        raise InputError(f"Found a mapping with the keys {listing(map(str, source))}. Give one array of it.")
+    if loaders.is_loader(source):
+        return loaders.open_loader(source, request)
+    raise InputError(
+        f"Found a {type(source).__name__} where data was expected. Give an array, a path, a torch Dataset or "
+        "DataLoader, or an iterable of samples."
+    )

@@ -1,10 +1,13 @@
 """True classes, however they are written, as integers."""
 
+import unicodedata
+import warnings
+
 import numpy as np
 
 from concap_scale.data.blocks import blocks
 from concap_scale.data.dataset import Dataset
-from concap_scale.errors import InputError
+from concap_scale.errors import ConcapWarning, InputError
 
 _SUM_TOLERANCE = 1e-2
 
@@ -12,9 +15,7 @@ _SUM_TOLERANCE = 1e-2
 def read_targets(dataset: Dataset) -> np.ndarray:
     """(N,) int64 from class numbers, one-hot rows or names. Names are numbered in sorted order."""
     if len(dataset.shape) > 2:
-        raise InputError(
-            f"The targets have shape {dataset.shape}. Expected one class or one-hot row per point."
-        )
+        raise InputError(f"The targets have shape {dataset.shape}. Expected one class or one-hot row per point.")
     parts = [_one_per_row(block, start) for start, block in blocks(dataset)]
     values = np.concatenate(parts)
     if values.dtype.kind not in "biuf":
@@ -48,8 +49,21 @@ def _from_text(values: np.ndarray) -> np.ndarray:
     for row, name in enumerate(names):
         if name is None or str(name).strip().lower() in ("", "nan", "<na>", "n/a", "#n/a"):
             raise InputError(f"Row {row:,} has no target. Give every point a class, or remove that row.")
-    text = np.array([str(name).strip() for name in names])
+    text = np.array([unicodedata.normalize("NFKC", str(name)).strip() for name in names])
     try:
         return text.astype(np.float64)
     except ValueError:
-        return np.unique(text, return_inverse=True)[1]
+        classes, numbers = np.unique(text, return_inverse=True)
+    _warn_of_respellings(classes.tolist())
+    return numbers
+
+
+def _warn_of_respellings(classes: list[str]) -> None:
+    """They are not merged, since 'a' and 'A' are two classes of handwriting."""
+    spellings: dict[str, str] = {}
+    for name in classes:
+        first = spellings.setdefault(" ".join(name.casefold().rstrip(".,;").split()), name)
+        if first != name:
+            message = f"The classes {first!r} and {name!r} count as two. Spell them alike if they are one."
+            warnings.warn(message, ConcapWarning, stacklevel=3)
+            return

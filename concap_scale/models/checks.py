@@ -69,9 +69,7 @@ def check_model(model: Model, rows: np.ndarray, *, source_dtype: np.dtype | None
             stacklevel=2,
         )
     parameter_bytes = footprint.parameter_bytes(network.module)
-    return ModelInfo(
-        alone.shape[1], n_features, parameter_bytes, activation_bytes, fingerprint, alone.tolist()
-    )
+    return ModelInfo(alone.shape[1], n_features, parameter_bytes, activation_bytes, fingerprint, alone.tolist())
 
 
 def _check_batch(network: Network, batch: np.ndarray) -> tuple[np.ndarray, float]:

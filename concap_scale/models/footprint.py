@@ -32,9 +32,7 @@ def weights_fingerprint(module: nn.Module) -> str:
 
 def activation_bytes(network: Network, rows: np.ndarray) -> int:
     """Per sample: all that the graph saves for its backward pass, and several copies of the widest tensor."""
-    weights = {
-        t.untyped_storage().data_ptr() for t in named_tensors(network.module).values() if not t.is_sparse
-    }
+    weights = {t.untyped_storage().data_ptr() for t in named_tensors(network.module).values() if not t.is_sparse}
     saved: dict[int, int] = {}
     sizes = [rows.nbytes]
 

@@ -37,9 +37,7 @@ class Model:
             return Network(self.recipe(device), self.layer, device)
 
 
-def open_model(
-    model: Any, weights: Any = None, *, allow_pickle: bool = False, layer: str | None = None
-) -> Model:
+def open_model(model: Any, weights: Any = None, *, allow_pickle: bool = False, layer: str | None = None) -> Model:
     """`model` is a module, a factory, `file.py:factory`, `package.module:factory` or a model file.
 
     `weights` is a file or a state dict. With `layer`, tangents are taken at that module's output.
@@ -59,6 +57,10 @@ def open_model(
     with torch.inference_mode(False), seeded(0), _loading(reference or "the model"):
         source = _read_file(model, allow_pickle) if isinstance(model, Path) else model
         recipe = _recipe(source, None if weights is None else set_weights)
+        if layer is not None and isinstance(recipe, recipes.FromExport | recipes.FromTorchScript):
+            raise InputError(
+                "--layer cannot look inside an exported or TorchScript model. Give it as a factory with --weights."
+            )
         opened = Model(recipe, reference, str(weights_file) if weights_file else None, layer)
         if layer is not None or isinstance(model, Path):
             opened.build()  # an unknown layer or a damaged archive is refused now
@@ -70,9 +72,7 @@ def _existing_file(spec: str | os.PathLike[str], what: str) -> Path:
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
         forms = "a model file, file.py:factory or an installed package.module:factory"
-        raise InputError(
-            f"The {what} {spec} {problem}. Give {forms if what == 'model' else 'a weights file'}."
-        )
+        raise InputError(f"The {what} {spec} {problem}. Give {forms if what == 'model' else 'a weights file'}.")
     return path.absolute()
 
 
@@ -122,19 +122,14 @@ def _recipe(source: Any, set_weights: SetWeights | None) -> Recipe:
         return _from_module(unwrapped(source), set_weights)
     if not callable(source):
         raise InputError(
-            f"The model is a {type(source).__name__}. Give a torch.nn.Module, a function that builds one, "
-            "or a path."
+            f"The model is a {type(source).__name__}. Give a torch.nn.Module, a function that builds one, or a path."
         )
     return _from_factory(source, set_weights)
 
 
 def _from_module(original: nn.Module, set_weights: SetWeights | None) -> Recipe:
     scripted = isinstance(original, torch.jit.ScriptModule)
-    module = (
-        recipes.FromTorchScript(_saved(torch.jit.save, original))("cpu")
-        if scripted
-        else private_copy(original)
-    )
+    module = recipes.FromTorchScript(_saved(torch.jit.save, original))("cpu") if scripted else private_copy(original)
     if set_weights is not None:
         set_weights(module.float())
     freeze(module, "cpu")

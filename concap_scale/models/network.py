@@ -48,9 +48,7 @@ class Network:
                 chosen = torch.zeros_like(logits)
                 chosen[:, output] = 1
                 weights[:, output] = self.gradient(logits, features, chosen, keep=output < n_outputs - 1)
-            return Tangents(
-                _rows(logits), weights.reshape(n_rows, n_outputs, -1).cpu().numpy(), _rows(features)
-            )
+            return Tangents(_rows(logits), weights.reshape(n_rows, n_outputs, -1).cpu().numpy(), _rows(features))
 
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(B, U) logits and (B, D) features, without gradients."""

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -72,9 +72,7 @@ def _bake_parametrizations(part: Any) -> None:
 
 def private_copy(module: nn.Module) -> nn.Module:
     # deepcopy refuses tensors with a history, which weight_norm and cached activations leave on a module.
-    memo: dict[int, Any] = {
-        id(t): t.detach().clone() for t in named_tensors(module).values() if not t.is_leaf
-    }
+    memo: dict[int, Any] = {id(t): t.detach().clone() for t in named_tensors(module).values() if not t.is_leaf}
     try:
         return copy.deepcopy(module, memo)
     except Exception as error:
@@ -102,7 +100,7 @@ class _Shared:
     Unpickling a class of `__main__` where it was defined would replace the methods of the user's class.
     """
 
-    _live: "weakref.WeakValueDictionary[str, _Shared]" = weakref.WeakValueDictionary()
+    _live: ClassVar["weakref.WeakValueDictionary[str, _Shared]"] = weakref.WeakValueDictionary()
 
     def __init__(self, value: Any, token: str | None = None) -> None:
         self.value = value
@@ -146,7 +144,7 @@ class FromFactory:
         module, values = call_factory(self._factory.value), self._values.value
         for name, tensor in named_tensors(module).items():
             if nn.parameter.is_lazy(tensor) and name in values:
-                tensor.materialize(values[name].shape)  # type: ignore[attr-defined]
+                tensor.materialize(values[name].shape)
         tensors = named_tensors(freeze(module, "cpu"))
         if {k: t.shape for k, t in tensors.items()} != {k: t.shape for k, t in values.items()}:
             raise InputError(
@@ -179,9 +177,7 @@ class FromExport:
             module = freeze(program.module(), device)
         names = program.graph_signature.user_inputs
         if len(names) != 1:
-            raise InputError(
-                f"The exported model takes {len(names)} inputs. Export it with one tensor of points."
-            )
+            raise InputError(f"The exported model takes {len(names)} inputs. Export it with one tensor of points.")
         example = next(node.meta["val"] for node in program.graph.nodes if node.name == names[0])
         return _FixedBatch(module, example.shape[0]) if isinstance(example.shape[0], int) else module
 

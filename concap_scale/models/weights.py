@@ -39,9 +39,7 @@ def load_file(path: Path, *, allow_pickle: bool) -> Any:
         hint = "It is a Git LFS pointer: run `git lfs pull`." if b"git-lfs" in head else "Check the path."
         raise InputError(f"{path} is neither a safetensors file nor one written by torch.save. {hint}")
     if "constants.pkl" in archive_members(path):
-        raise InputError(
-            f"{path} is a TorchScript model, not weights. Give it as --model, with no --weights."
-        )
+        raise InputError(f"{path} is a TorchScript model, not weights. Give it as --model, with no --weights.")
     try:
         with torch.serialization.safe_globals(_plain_data_types()):
             return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
@@ -76,9 +74,7 @@ def load_weights(module: nn.Module, saved: Any, name: object) -> None:
     state = _renamed(_find_state(saved, name), expected)
     # Safetensors stores a tied weight under only one of its names.
     tied = {id(expected[key]): value for key, value in state.items() if key in expected}
-    state |= {
-        key: tied[id(value)] for key, value in expected.items() if key not in state and id(value) in tied
-    }
+    state |= {key: tied[id(value)] for key, value in expected.items() if key not in state and id(value) in tied}
     try:
         missing, unexpected = module.load_state_dict(state, strict=False)
     except RuntimeError as error:
@@ -107,18 +103,14 @@ def _find_state(saved: Any, name: object) -> Mapping[str, Any]:
         return _find_state(saved[nested[0]], name)
     if not nested and any(isinstance(value, Tensor) for value in saved.values()):
         return saved
-    problem = (
-        f"several state dicts: {_some(nested)}" if nested else f"no state dict, only {_some(list(saved))}"
-    )
+    problem = f"several state dicts: {_some(nested)}" if nested else f"no state dict, only {_some(list(saved))}"
     raise InputError(f"{name} holds {problem}. Save the one to measure alone or under 'state_dict'.")
 
 
 def _holds_weights(value: Any) -> bool:
     if not isinstance(value, Mapping):
         return isinstance(value, nn.Module)
-    return any(
-        isinstance(item, Tensor) or (key in _NESTS and _holds_weights(item)) for key, item in value.items()
-    )
+    return any(isinstance(item, Tensor) or (key in _NESTS and _holds_weights(item)) for key, item in value.items())
 
 
 def _renamed(state: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:

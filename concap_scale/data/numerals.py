@@ -1,0 +1,35 @@
+"""Numbers as people and spreadsheets write them."""
+
+import re
+
+_GROUPING = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\u2009](?=\d{3}(?!\d))")
+_EXPONENT = r"(?:[eE][-+]?\d+)?"
+_FORMS = {
+    ".": re.compile(rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:,\d{{3}})+|\d+)(?:\.\d*)?|\.\d+){_EXPONENT}"),
+    ",": re.compile(rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:\.\d{{3}})+|\d+)(?:,\d*)?|,\d+){_EXPONENT}"),
+}
+_WORDS = {"true": 1.0, "false": 0.0} | {
+    sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")
+}
+_MISSING = re.compile(r"|[-?.]|n/?a|null|none|#(?:n/a|div/0!|value!|ref!|num!|name\?)", re.IGNORECASE)
+
+
+def parse(cell: str, mark: str) -> float | None:
+    """The value of `cell` if `mark` is the decimal mark, and the other one groups thousands."""
+    text = _GROUPING.sub("", cell.strip().replace("\u2212", "-"))
+    if _FORMS[mark].fullmatch(text):
+        return float(text.replace("," if mark == "." else ".", "").replace(mark, "."))
+    return _WORDS.get(text.lower())
+
+
+def is_number(cell: str) -> bool:
+    return parse(cell, ".") is not None or parse(cell, ",") is not None
+
+
+def is_missing(cell: str) -> bool:
+    return _MISSING.fullmatch(cell.strip()) is not None
+
+
+def marks(cell: str) -> list[str]:
+    """The decimal marks under which `cell` is a number: both for 1,234 and 1.234."""
+    return [mark for mark in _FORMS if parse(cell, mark) is not None]

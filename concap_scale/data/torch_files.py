@@ -1,0 +1,104 @@
+"""Tensors written by `torch.save`: one, an (x, y) pair, or several in dicts and lists."""
+
+import pickle
+import sys
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from concap_scale.data.arrays import SlicedArray, is_array, is_pair, to_numpy
+from concap_scale.data.binary import seek_member
+from concap_scale.data.container import Contents, Request, choose_key
+from concap_scale.data.dataset import Dataset
+from concap_scale.data.loaders import is_loader, open_loader
+from concap_scale.data.raw import Layout, RawArray
+from concap_scale.errors import ConcapWarning, InputError
+
+_LARGE_BYTES = 1 << 28
+
+
+def open_torch_file(path: Path, key: str | None, request: Request) -> Contents:
+    # On the meta device a tensor has no values, but knows where in the file they are.
+    if _readable_in_place(path):
+        try:
+            return _contents(_load(path, "meta", allow_pickle=False), path, key, request)
+        except (pickle.UnpicklingError, _NeedsValues):
+            pass
+    try:
+        saved = _load(path, "cpu", allow_pickle=request.allow_pickle)
+    except pickle.UnpicklingError as error:
+        if request.allow_pickle:
+            raise
+        raise InputError(
+            f"{path} holds pickled Python objects, and loading them can run code. Save plain tensors, "
+            "or add --allow-pickle if you trust the file."
+        ) from error
+    if path.stat().st_size > _LARGE_BYTES:
+        message = f"{path} can only be loaded whole, outside the memory budget. Save plain tensors or .npy."
+        warnings.warn(message, ConcapWarning, stacklevel=2)
+    if not is_array(saved) and is_loader(saved) and not isinstance(saved, Mapping | list | tuple):
+        return open_loader(saved, request)
+    return _contents(saved, path, key, request)
+
+
+class _NeedsValues(Exception):
+    """The tensor is not a plain strided view of bytes in the file."""
+
+
+def _readable_in_place(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        orders = {archive.read(m).decode() for m in members if m.filename.endswith("/byteorder")}
+    stored = all(m.compress_type == zipfile.ZIP_STORED for m in members)
+    return stored and (orders or {"little"}) == {sys.byteorder}
+
+
+def _load(path: Path, device: str, *, allow_pickle: bool) -> Any:
+    import torch
+
+    return torch.load(path, map_location=device, weights_only=not allow_pickle)
+
+
+def _contents(saved: Any, path: Path, key: str | None, request: Request) -> Contents:
+    if key is None and is_pair(saved):
+        return Contents(_dataset(saved[0], path, request), _dataset(saved[1], path, request))
+    arrays = _arrays(saved, "")
+    key = choose_key(path, key, {name: tuple(array.shape) for name, array in arrays.items()})
+    return Contents(_dataset(arrays[key], path, request))
+
+
+def _arrays(value: Any, name: str) -> dict[str, Any]:
+    if is_array(value):
+        return {name: value}
+    if isinstance(value, list) and value and all(isinstance(item, int | float | str) for item in value):
+        return {name: np.array(value)}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value) if type(value) in (list, tuple) else ()
+    return {k: a for key, item in items for k, a in _arrays(item, f"{name}/{key}".lstrip("/")).items()}
+
+
+def _dataset(tensor: Any, path: Path, request: Request) -> Dataset:
+    import torch
+
+    if not getattr(tensor, "is_meta", False):
+        return SlicedArray(tensor, path)
+    bfloat16 = tensor.dtype == torch.bfloat16
+    if tensor.layout != torch.strided or tensor.is_neg() or tensor.is_quantized:
+        raise _NeedsValues
+    dtype = np.dtype(np.uint16) if bfloat16 else to_numpy(torch.empty(0, dtype=tensor.dtype)).dtype
+    start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    file = request.stack.enter_context(path.open("rb"))
+    with zipfile.ZipFile(file) as archive:
+        sizes = {seek_member(file, member): member.file_size for member in archive.infolist()}
+    # Torch works the offset out from how it writes archives, which is wrong for one that was zipped again.
+    if start is None or start not in sizes or dtype.itemsize != tensor.itemsize:
+        raise _NeedsValues
+    strides = None if tensor.is_contiguous() else tuple(n * dtype.itemsize for n in tensor.stride())
+    layout = Layout(tuple(tensor.shape), dtype, start + tensor.storage_offset() * dtype.itemsize, strides, bfloat16)
+    layout.require(min(start + sizes[start], path.stat().st_size), path)
+    return RawArray(file, layout, path)

@@ -1,0 +1,142 @@
+import csv
+import gzip
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from concap_scale.data import open_array, open_points
+from concap_scale.errors import ConcapWarning, InputError
+
+VALUES = [[1.5, -2, 1400.25], [0.125, 3, 17], [4, 5, 6]]
+
+
+def load(tmp_path, text, label_column=None):
+    path = tmp_path / "table.csv"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    with open_points(path, label_column=label_column) as points:
+        return points.read(0, points.shape[0]).tolist(), None if points.targets is None else points.targets.tolist()
+
+
+@settings(max_examples=200)
+@given(data=st.data())
+def test_a_table_reads_the_same_however_it_is_saved(tmp_path_factory, data):
+    def pick(*options):
+        return data.draw(st.sampled_from(options))
+
+    rng = np.random.default_rng(data.draw(st.integers(0, 1000)))
+    values = (rng.integers(-4000, 4000, (pick(1, 2, 5, 120), pick(1, 2, 7))) + 0.5) / 16
+    classes = rng.integers(0, 2, len(values))
+    delimiter, mark, names = pick(",", ";", "\t", "|"), pick(".", ","), pick(["0", "1"], ["café", "T-shirt, top"])
+    rows = [[repr(value).replace(".", mark) for value in row] for row in values.tolist()]
+    header, label = [f"x{c}" for c in range(values.shape[1])], pick(None, 0, values.shape[1])
+    if label is not None:
+        header.insert(label, "kind")
+        for row, number in zip(rows, classes, strict=True):
+            row.insert(label, names[number])
+    has_header = pick(True, False)
+    if has_header:
+        title = pick([], [["Measurements"]], [["Run of May 2024"] + [""] * (len(header) - 1), []])
+        rows = [*title, header, *rows]
+    rows.insert(data.draw(st.integers(0, len(rows))), pick([], [""] * len(header)))
+    text = io.StringIO()
+    # A lone column of decimal commas is two columns unless it is quoted.
+    quoting = csv.QUOTE_ALL if len(header) == 1 else pick(csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
+    csv.writer(text, delimiter=delimiter, lineterminator=pick("\n", "\r\n", "\r"), quoting=quoting).writerows(rows)
+    content = text.getvalue().encode(pick("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"))
+    column = "kind" if has_header and label is not None else label
+    found, targets = load(tmp_path_factory.mktemp("table"), pick(bytes, gzip.compress)(content), column)
+    assert found == values.tolist()
+    if label is not None:
+        order = ["0", "1"] if names[0] == "0" else sorted({names[number] for number in classes})
+        assert targets == [order.index(names[number]) for number in classes]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# a b c\n1.5   -2 1.40025e3\n# a remark\n .125 3 17\n4 5 6",
+        "sep=;\na;b;c;\n1,5;\u22122;1.400,25;\n0,125;3;17;\n4;5;6;\n",
+        'a, b, c\n1.5, -2, "1,400.25"\na, b, c\n0.125, 3, 17\n4, 5, 6\n',
+        "a;b;c\nmm;-;kg\n1,5;-2;1 400,25\n0,125;3;17\n4;5;6\n",
+        ",0,1,2\n0,1.5,-2,1400.25\n1,0.125,3,17\n2,4,5,6\n",
+        ",a,b,c\na,1.5,-2,1400.25\nb,0.125,3,17\nc,4,5,6\n",
+        '"a" "b" "c"\n"1" 1.5 -2 1400.25\n"2" 0.125 3 17\n"3" 4 5 6\n',
+        ",,,\n,Year,2024,\n,a,b,c\n,1.5,-2,1400.25\n,0.125,3,17\n,4,5,6\n",
+    ],
+)
+def test_what_programs_write(tmp_path, text):
+    assert load(tmp_path, text) == (VALUES, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "label", "message"),
+    [
+        ("1,x,3\n4,5,6\n7,8,9\n", None, "Line 1 .* 'x'"),
+        ("a,b\n1,\n4,5\n7,8\n", None, "Line 2 .*column 'b', has no value"),
+        ("NA,NA\n4,5\n7,8\n", None, "Line 1 .* has no value"),
+        ("1,2\n#N/A,5\n7,8\n", None, "Line 2 .* has no value"),
+        ("1,2\n3,4\n5,6,7\n", None, "Line 3 .* more values"),
+        ("1,2,9\n3,4\n5,6\n", None, "Line 1 .* more values"),
+        ("1,2\n3,1_0\n5,6\n", None, "Line 2 .* '1_0'"),
+        ("1,234;5\n6;7\n", None, "Line 1 .* '1,234'.* thousands"),
+        ("1.234;5\n6;7\n", None, "Line 1 .* '1.234'.* thousands"),
+        ("1,5;5\n6.5;7\n", None, "Line 2 .* decimal mark"),
+        ("a,kind\n1,cat\n2,dog\n", None, "--label-column kind"),
+        ("a,kind\n1,cat\n2,dog\n", "type", "no column 'type'.*a, kind"),
+        ("a,kind\n1,cat\n2,\n3,dog\n", "kind", "Line 3 .* no class"),
+        ("kind,a\ncat,1\ndog,2\nTotal,3\n", "kind", "Line 4 .* totals"),
+        ("a,b\n", None, "table.csv"),
+        ("\n \n", None, "no rows"),
+    ],
+)
+def test_a_fault_is_named_and_no_row_is_dropped(tmp_path, text, label, message):
+    with pytest.raises(InputError, match=message):
+        load(tmp_path, text, label)
+
+
+def test_decimal_commas_far_down_are_found(tmp_path):
+    assert load(tmp_path, "1;2\n" * 300 + "1,250;0,5\n")[0][-1] == [1.25, 0.5]
+
+
+def test_guesses_are_warned_of(tmp_path):
+    with pytest.warns(ConcapWarning, match="column names"):
+        assert load(tmp_path, "0,1,2\n1.5,2.0,3.0\n")[0] == [[1.5, 2, 3]]
+    with pytest.warns(ConcapWarning, match="as data"):
+        assert load(tmp_path, "0,1,2,3\n3,2,1,0\n")[0] == [[0, 1, 2, 3], [3, 2, 1, 0]]
+    with pytest.warns(ConcapWarning, match="--label-column"):
+        assert load(tmp_path, "label,a\n1,2\n")[0] == [[1, 2]]
+    with pytest.warns(ConcapWarning, match="'Cat' and 'cat'"):
+        assert load(tmp_path, "1,cat\n2,Cat\n", -1)[1] == [1, 0]
+
+
+def test_a_numbered_header_with_a_label(tmp_path):
+    assert load(tmp_path, "0,1,label\n7,8,1\n5,6,0\n", "label") == ([[7, 8], [5, 6]], [1, 0])
+    assert load(tmp_path, "1,caf\u00e9\n2,cafe\u0301\n", "1")[1] == [0, 0]
+
+
+def test_whole_numbers_are_integers(tmp_path):
+    np.savetxt(tmp_path / "labels.tsv", [[-7, 2**40], [3, 3]], delimiter="\t")
+    with open_array(tmp_path / "labels.tsv") as labels:
+        assert labels.dtype == np.int64 and labels.read(0, 2).tolist() == [[-7, 2**40], [3, 3]]
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("1\n0\n1\n", ""),
+        ("digit\n1.0\n0.0\n1.0\n", ""),
+        ("tank top\nankle boot\ntank top\n", ""),
+        ("label\ndog\ncat\ndog\n", ""),
+        (",kind\n0,dog\n1,cat\n2,dog\n", ""),
+        ("0,1\n1,0\n0,1\n", ""),
+        ("file,kind\na.png,dog\nb.png,cat\nc.png,dog\n", ":kind"),
+        ("file,digit\na.png,1\nb.png,0\nc.png,1\n", ":digit"),
+    ],
+)
+def test_targets_from_a_table(tmp_path, text, key):
+    (tmp_path / "y.csv").write_text(text)
+    with open_points(VALUES, f"{tmp_path}/y.csv{key}") as points:
+        assert points.targets.tolist() == [1, 0, 1]
