@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from concap_scale.store.arrays import ArraySpec
-from concap_scale.store.manifest import Manifest, spans
+from concap_scale.store.manifest import Manifest
 
 Region = tuple[slice, ...]
 
@@ -13,9 +13,6 @@ class Layout:
     def __init__(self, manifest: Manifest) -> None:
         self._problem, self._blocks = problem, blocks = manifest.problem, manifest.blocks
         n, kind = problem.n_concepts, problem.kind
-        self.tile_spans = spans(n, blocks.tile)
-        # Column by column, so that tile (i, j), i <= j, is number j (j + 1) / 2 + i.
-        self.tiles = [(i, j) for j in range(len(self.tile_spans)) for i in range(j + 1)]
 
         # For each stage in running order: the arrays that it writes, and the rows in one of its blocks.
         stages: dict[str, tuple[list[str], int]] = {}
@@ -36,10 +33,15 @@ class Layout:
             stages["labels"] = (["labels", *predictions], blocks.band)
             stages["similarity"] = (["similarity"], blocks.tile)
         self.stages = {stage: names for stage, (names, _) in stages.items()}
+        # Frozen stages copy the user's arrays; the others compute.
+        self.frozen = [stage for stage in stages if stage in ("indices", "points", "targets", kind)]
+        with_model = ("features", "concepts" if problem.keep_concepts else "labels") if kind == "model" else ()
+        self.using_model = [stage for stage in stages if stage in with_model]
         self._rows = {stage: rows for stage, (_, rows) in stages.items()}
 
     def n_blocks(self, stage: str) -> int:
-        return len(self.tiles) if stage == "similarity" else math.ceil(self._problem.n_concepts / self._rows[stage])
+        count = math.ceil(self._problem.n_concepts / self._rows[stage])
+        return math.comb(count + 1, 2) if stage == "similarity" else count
 
     def rows(self, stage: str, block: int) -> slice:
         size = self._rows[stage]
@@ -48,7 +50,9 @@ class Layout:
     def region(self, stage: str, block: int) -> Region:
         """The part of each of the stage's arrays that a block writes."""
         if stage == "similarity":
-            return tuple(self.tile_spans[side] for side in self.tiles[block])
+            # Column by column: tile (i, j), i <= j, is block j (j + 1) / 2 + i.
+            j = (math.isqrt(8 * block + 1) - 1) // 2
+            return self.rows(stage, block - math.comb(j + 1, 2)), self.rows(stage, j)
         rows = self.rows(stage, block)
         return (rows, slice(rows.start, None)) if stage == "matrix" else (rows,)
 
@@ -57,14 +61,17 @@ class Layout:
 
         Frozen inputs have none: they are restored bit for bit, from a source with the same fingerprint.
         """
+        if stage in self.frozen:
+            return None
         if stage == "features":
             return "labels", set(range(self.n_blocks("labels")))
-        if stage == "concepts" and self._problem.kind == "model":
+        if stage == "concepts":
             return "labels", {block * self._blocks.batch // self._blocks.band for block in blocks}
         if stage == "labels":
             bands, size = [self.rows(stage, block) for block in blocks], self._blocks.tile
             sides = {side for rows in bands for side in range(rows.start // size, math.ceil(rows.stop / size))}
-            return "similarity", {k for k, (i, j) in enumerate(self.tiles) if i in sides or j in sides}
+            pairs = ((i, j) for i in sides for j in range(math.ceil(self._problem.n_concepts / size)))
+            return "similarity", {math.comb(max(pair) + 1, 2) + min(pair) for pair in pairs}
         return None
 
     def spec(self, name: str) -> ArraySpec:

@@ -1,11 +1,14 @@
 """What a run is of, and how it is cut into blocks. Both are fixed when the run is made."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from concap_scale.errors import InputError
+
 FORMAT = 1
+MAX_CLASSES = 65_536  # labels are stored in 16 bits
 
 
 def spans(length: int, size: int) -> list[slice]:
@@ -30,6 +33,13 @@ class Problem:
     matrix_dtype: str | None = None
     parameter_bytes: int = 0  # of the model
     activation_bytes: int = 0  # of the model, for the tangent at one point
+
+    def with_outputs(self, n_outputs: int, n_features: int, **changes: Any) -> "Problem":
+        if n_outputs > MAX_CLASSES:
+            raise InputError(
+                f"There are {n_outputs:,} outputs, and the limit is {MAX_CLASSES:,}. Keep those that matter."
+            )
+        return replace(self, n_outputs=n_outputs, n_classes=max(2, n_outputs), n_features=n_features, **changes)
 
 
 @dataclass(frozen=True)

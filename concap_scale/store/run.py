@@ -142,11 +142,12 @@ class RunStore:
         dependents = self.layout.dependents(stage, blocks) if blocks else None
         if dependents:
             self.discard(*dependents)
-        if blocks & self.finished(stage) or dependents:
-            for key in self.spectrum_keys() if stage in ("labels", "similarity") else ():
+        finished = blocks & self.finished(stage)
+        if (stage == "labels" and dependents) or (stage == "similarity" and finished):
+            for key in self.spectrum_keys():
                 self.discard_spectrum(key)
         markers = self.array(f"finished/{stage}")
-        for block in blocks & self.finished(stage):
+        for block in finished:
             markers.chunk_path((block,)).unlink()
 
     def spectrum_keys(self) -> list[str]:

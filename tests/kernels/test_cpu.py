@@ -20,9 +20,7 @@ def test_bit_planes_and_one_hot_products_count_exactly(n_classes, n, k, m, seed)
     a, b = random_labels(seed, (n, m), n_classes), random_labels(seed + 1, (k, m), n_classes)
     slabs = [[cpu.pack_rows(x[:, s : s + 300], n_classes) for x in (a, b)] for s in range(0, m, 300)]
     np.testing.assert_array_equal(cpu.count(slabs), naive.counts(a, b))
-    np.testing.assert_array_equal(
-        dense.count_one_hot(np, a, b, n_classes, np.float32, 256), naive.counts(a, b)
-    )
+    np.testing.assert_array_equal(dense.count_one_hot(np, a, b, n_classes, np.float32, 256), naive.counts(a, b))
 
 
 def test_byte_counters_do_not_overflow_when_rows_always_disagree():
@@ -48,9 +46,7 @@ def test_implicit_product_equals_the_dense_one(n_classes, n, m, width, seed):
         for stripe in (labels[:, s : s + 1100] for s in range(0, m, 1100))
     ]
     expected = naive.counts(labels) @ vectors.astype(float)
-    np.testing.assert_allclose(
-        cpu.multiply_stripes(stripes, vectors), expected, atol=2e-6 * abs(expected).max()
-    )
+    np.testing.assert_allclose(cpu.multiply_stripes(stripes, vectors), expected, atol=2e-6 * abs(expected).max())
 
 
 def test_long_sums_keep_their_precision():
@@ -79,6 +75,4 @@ def test_labels_are_the_first_argmax(n_concepts, n_classes):
     offsets = rng.integers(-3, 4, (n_concepts, n_classes)).astype(np.float32)
     points = rng.integers(-3, 4, (53, 5)).astype(np.float32)
     scores = np.pad(slopes, ((0, 0), (1, 0), (0, 0))) @ points.T + offsets[:, :, None]
-    np.testing.assert_array_equal(
-        cpu.label(slopes, offsets, [points[:40], points[40:]]), scores.argmax(axis=1)
-    )
+    np.testing.assert_array_equal(cpu.label(slopes, offsets, [points[:40], points[40:]]), scores.argmax(axis=1))

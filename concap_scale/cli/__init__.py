@@ -1,0 +1,70 @@
+"""The `concap` command: argument parsing and printing, nothing else."""
+
+import contextlib
+import os
+import signal
+import sys
+import warnings
+from typing import Annotated, NoReturn
+
+import typer
+
+from concap_scale.cli import demo, runs, weightspace
+from concap_scale.cli.output import INTERRUPTED, STOPPED, complain
+from concap_scale.errors import ConcapError, ConcapWarning, InputError, Stopped
+
+app = typer.Typer(
+    help="The conceptual capacity of a neural network, measured on its whole training set.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, runs.run, runs.entropy, runs.plan, runs.resume, runs.status, runs.verify):
+    app.command()(command)
+app.add_typer(weightspace.app, name="weightspace")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        import concap_scale
+
+        print(f"concap-scale {concap_scale.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    """Unwind, so that the lease is released. A second signal ends the process at once, which is safe too."""
+    signal.signal(number, signal.SIG_DFL)
+    raise Stopped(number)
+
+
+def _report(error: BaseException, message: str) -> None:
+    complain(" ".join([message, *getattr(error, "__notes__", [])]))
+
+
+def main() -> None:
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), _stop)
+    show = warnings.showwarning
+    warnings.showwarning = lambda message, category, *rest, **more: (
+        complain(str(message), "warning") if category is ConcapWarning else show(message, category, *rest, **more)
+    )
+    try:
+        app(prog_name="concap")
+    except Stopped as stop:
+        _report(stop, "Stopped. The finished blocks are kept: `concap resume` or the same command continues.")
+        # A worker thread may be deep in torch, and the interpreter would wait for it or crash under it.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(INTERRUPTED if stop.args == (signal.SIGINT,) else STOPPED)
+    except (ConcapError, OSError, MemoryError) as error:
+        _report(error, str(error) or "Out of memory. Resume with a lower --memory or fewer --workers.")
+        sys.exit(2 if isinstance(error, InputError) else 1)

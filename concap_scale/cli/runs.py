@@ -1,0 +1,140 @@
+"""The commands that start, continue and inspect one run."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from concap_scale.cli.flags import DATA, MODEL, RESOURCES, SOLVER, Data, Json, Model, RunFolder, with_flags
+from concap_scale.cli.output import complain, duration, print_json, print_result, print_table, progress
+
+Out = Annotated[str, typer.Option(metavar="RUN", help="The run's folder. The same command again continues it.")]
+OptionalOut = Annotated[str | None, typer.Option(metavar="RUN", help="The run's folder.")]
+Labels = Annotated[str | None, typer.Option(metavar="FILE", help="N x M integer class ids.")]
+Matrix = Annotated[str | None, typer.Option(metavar="FILE", help="A positive semi-definite N x N matrix.")]
+Concepts = Annotated[str | None, typer.Option(metavar="FILE", help="Tangents: `weights`, and `bias` or `logits`.")]
+OptionalData = Annotated[str | None, typer.Option(metavar="SPEC", help="The points of the tangents.")]
+
+
+@with_flags(MODEL, DATA, SOLVER, RESOURCES)
+def run(model: Model, data: Data, out: Out, json: Json = False, **options: Any) -> None:
+    """Measure a network's conceptual capacity on a data set."""
+    from concap_scale.pipeline import calls
+
+    with progress() as show:
+        result = calls.capacity(model, data, out, progress=show, **options)
+    print_result(result, json)
+
+
+@with_flags(DATA, SOLVER, RESOURCES)
+def entropy(
+    labels: Labels = None,
+    matrix: Matrix = None,
+    concepts: Concepts = None,
+    data: OptionalData = None,
+    out: OptionalOut = None,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Measure a label matrix, a similarity matrix, or tangents from any framework."""
+    from concap_scale.pipeline import calls
+
+    with progress() as show:
+        result = calls.entropy(
+            labels=labels, matrix=matrix, concepts=concepts, data=data, out=out, progress=show, **options
+        )
+    print_result(result, json)
+
+
+@with_flags(MODEL, DATA, SOLVER, RESOURCES)
+def plan(
+    model: Annotated[str | None, typer.Option(metavar="SPEC", help="As for `run`.")] = None,
+    data: OptionalData = None,
+    labels: Labels = None,
+    matrix: Matrix = None,
+    concepts: Concepts = None,
+    out: OptionalOut = None,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Show the memory, disk and time that `run` or `entropy` would take. Writes nothing."""
+    from concap_scale.pipeline import calls
+    from concap_scale.pipeline.plan import human_bytes
+
+    with progress():
+        found = calls.plan(out, model=model, data=data, labels=labels, matrix=matrix, concepts=concepts, **options)
+    if json:
+        print_json(found.to_dict())
+        return
+    problem, topology = found.problem, found.topology
+    print(
+        f"{problem.n_concepts:,} concepts x {problem.n_points:,} points; {found.similarity} route, {found.solver} solver"
+    )
+    print(f"{topology.workers} {topology.device} worker(s), {human_bytes(topology.memory)} of memory\n")
+    rows = [(name, s.peak_memory, s.disk, s.seconds) for name, s in found.stages.items()]
+    rows.append(("in all", found.peak_memory, found.disk, found.seconds))
+    cells = [(name, human_bytes(memory), human_bytes(disk), duration(seconds)) for name, memory, disk, seconds in rows]
+    print_table([("stage", "memory", "disk", "time"), *cells])
+    source = "rates measured on this machine" if found.calibrated else "assumed rates, since no such device is here"
+    print(f"\nTimes are a projection from {source}.")
+
+
+@with_flags(SOLVER, RESOURCES)
+def resume(run: RunFolder, json: Json = False, **options: Any) -> None:
+    """Continue a run, or solve it again with other options."""
+    from concap_scale.pipeline import calls
+
+    with progress() as show:
+        result = calls.resume(run, progress=show, **options)
+    print_result(result, json)
+
+
+def status(run: RunFolder, json: Json = False) -> None:
+    """Show how far a run has come, and its result."""
+    from concap_scale.pipeline.run import Run
+
+    opened = Run(run)
+    found = opened.status()
+    if json:
+        print_json(found)
+        return
+    print(f"{found['run']}: {found['state']}" + (f" ({found['driver']})" if found["driver"] else "") + "\n")
+    rows = [(s["name"], f"{s['done']:,} of {s['total'] or '?'}", duration(s["seconds"])) for s in found["stages"]]
+    print_table([("stage", "done", "time"), *rows])
+    if found["result"]:
+        print(f"\n{opened.result}")
+
+
+@with_flags(RESOURCES)
+def verify(
+    run: RunFolder,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Compute again what is damaged, and finish the run.")
+    ] = False,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Check every stored chunk against its checksum. Exit status 1 if damage remains."""
+    from concap_scale.pipeline import calls
+
+    with progress() as show:
+        faults = calls.verify(run, show)
+    if not json:
+        print("\n".join(f"{fault.file} {fault.reason}" for fault in faults) or "No damage found.", flush=True)
+    result = None
+    if faults and repair:
+        with progress() as show:
+            result = calls.repair(run, faults, show, **options)
+    if json:
+        print_json(
+            {
+                "damaged": [asdict(fault) for fault in faults],
+                "repaired": bool(result),
+                "result": result and result.to_dict(),
+            }
+        )
+    elif result:
+        print(f"\nRepaired.\n{result}")
+    if faults and not repair:
+        complain("The run is damaged. `concap verify --repair` computes those parts again.")
+        raise typer.Exit(1)

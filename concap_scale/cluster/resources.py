@@ -1,0 +1,131 @@
+"""What the user allows, and what the machine has."""
+
+import contextlib
+import importlib.util
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from concap_scale.data.selection import whole_number
+from concap_scale.errors import ConcapWarning, InputError
+
+DEVICES = ("auto", "cpu", "cuda")
+THREADS_PER_GPU = 2  # one reads or writes while the other computes
+INSTALL_CUDA = "`concap doctor` prints the command that installs them"
+
+
+def _size(value: str | float | None, flag: str) -> int | None:
+    from dask.utils import parse_bytes
+
+    if value is None:
+        return None
+    with contextlib.suppress(ValueError, TypeError, AttributeError, OverflowError):
+        if any(map(str.isdigit, str(value))) and (size := parse_bytes(value)) > 0:
+            return size
+    raise InputError(f"{flag} takes a size such as 4GB or 512MiB, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """These change how fast a run goes, never what it computes."""
+
+    memory: Any = None  # host bytes for all our processes on a node; "4GB" is converted
+    device_memory: Any = None
+    workers: int | None = None
+    device: str = "auto"
+    scheduler: str | os.PathLike[str] | None = None
+    client: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "memory", _size(self.memory, "--memory"))
+        object.__setattr__(self, "device_memory", _size(self.device_memory, "--device-memory"))
+        if self.workers is not None:
+            object.__setattr__(self, "workers", whole_number(self.workers, "--workers", 1))
+        if self.device not in DEVICES:
+            raise InputError(f"--device is one of {', '.join(DEVICES)}, not {self.device!r}.")
+        if self.scheduler is not None and self.client is not None:
+            raise InputError("Give either a scheduler or a client, not both.")
+
+    @property
+    def external(self) -> bool:
+        return self.scheduler is not None or self.client is not None
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The workers, as the planner needs to know them."""
+
+    device: str  # "cpu" or "cuda"
+    workers: int  # cores or GPUs in all
+    memory: int  # budget on one node
+    nodes: int = 1
+    processes: int = 0  # worker processes on the fullest node; 0 when they are threads of the driver
+    process_memory: int | None = None  # the limit at which Dask pauses a worker process
+    threads_per_worker: int = 1
+
+    @property
+    def slots(self) -> int:
+        return self.workers * self.threads_per_worker
+
+
+def _cgroup_limits() -> list[int]:
+    """Memory limits of this process's control groups and their parents. SLURM and containers set them."""
+    limits = []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            root, name = ("memory", "memory.limit_in_bytes") if "memory" in controllers else ("", "memory.max")
+            for folder in (Path(group), *Path(group).parents):
+                with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                    limits.append(int(Path("/sys/fs/cgroup", root, *folder.parts[1:], name).read_text()))
+    return limits
+
+
+def memory_limit() -> int:
+    """The default budget: most of what is free on this node, and of what its control groups allow."""
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    return int(0.8 * min([free, *_cgroup_limits()]))
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. Asks NVML: touching CUDA here could put every worker on GPU 0."""
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except ImportError:
+        count = len(list(Path("/proc/driver/nvidia/gpus").glob("*")))
+    except pynvml.NVMLError:
+        return []
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [str(index) for index in range(count)] if listed is None else listed.split(",")
+    return [name.strip() for name in names if count and name.strip() not in ("", "-1", "NoDevFiles")]
+
+
+def missing_cuda_packages() -> list[str]:
+    return [name for name in ("cupy", "dask_cuda") if importlib.util.find_spec(name) is None]
+
+
+def local_topology(resources: Resources) -> Topology:
+    from dask.system import CPU_COUNT
+
+    memory = resources.memory or memory_limit()
+    gpus = visible_gpus() if resources.device != "cpu" else []
+    missing = " and ".join(missing_cuda_packages()) if gpus else ""
+    if gpus and not missing:
+        return gpu_topology(min(len(gpus), resources.workers or len(gpus)), memory)
+    if resources.device == "cuda":
+        reason = f"{missing} not installed; {INSTALL_CUDA}" if gpus else "no GPU is visible; see `concap doctor`"
+        raise InputError(f"--device cuda cannot run here: {reason}. Use --device cpu to run on the processor.")
+    if gpus:
+        warnings.warn(f"Running on the CPU: there is a GPU, but no {missing}; {INSTALL_CUDA}.", ConcapWarning, 2)
+    return Topology("cpu", resources.workers or CPU_COUNT, memory)
+
+
+def gpu_topology(gpus: int, memory: int) -> Topology:
+    return Topology("cuda", gpus, memory, processes=gpus, threads_per_worker=THREADS_PER_GPU)

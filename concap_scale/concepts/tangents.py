@@ -1,0 +1,92 @@
+"""Tasks that call the model."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from concap_scale.errors import InputError
+from concap_scale.jobs import Allowance, Job
+from concap_scale.store import RunStore, spans
+
+if TYPE_CHECKING:
+    from concap_scale.models import Model, Network
+
+
+def bias_of(logits: np.ndarray, weights: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """`f(x) - J x`. It is float64 because it cancels against `J x` again whenever the concept is used."""
+    return logits - np.einsum("bud,bd->bu", weights, features, dtype=float)
+
+
+class ModelJob(Job):
+    """Gives each thread its own copy of the model, if there is one."""
+
+    def __init__(self, store: RunStore, model: "Model | None", allowance: Allowance) -> None:
+        super().__init__(allowance)
+        self.store, self.model = store, model
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(super().running())
+            self._networks: dict[int, Network] = {}
+            stack.callback(self._networks.clear)
+            if self.model is not None:
+                from concap_scale.models import single_threaded
+
+                stack.enter_context(single_threaded())
+            yield
+
+    def network(self) -> "Network":
+        assert self.model is not None
+        self.stop_if_withdrawn()
+        thread = threading.get_ident()
+        if thread not in self._networks:
+            self._networks[thread] = self.model.build(self.allowance.device)
+        return self._networks[thread]
+
+    def concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The (B, U, D) weights and (B, U) bias of one batch. Writes its predictions on the way."""
+        problem = self.store.manifest.problem
+        points = self.store.array("points").read(rows)
+        weights = np.empty((len(points), problem.n_outputs, problem.n_features), np.float32)
+        logits, bias = np.empty(weights.shape[:2], np.float32), np.empty(weights.shape[:2])
+        for part in spans(len(points), self.store.manifest.blocks.model):
+            logits[part], weights[part], features = self.network().tangents(points[part])
+            bias[part] = bias_of(logits[part], weights[part], features)
+        self.require_finite(logits, rows, "output")
+        self.require_finite(bias, rows, "gradient")  # a NaN or an infinity in the weights ends up here
+        predictions = logits.argmax(axis=1) if problem.n_outputs > 1 else logits[:, 0] > 0
+        self.store.array("predictions").write(predictions, rows)
+        return weights, bias
+
+    def require_finite(self, values: np.ndarray, rows: slice, what: str) -> None:
+        finite = np.isfinite(values).all(axis=1)
+        if not finite.all():
+            row = self.store.array("indices").read(rows)[finite.argmin()]
+            raise InputError(
+                f"The model's {what} is not finite at row {row} of the data (counting from 0). "
+                "Check that row and the preprocessing, and look for a root, logarithm or division in the model."
+            )
+
+
+class WriteConcepts(ModelJob):
+    def __call__(self, block: int) -> None:
+        with self.store.block("concepts", block) as (rows,):
+            weights, bias = self.concepts(rows)
+            self.store.array("concepts/weights").write(weights, rows)
+            self.store.array("concepts/bias").write(bias, rows)
+
+
+class WriteFeatures(ModelJob):
+    """The activations of `--layer`, which stand in for the points when concepts are labelled."""
+
+    def __call__(self, block: int) -> None:
+        with self.store.block("features", block) as (rows,):
+            points = self.store.array("points").read(rows)
+            parts = spans(len(points), self.store.manifest.blocks.model)
+            features = np.concatenate([self.network().forward(points[part])[1] for part in parts])
+            self.require_finite(features, rows, "activation")
+            self.store.array("features").write(features, rows)

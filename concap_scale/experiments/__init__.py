@@ -1,0 +1,1 @@
+"""The capacity paper's experiments, and the demo."""

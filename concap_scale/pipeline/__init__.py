@@ -1,0 +1,1 @@
+"""The plan, and the runner that strings the three stages together."""

@@ -1,0 +1,86 @@
+"""What a run is of, as the user gave it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from concap_scale.data import Preprocessing, Selection, reference
+from concap_scale.data.selection import whole_number
+from concap_scale.errors import InputError
+from concap_scale.factories import Factory
+
+IN_MEMORY = {"in_memory": True}
+_SOURCES = ("model", "weights", "data", "targets", "labels", "matrix", "concepts")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One of `model`, `concepts`, `labels` and `matrix`, with what goes with it. Nothing is opened yet."""
+
+    model: Any = None
+    weights: Any = None
+    data: Any = None
+    targets: Any = None
+    labels: Any = None
+    matrix: Any = None
+    concepts: Any = None
+    selection: Selection = field(default_factory=Selection)
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    eval_points: int | None = None
+    keep_concepts: bool = True
+    layer: str | None = None
+    label_column: str | int | None = None
+    allow_pickle: bool = False
+
+    def __post_init__(self) -> None:
+        if sum(getattr(self, name) is not None for name in ("model", "concepts", "labels", "matrix")) != 1:
+            raise InputError("Give exactly one of --labels, --matrix and --concepts, or a model.")
+        if self.eval_points is not None:
+            object.__setattr__(self, "eval_points", whole_number(self.eval_points, "--eval-points", 1))
+        if self.kind in ("model", "concepts") and self.data is None:
+            raise InputError(f"--{self.kind} needs --data: the points at which the tangents are taken.")
+        unused = {
+            "weights": self.weights is not None,
+            "layer": self.layer is not None,
+            "no-keep-concepts": not self.keep_concepts,
+        }
+        if self.kind in ("labels", "matrix"):
+            unused |= {
+                name.replace("_", "-"): getattr(self, name) is not None
+                for name in ("data", "eval_points", "label_column")
+            }
+            unused["targets"] = self.kind == "matrix" and self.targets is not None
+            for given in (self.selection, self.preprocessing):
+                unused |= {f.name.replace("_", "-"): getattr(given, f.name) != f.default for f in fields(given)}
+        if self.kind != "model" and (flags := [flag for flag, given in unused.items() if given]):
+            raise InputError(f"--{flags[0]} has no meaning with --{self.kind}. Leave it out.")
+
+    @property
+    def kind(self) -> str:
+        return next(name for name in ("model", "concepts", "labels", "matrix") if getattr(self, name) is not None)
+
+    def in_memory(self, *names: str) -> list[str]:
+        """Which of these inputs were objects in a process that has ended."""
+        values = {name: getattr(self, name) for name in names or _SOURCES}
+        return [name for name, value in values.items() if isinstance(value, Mapping) and value.get("in_memory") is True]
+
+    def to_document(self) -> dict[str, Any]:
+        """JSON from which a later process, in any folder, can open the same files."""
+        document = {f.name: getattr(self, f.name) for f in fields(self)}
+        document |= {name: _reference(name, document[name]) for name in _SOURCES if document[name] is not None}
+        return document | {"selection": asdict(self.selection), "preprocessing": asdict(self.preprocessing)}
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> "Inputs":
+        selection, preprocessing = Selection(**document["selection"]), Preprocessing(**document["preprocessing"])
+        return cls(**document | {"selection": selection, "preprocessing": preprocessing})
+
+
+def _reference(name: str, source: Any) -> Any:
+    if not isinstance(source, str | os.PathLike):
+        return IN_MEMORY
+    if name in ("model", "weights"):
+        return str((name == "model" and Factory.parse(os.fspath(source))) or Path(source).expanduser().absolute())
+    return reference(source)

@@ -1,0 +1,104 @@
+"""How fast one worker does each kind of work: assumed, or measured in about a second."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from concap_scale.jobs import Allowance, Job
+from concap_scale.kernels import Tile, label_dtype
+from concap_scale.kernels.cpu.bitplanes import n_planes
+from concap_scale.kernels.cpu.tables import points_per_code
+from concap_scale.spectrum import WIDTH
+from concap_scale.store import Problem
+from concap_scale.store.arrays import BLOSC
+
+if TYPE_CHECKING:
+    from concap_scale.models import Model
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Seconds per unit on one core or one GPU."""
+
+    flop: float  # of labelling
+    count: float  # per pair of concepts and point
+    implicit: float  # per label and pass
+    tiled: float  # per entry of the whole matrix and pass
+    codec: float  # per byte of labels read or written
+    tangent: float  # per point
+    host_flop: float = 1 / 80e9  # of the solver's own algebra, on one core of the driver
+    disk: float = 1 / 1e9  # per byte
+    measured: bool = False
+
+
+def assumed_rates(problem: Problem, device: str) -> Rates:
+    """A 2021 server core, or an H100 at 40 TFLOP/s in float32 and 900 TOP/s in int8, fed by two host threads."""
+    classes = max(2, problem.n_classes)
+    # Each weight is used about 100 times in a small convolutional network.
+    tangent_flops = 2 * 100 * problem.parameter_bytes / 4 * (problem.n_outputs + 1) / 10
+    if device == "cuda":
+        return Rates(1 / 40e12, 2 * min(classes, 128) / 900e12, 1e-10, 5e-12, 0.45e-9, tangent_flops / 5e12)
+    size = points_per_code(classes)
+    implicit = 6.6e-9 / size * (1 + 3 * size * classes**size / problem.n_concepts)
+    return Rates(1 / 80e9, 1.9e-12 * n_planes(classes), implicit, 2.3e-9, 0.9e-9, tangent_flops / 40e9)
+
+
+def _seconds(work: Callable[[], object], *, warm: bool = False) -> float:
+    """The quickest of a few calls. Unless it is known to be warm, the first only compiles and allocates."""
+    times: list[float] = []
+    while len(times) < (1 if warm else 2) or (sum(times) < 0.3 and len(times) < 4):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+class Calibrate(Job):
+    """Runs the real kernels on made-up blocks, and the real model on real points, on a worker."""
+
+    def __init__(self, problem: Problem, sample: tuple["Model", np.ndarray] | None, allowance: Allowance) -> None:
+        super().__init__(allowance)
+        self._problem, self._sample = problem, sample
+
+    def __call__(self, _: object) -> Rates:
+        backend, classes, rng = self.backend, max(2, self._problem.n_classes), np.random.default_rng(0)
+        side = 2048 if self.allowance.device == "cuda" else 512
+        n_rows = min(self._problem.n_concepts, 8 * side)
+        labels = rng.integers(0, classes, (8 * side, side), label_dtype(classes))
+        vectors = rng.random((8 * side, WIDTH), np.float32)
+
+        square = rng.random((2 * side, 2 * side), np.float32)
+        slopes, offsets, points = square.reshape(-1, 8, 2 * side), np.zeros((side // 4, 9), "f4"), backend.put(square)
+        rows = backend.pack_rows(labels.reshape(side, -1), classes)
+        stripe = backend.pack_stripe([labels[:n_rows]], (n_rows, side), classes)
+        tile = Tile(0, 2 * side, backend.put(np.ones((2 * side, 2 * side), np.uint16)))
+        encoded = BLOSC.encode(labels)
+        rates = Rates(
+            flop=_seconds(lambda: backend.label(slopes, offsets, [points])) / (2 * len(square) ** 3),
+            count=_seconds(lambda: backend.count([(rows, rows)])) / (side * labels.size),
+            implicit=_seconds(lambda: backend.multiply_stripes([stripe], vectors[:n_rows])) / (n_rows * side),
+            tiled=_seconds(lambda: backend.multiply_tiles([tile], vectors)) / (2 * square.size),
+            codec=_seconds(
+                lambda: backend.pack_rows(np.frombuffer(BLOSC.decode(encoded), labels.dtype).reshape(side, -1), classes)
+            )
+            / labels.nbytes,
+            tangent=self._tangent_seconds(),
+            measured=True,
+        )
+        return replace(
+            rates, host_flop=_seconds(lambda: square[:1024] @ square[:, :1024]) / (2 * 1024**2 * len(square))
+        )
+
+    def _tangent_seconds(self) -> float:
+        if self._sample is None:
+            return 0.0
+        from concap_scale.models import single_threaded
+
+        model, points = self._sample
+        with single_threaded():
+            network = model.build(self.allowance.device)
+            network.forward(points)
+            return _seconds(lambda: network.tangents(points), warm=True) / len(points)

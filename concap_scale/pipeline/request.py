@@ -1,0 +1,64 @@
+"""What the user wants of stages 2 and 3. Unlike the inputs, it may change from one resume to the next."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+from concap_scale.data.selection import whole_number
+from concap_scale.errors import InputError
+from concap_scale.spectrum import MIN_TOL, WIDTH, subspace_width
+
+SOLVERS = ("auto", "exact", "lanczos", "randomized")
+ROUTES = ("auto", "tiles", "implicit")
+EXACT_UP_TO = 3000  # LAPACK is about as quick as Lanczos here, and gives every eigenvalue
+
+
+@dataclass(frozen=True)
+class Request:
+    solver: str = "auto"
+    similarity: str = "auto"
+    tol: float = 1e-3  # bits: the half-width of the 95% numerical interval
+    seed: int = 0
+    rank: int = 64
+    max_passes: int = 200
+
+    def __post_init__(self) -> None:
+        for flag, value, choices in (("solver", self.solver, SOLVERS), ("similarity", self.similarity, ROUTES)):
+            if value not in choices:
+                raise InputError(f"--{flag} is one of {', '.join(choices)}, not {value!r}.")
+        for name, least in (("seed", 0), ("rank", 1), ("max_passes", 1)):
+            object.__setattr__(self, name, whole_number(getattr(self, name), f"--{name.replace('_', '-')}", least))
+        if not isinstance(self.tol, Real) or not 0 < float(self.tol) < math.inf:
+            raise InputError(f"--tol takes a number of bits above 0, not {self.tol!r}.")
+        object.__setattr__(self, "tol", float(self.tol))
+        if self.tol < MIN_TOL and self.solver in ("lanczos", "randomized"):
+            raise InputError(
+                f"--tol {self.tol:g} is below the {MIN_TOL:g} bits that float32 products can promise. "
+                "Use --solver exact, or a wider tolerance."
+            )
+        least_passes = subspace_width(self.rank) // WIDTH + 1
+        if self.solver == "randomized" and self.max_passes < least_passes:
+            raise InputError(f"--rank {self.rank} needs --max-passes {least_passes} or more, not {self.max_passes}.")
+
+    def solver_for(self, size: int) -> str:
+        if self.solver != "auto":
+            return self.solver
+        return "exact" if size <= EXACT_UP_TO or self.tol < MIN_TOL else "lanczos"
+
+    def key(self, size: int, subset: str = "") -> str:
+        """Where a spectrum is stored. Tolerance and route are not part of it: they share their Lanczos steps."""
+        solver = self.solver_for(size)
+        parts = [
+            solver,
+            f"rank{self.rank}" * (solver == "randomized"),
+            f"seed{self.seed}" * (solver != "exact"),
+            subset,
+        ]
+        return "-".join(filter(None, parts))
+
+    def expected_passes(self, size: int) -> int:
+        """A rule of thumb from trained networks: 10 passes at N = 8,000 and 16 at 60,000, to 0.001 bits."""
+        passes = max(6.0, 3 * math.log(size) - 17) * (1e-3 / max(self.tol, MIN_TOL)) ** 0.4
+        if self.solver == "randomized":
+            passes += 10 * subspace_width(self.rank) / WIDTH
+        return min(self.max_passes, max(2, round(passes)))

@@ -1,0 +1,88 @@
+"""A stored run, for reading. It needs no model and no write access."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from concap_scale.errors import InputError
+from concap_scale.pipeline.journal import Journal
+from concap_scale.pipeline.result import Result, load_result
+from concap_scale.pipeline.spectra import RESULT
+from concap_scale.store import FORMAT, RunStore, driver_of
+
+
+@dataclass(frozen=True)
+class StageStatus:
+    name: str
+    done: int
+    total: int | None  # a solver does not know its total
+    seconds: float
+
+
+class Run:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._store = RunStore.open(path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self._store.path
+
+    @property
+    def result(self) -> Result | None:
+        """The answer to the last request that was carried through, if one has been."""
+        return load_result(self._store, Journal(self._store).answered)
+
+    def array(self, name: str) -> Any:
+        """One of the run's arrays, such as "labels" or "concepts/weights", as a read-only `zarr.Array`.
+
+        An unfinished array is refused, because zarr would read its missing chunks as zeros.
+        """
+        import zarr
+
+        stages = {array: stage for stage, arrays in self._store.layout.stages.items() for array in arrays}
+        if name not in stages:
+            raise InputError(f"The run has no array {name!r}. It has: {', '.join(stages)}.")
+        stage, array = stages[name], self._store.array(name)
+        if self._store.missing(stage):
+            raise InputError(f"{name} is not finished in {self.path}; see `concap status`.")
+        for block in range(self._store.layout.n_blocks(stage)):
+            for index in array.chunks_in(*self._store.layout.region(stage, block)):
+                if not array.chunk_path(index).exists():
+                    raise InputError(f"{array.chunk_path(index)} is missing. Run `concap verify --repair`.")
+        return zarr.open_array(array.path, mode="r")
+
+    def stages(self) -> list[StageStatus]:
+        store, journal = self._store, Journal(self._store)
+        seconds = journal.seconds
+        stages = [
+            StageStatus(stage, len(store.finished(stage)), store.layout.n_blocks(stage), seconds.get(stage, 0.0))
+            for stage in store.layout.stages
+            if stage != "similarity" or journal.route == "tiles" or store.finished(stage)
+        ]
+        records = store.spectrum(journal.request.key(store.manifest.problem.n_concepts))
+        answer = records.document(RESULT) if journal.answered == journal.request else None
+        steps = sum("-step" in name and not name.endswith("-step0") for name in records.names())
+        done = max(1, steps) if answer else steps
+        spent = seconds.get("spectrum", 0.0) + seconds.get("subsets", 0.0)
+        return [*stages, StageStatus("spectrum", done, done if answer else None, spent)]
+
+    def status(self) -> dict[str, Any]:
+        """What `concap status --json` prints."""
+        problem, journal = self._store.manifest.problem, Journal(self._store)
+        result, stages, driver = self.result, self.stages(), driver_of(self._store.control)
+        finished = result is not None and journal.answered == journal.request and all(s.done == s.total for s in stages)
+        return {
+            "run": str(self.path),
+            "format": FORMAT,
+            "state": "running" if driver else "finished" if finished else "stopped",
+            "driver": driver,
+            "n_concepts": problem.n_concepts,
+            "n_points": problem.n_points,
+            "similarity": journal.route,
+            "stages": [vars(stage) for stage in stages],
+            "result": None if result is None else result.to_dict(),
+        }

@@ -1,0 +1,133 @@
+"""The three stages, in order. Each does only the blocks that the run does not have yet."""
+
+import contextlib
+import functools
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from concap_scale.cluster import Pool
+from concap_scale.concepts import LabelBands, WriteConcepts, WriteFeatures
+from concap_scale.errors import ConcapWarning
+from concap_scale.jobs import Allowance, Job
+from concap_scale.kernels import get_backend
+from concap_scale.pipeline.events import OnProgress, Progress
+from concap_scale.pipeline.plan import Plan
+from concap_scale.pipeline.preflight import check_workers
+from concap_scale.pipeline.solve import solve
+from concap_scale.pipeline.spectra import HALF, is_solved, save_spectrum, subsets
+from concap_scale.pipeline.supplies import Supplies
+from concap_scale.similarity import Implicit, LabelView, Tiled, WriteTiles
+from concap_scale.store import RunStore
+
+
+@dataclass
+class Runner:
+    store: RunStore
+    plan: Plan
+    supplies: Supplies
+    pool: Pool
+    on_progress: OnProgress
+    on_seconds: Callable[[str, float], None]
+
+    def run(self) -> None:
+        store, problem = self.store, self.store.manifest.problem
+        self.freeze_inputs()
+        needs_model = any(store.missing(stage) for stage in store.layout.using_model)
+        model = self.supplies.model(store) if needs_model else None
+        check_workers(self.pool, store, model, self.plan, self.on_progress)
+
+        # Stage 1: the tangent at every point, and the class that it gives every point.
+        self._compute("features", functools.partial(WriteFeatures, store, model))
+        if self._compute("concepts", functools.partial(WriteConcepts, store, model)):
+            self._warn_if_near_chance()
+        strays = self._compute("labels", functools.partial(LabelBands, store, None if problem.keep_concepts else model))
+        self._warn_of_strays(sum(strays))
+        if strays and not problem.keep_concepts:
+            self._warn_if_near_chance()
+
+        # Stage 2: agreement counts. The implicit route has no such stage.
+        self._compute("similarity", functools.partial(WriteTiles, LabelView(store)))
+
+        # Stage 3: the spectrum of the whole, then of each part that the result reports.
+        self._solve("", LabelView(store), "spectrum")
+        for name, view in subsets(store).items():
+            self._solve(name, view, "half the points" if name == HALF else name.replace("class", "class "))
+
+    def freeze_inputs(self) -> None:
+        """Copy the user's arrays into the run. After this no task needs them, or their loader."""
+        for stage in self.store.layout.frozen:
+            if blocks := self.store.missing(stage):
+                freeze = functools.partial(self.supplies.source(self.store, stage).freeze, self.store, stage)
+                threads = ThreadPoolExecutor(self.plan.stages[stage].allowance.at_once)
+                try:
+                    self._follow(stage, blocks, threads.map(freeze, blocks))
+                finally:
+                    threads.shutdown(cancel_futures=True)
+
+    def _compute(self, stage: str, make_job: Callable[[Allowance], Job]) -> list[Any]:
+        blocks = self.store.missing(stage) if stage in self.plan.stages else []
+        if not blocks:
+            return []
+        self.store.discard(stage, blocks)  # if a record was lost, what came from that block goes too
+        allowance = self.plan.stages[stage].allowance
+        with self.pool.install(make_job(allowance)) as job:
+            return self._follow(stage, blocks, (result for _, result in job.map(blocks, allowance.at_once)))
+
+    def _follow(self, stage: str, blocks: list[int], results: Iterator[Any]) -> list[Any]:
+        total, collected = self.store.layout.n_blocks(stage), []
+        with self._timed(stage):
+            self.on_progress(Progress(stage, total - len(blocks), total))
+            for result in results:
+                collected.append(result)
+                self.on_progress(Progress(stage, total - len(blocks) + len(collected), total))
+        return collected
+
+    def _solve(self, subset: str, view: LabelView, title: str) -> None:
+        store, request, allowance = self.store, self.plan.request, self.plan.stages["spectrum"].allowance
+        key = request.key(view.shape[0], subset)
+        if is_solved(store, key, request):
+            return
+        if self.plan.similarity == "tiles" and not subset:
+            operator: Tiled | Implicit = Tiled(store, self.pool, allowance, store.staging)
+        else:
+            operator = Implicit(view, self.pool, allowance, store.staging)
+        with self._timed("subsets" if subset else "spectrum"), operator:
+            save_spectrum(store, key, solve(operator, store.spectrum(key), self.plan, title, self.on_progress), request)
+
+    @contextlib.contextmanager
+    def _timed(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            get_backend("cpu").release()
+            self.on_seconds(stage, time.perf_counter() - start)
+
+    def _warn_if_near_chance(self) -> None:
+        if not self.store.manifest.problem.has_targets:
+            return
+        targets, predictions = self.store.array("targets").read(), self.store.array("predictions").read()
+        accuracy = (targets == predictions).mean()
+        chance = sum((targets == c).mean() * (predictions == c).mean() for c in np.unique(predictions))
+        if accuracy - chance < 0.15 * (1 - chance) and len(np.unique(targets)) > 1:
+            warnings.warn(
+                f"The model's accuracy on these targets is {accuracy:.1%}, and chance is {chance:.1%}. That usually "
+                "means the wrong preprocessing (--scale, --shift, --mean, --std) or other class numbers.",
+                ConcapWarning,
+                stacklevel=2,
+            )
+
+    def _warn_of_strays(self, count: int) -> None:
+        if count > max(2, 0.02 * self.store.manifest.problem.n_points):
+            warnings.warn(
+                f"{count:,} concepts give their own point another class than the network does. Its outputs are "
+                "tied to within float32 rounding, so the capacity depends on that rounding.",
+                ConcapWarning,
+                stacklevel=2,
+            )

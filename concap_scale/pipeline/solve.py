@@ -1,0 +1,45 @@
+"""Stage 3 for one operator: the solver that was asked for, with progress."""
+
+import math
+from collections.abc import Callable
+
+from threadpoolctl import threadpool_limits
+
+from concap_scale import spectrum
+from concap_scale.pipeline.events import OnProgress, Progress
+from concap_scale.pipeline.plan import Plan
+from concap_scale.pipeline.request import Request
+from concap_scale.spectrum import Checkpoint, Operator, Spectrum, Step
+
+
+def step_reporter(stage: str, request: Request, size: int, on_progress: OnProgress) -> Callable[[Step], None]:
+    """Reports a solver's steps against a guess at their number: the error falls about as passes ** -3."""
+    expected = request.expected_passes(size)
+    on_progress(Progress(stage, 0, expected))
+
+    def report(step: Step) -> None:
+        guess = step.passes * (step.half_width / request.tol) ** (1 / 3) if step.passes > expected / 2 else expected
+        total = max(step.passes + 1, min(math.ceil(guess), request.max_passes))
+        on_progress(Progress(stage, step.passes, total, f"{step.bits:.4f} ± {step.half_width:.4f} bits"))
+
+    return report
+
+
+def solve(operator: Operator, checkpoint: Checkpoint, plan: Plan, stage: str, on_progress: OnProgress) -> Spectrum:
+    request = plan.request
+    solver = request.solver_for(operator.size)
+    if solver == "exact":
+        on_progress(Progress(stage, 0, 1))
+        found = spectrum.exact(operator)
+    else:
+        options = {"tol": request.tol, "seed": request.seed, "max_passes": request.max_passes}
+        iterate: Callable[..., Spectrum] = spectrum.lanczos
+        if solver == "randomized":
+            iterate, options["rank"] = spectrum.randomized, request.rank
+        on_step = step_reporter(stage, request, operator.size, on_progress)
+        # One thread, so that the answer does not depend on how many there are.
+        with threadpool_limits(1, "blas"):
+            found = iterate(operator, checkpoint, cache_bytes=plan.basis_cache_bytes, on_step=on_step, **options)
+    passes = max(1, found.entropy.passes)
+    on_progress(Progress(stage, passes, passes, f"{found.entropy.bits:.4f} ± {found.entropy.half_width:.4f} bits"))
+    return found

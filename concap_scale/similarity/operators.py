@@ -1,0 +1,119 @@
+"""The density matrix rho = S / trace(S), for solvers: from tiles, straight from labels, or as a mixture."""
+
+import contextlib
+import functools
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from concap_scale.cluster import Installed, Pool
+from concap_scale.jobs import Allowance
+from concap_scale.similarity.products import MultiplyStripes, MultiplyTiles, Share, SquareTiles, read_tile, upper_tiles
+from concap_scale.similarity.tiles import CountTiles
+from concap_scale.similarity.view import LabelView
+from concap_scale.spectrum import Operator
+from concap_scale.store import RunStore
+
+
+class _Distributed(contextlib.ExitStack):
+    """Each worker owns a share of the blocks and keeps what it can of them until the `with` block ends."""
+
+    def __init__(
+        self, job: MultiplyTiles | MultiplyStripes, size: int, trace: float, pool: Pool, exchange: Path
+    ) -> None:
+        super().__init__()
+        self.size, self._trace = size, trace
+        self._job, self._pool, self._exchange = job, pool, exchange
+
+    @functools.cached_property
+    def _installed(self) -> Installed:
+        return self.enter_context(self._pool.install(self._job))
+
+    def multiply(self, vectors: np.ndarray) -> np.ndarray:
+        path = self._exchange / f"{uuid.uuid4().hex}.npy"
+        n_shares = min(self._job.allowance.at_once, len(self._job.blocks))
+        try:
+            with path.open("wb") as file:  # not np.save, which hides the cause when the disk is full
+                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(vectors))
+                file.write(vectors.tobytes("A"))
+            product = np.zeros(vectors.shape)
+            # Partials are float64 sums of per-block results, so how blocks are shared changes only the last bit.
+            for partial in self._installed.spread([Share(path, k, n_shares) for k in range(n_shares)]):
+                product += partial
+        finally:
+            path.unlink(missing_ok=True)
+        product /= self._trace
+        return product
+
+    def _assemble(self, tiles: Iterable[tuple[tuple[slice, slice], np.ndarray]]) -> np.ndarray:
+        rho = np.empty((self.size, self.size))
+        for (rows, columns), values in tiles:
+            rho[rows, columns] = values
+            rho[columns, rows] = values.T
+        rho /= self._trace
+        return rho
+
+
+class Tiled(_Distributed):
+    """From the run's stored tiles: agreement counts, or the user's own matrix."""
+
+    def __init__(self, store: RunStore, pool: Pool, allowance: Allowance, exchange: Path) -> None:
+        problem = store.manifest.problem
+        trace = problem.n_concepts * (1 if problem.kind == "matrix" else problem.n_points)
+        super().__init__(MultiplyTiles(store, allowance), problem.n_concepts, trace, pool, exchange)
+        self._store = store
+
+    def dense(self) -> np.ndarray:
+        tiles = upper_tiles(self.size, self._store.manifest.blocks.tile)
+        return self._assemble((tile, read_tile(self._store, *tile)) for tile in tiles)
+
+    def sum_of_squares(self) -> float:
+        job = SquareTiles(self._store, self._job.allowance)
+        with self._pool.install(job) as installed:
+            squares = dict(installed.map(range(len(job.blocks)), job.allowance.at_once))
+        return sum(squares[block] for block in sorted(squares)) / self._trace**2
+
+
+class Implicit(_Distributed):
+    """From labels, at N M per pass: S is never formed, so the cubic stage disappears."""
+
+    def __init__(self, view: LabelView, pool: Pool, allowance: Allowance, exchange: Path) -> None:
+        n, m = view.shape
+        super().__init__(MultiplyStripes(view, allowance), n, n * m, pool, exchange)
+        self._view = view
+
+    def dense(self) -> np.ndarray:
+        self.close()  # frees the cached stripes; counting has a cache of its own
+        vars(self).pop("_installed", None)
+        allowance = self._job.allowance
+        with self._pool.install(CountTiles(self._view, allowance)) as installed:
+            tiles = upper_tiles(self.size, self._view.store.manifest.blocks.tile)
+            return self._assemble(installed.map(tiles, allowance.at_once))
+
+    def sum_of_squares(self) -> None:
+        return None
+
+
+class Mixture:
+    """The mean of several density matrices over the same points."""
+
+    def __init__(self, parts: Sequence[Operator]) -> None:
+        self._parts, self.size = parts, parts[0].size
+
+    def multiply(self, vectors: np.ndarray) -> np.ndarray:
+        return self._mean(part.multiply(vectors) for part in self._parts)
+
+    def dense(self) -> np.ndarray:
+        return self._mean(part.dense() for part in self._parts)
+
+    def sum_of_squares(self) -> None:
+        return None
+
+    def _mean(self, terms: Iterator[np.ndarray]) -> np.ndarray:
+        total = next(terms)
+        for term in terms:
+            total += term
+        total /= len(self._parts)
+        return total
