@@ -6,11 +6,24 @@ from typing import TYPE_CHECKING, Any
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
 
 if TYPE_CHECKING:
+    from concap_scale.analysis import Tracker, divergence
     from concap_scale.pipeline.calls import capacity, entropy, open_run, resume
     from concap_scale.pipeline.result import Result
     from concap_scale.pipeline.run import Run
 
-__all__ = ["ConcapError", "ConcapWarning", "InputError", "Result", "Run", "capacity", "entropy", "open_run", "resume"]
+__all__ = [
+    "ConcapError",
+    "ConcapWarning",
+    "InputError",
+    "Result",
+    "Run",
+    "Tracker",
+    "capacity",
+    "divergence",
+    "entropy",
+    "open_run",
+    "resume",
+]
 
 # Imported on first use, so that `concap --help` and a worker's start-up stay quick.
 _HOMES = {
@@ -20,6 +33,8 @@ _HOMES = {
     "resume": "pipeline.calls",
     "Result": "pipeline.result",
     "Run": "pipeline.run",
+    "divergence": "analysis",
+    "Tracker": "analysis",
 }
 
 

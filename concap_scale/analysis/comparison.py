@@ -1,0 +1,180 @@
+"""Conceptual divergence between networks that were measured on the same points."""
+
+import functools
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from concap_scale.analysis.derived import Matrix, Solver
+from concap_scale.analysis.mds import embed, stress
+from concap_scale.analysis.steps import following
+from concap_scale.analysis.subjects import RunLike, names_of, one_each, open_stores, require_same_points
+from concap_scale.analysis.tables import Table
+from concap_scale.errors import InputError
+from concap_scale.pipeline.events import OnProgress
+from concap_scale.pipeline.result import INTERVAL
+from concap_scale.spectrum import Estimate
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Mean and sample standard deviation, in bits. One value has no deviation."""
+
+    count: int
+    mean: float
+    std: float | None
+
+    @classmethod
+    def of(cls, values: Sequence[float] | np.ndarray) -> "Spread":
+        return cls(len(values), float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """R runs, pair by pair, in bits. Half-widths are those of 95% numerical intervals."""
+
+    names: tuple[str, ...]
+    divergence: np.ndarray  # (R, R), symmetric, with a diagonal of 0
+    half_width: np.ndarray  # (R, R)
+    capacity: np.ndarray  # (R,)
+    capacity_half_width: np.ndarray  # (R,)
+    converged: bool
+    groups: tuple[str, ...] | None = None  # each run's; runs of one group are replicates
+
+    @functools.cached_property
+    def coordinates(self) -> np.ndarray:
+        """An (R, 2) map whose distances are as near the divergences as a plane allows."""
+        return embed(self.divergence)
+
+    @property
+    def stress(self) -> float:
+        """The map's error in distance, relative to the divergences: 0 is faithful."""
+        return stress(self.divergence, self.coordinates)
+
+    @property
+    def group_capacity(self) -> dict[str, Spread]:
+        return {group: Spread.of(self.capacity[members]) for group, members in self._members().items()}
+
+    @property
+    def within(self) -> dict[str, Spread]:
+        """The divergences among the replicates of each group that has two or more."""
+        pairs = {group: list(itertools.combinations(members, 2)) for group, members in self._members().items()}
+        return {group: Spread.of([self.divergence[p] for p in found]) for group, found in pairs.items() if found}
+
+    @property
+    def between(self) -> dict[tuple[str, str], Spread]:
+        """The divergences from each run of one group to each run of a later one."""
+        return {
+            (first, second): Spread.of(self.divergence[np.ix_(rows, columns)].ravel())
+            for (first, rows), (second, columns) in itertools.combinations(self._members().items(), 2)
+        }
+
+    def _members(self) -> dict[str, list[int]]:
+        groups = self.groups or ()
+        return {group: [i for i, other in enumerate(groups) if other == group] for group in groups}
+
+    def tables(self) -> list[Table]:
+        names, pairs = self.names, itertools.combinations(range(len(self.names)), 2)
+        found = [
+            Table(
+                "map",
+                ("run", "group", "capacity", "half-width", "map x", "map y"),
+                [
+                    (name, self.groups and self.groups[i], self.capacity[i], self.capacity_half_width[i], *point)
+                    for i, (name, point) in enumerate(zip(names, self.coordinates, strict=True))
+                ],
+            ),
+            Table(
+                "divergence",
+                ("run", "other run", "divergence", "half-width"),
+                [(names[i], names[j], self.divergence[i, j], self.half_width[i, j]) for i, j in pairs],
+            ),
+        ]
+        if self.groups:
+            rows = [("capacity", group, None, spread) for group, spread in self.group_capacity.items()]
+            rows += [("divergence within", group, None, spread) for group, spread in self.within.items()]
+            across = [("divergence between", *pair, spread) for pair, spread in self.between.items()]
+            header = ("quantity", "group", "other group", "count", "mean", "standard deviation")
+            found.append(Table("groups", header, [(*row, s.count, s.mean, s.std) for *row, s in [*rows, *across]]))
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `concap compare --json` prints."""
+        arrays = ("divergence", "half_width", "capacity", "capacity_half_width", "coordinates")
+        return {
+            "names": self.names,
+            **{name: getattr(self, name).tolist() for name in arrays},
+            "stress": self.stress,
+            "converged": self.converged,
+            "interval_meaning": INTERVAL,
+            "groups": self.groups,
+            "group_capacity": {group: asdict(spread) for group, spread in self.group_capacity.items()},
+            "within": {group: asdict(spread) for group, spread in self.within.items()},
+            "between": [{"groups": pair, **asdict(spread)} for pair, spread in self.between.items()],
+        }
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.tables()))
+
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in self.tables())
+
+
+def compare(
+    runs: Sequence[RunLike],
+    *,
+    names: Sequence[str] | None = None,
+    groups: Sequence[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> Comparison:
+    """The divergence of every pair of `runs`, which are only read.
+
+    `names` and `groups` have one entry per run, and `options` are the solver and resource flags. With `out`, the
+    work is kept in that folder: the same call continues it, and a call with more runs adds only the new pairs.
+    """
+    stores = open_stores(runs)
+    if len(stores) < 2:
+        raise InputError("A comparison needs two runs or more, and one was given.")
+    names, count = names_of(stores, names), len(stores)
+    groups = None if groups is None else one_each(groups, count, "--group")
+    matrices = [Matrix.of(store) for store in stores]
+    require_same_points(stores)
+    pairs = list(itertools.combinations(range(count), 2))
+    with Solver(stores, out, options) as solver:
+        for i, j in pairs:
+            solver.require_room(matrices[i], matrices[j])
+        own = [solver.capacity(matrix, on_step) for matrix, on_step in following(matrices, "capacities", progress)]
+        apart = [
+            solver.divergence(matrices[i], matrices[j], on_step)
+            for (i, j), on_step in following(pairs, "pairs", progress)
+        ]
+    bits, half_width = np.zeros((2, count, count))
+    for (i, j), estimate in zip(pairs, apart, strict=True):
+        bits[i, j] = bits[j, i] = estimate.bits
+        half_width[i, j] = half_width[j, i] = estimate.half_width
+    capacity, capacity_half_width = np.array([(estimate.bits, estimate.half_width) for estimate in own]).T
+    converged = all(estimate.converged for estimate in own + apart)
+    return Comparison(names, bits, half_width, capacity, capacity_half_width, converged, groups)
+
+
+def divergence(
+    a: RunLike,
+    b: RunLike,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> Estimate:
+    """The conceptual divergence of two kept runs, as `bits` from 0 to 1 with an `interval` and `converged`."""
+    stores = open_stores([a, b])
+    first, second = (Matrix.of(store) for store in stores)
+    require_same_points(stores)
+    with Solver(stores, out, options) as solver:
+        (found,) = [solver.divergence(first, second, on_step) for _, on_step in following([None], "pairs", progress)]
+    return found

@@ -1,0 +1,90 @@
+"""Capacity over a training, and the folder that keeps it: one run per step, and an index of them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from concap_scale.analysis.tables import Table
+from concap_scale.errors import InputError
+from concap_scale.pipeline.result import INTERVAL, Result
+from concap_scale.pipeline.run import Run
+from concap_scale.store import Damaged
+from concap_scale.store.files import read_document, write_group
+
+MARKER = {"history": 1}
+
+
+@dataclass(frozen=True, eq=False)
+class Measurement:
+    name: str
+    step: int
+    result: Result
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """One network at several steps of its training, in order. Kept runs can be given to `compare`."""
+
+    measurements: Sequence[Measurement]
+
+    @property
+    def steps(self) -> list[int]:
+        return [entry.step for entry in self.measurements]
+
+    @property
+    def results(self) -> list[Result]:
+        return [entry.result for entry in self.measurements]
+
+    @property
+    def bits(self) -> list[float]:
+        return [result.bits for result in self.results]
+
+    @property
+    def converged(self) -> bool:
+        return all(result.converged for result in self.results)
+
+    def tables(self) -> list[Table]:
+        header = ("checkpoint", "step", "capacity", "low", "high", "accuracy", "separation", "complexity")
+        rows = [
+            (entry.name, entry.step, found.bits, *found.interval, found.accuracy, found.separation, found.complexity)
+            for entry, found in zip(self.measurements, self.results, strict=True)
+        ]
+        return [Table("training", header, rows)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `concap track --json` prints."""
+        return {
+            "names": [entry.name for entry in self.measurements],
+            **{name: getattr(self, name) for name in ("steps", "bits", "converged")},
+            "interval_meaning": INTERVAL,
+            "results": [result.to_dict() for result in self.results],
+        }
+
+    def __str__(self) -> str:
+        return str(self.tables()[0])
+
+    def _repr_html_(self) -> str:
+        return self.tables()[0].html()
+
+
+def write_index(folder: Path, measurements: Sequence[Measurement]) -> None:
+    entries = [{"name": m.name, "step": m.step, "run": m.result.path.name} for m in measurements if m.result.path]
+    try:
+        write_group(folder, MARKER | {"measurements": entries}, durable=True)
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+
+
+def open_history(path: str | os.PathLike[str]) -> History:
+    """What `track` or a `Tracker` has finished in its `out` so far."""
+    folder = Path(path).expanduser().absolute()
+    try:
+        entries = read_document(folder)["measurements"]
+    except (Damaged, NotADirectoryError, KeyError):
+        raise InputError(
+            f"{path} holds no training history. Give the `--out` of `concap track` or of a Tracker."
+        ) from None
+    kept = [(entry, Run(folder / entry["run"]).result) for entry in entries if (folder / entry["run"]).exists()]
+    return History([Measurement(entry["name"], entry["step"], result) for entry, result in kept if result])

@@ -1,0 +1,145 @@
+"""A ReLU network's activation patterns on a run's points, beside its capacity.
+
+Points with one pattern share one concept, so by the mixing bound on von Neumann entropy
+
+    capacity <= pattern entropy <= log2(distinct patterns) <= min(units, log2 N).
+"""
+
+import html
+import math
+from dataclasses import asdict, astuple, dataclass, replace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from concap_scale.analysis.subjects import RunLike, names_of, open_store
+from concap_scale.analysis.tables import Table
+from concap_scale.errors import InputError
+from concap_scale.pipeline.events import OnProgress, counter, ignore
+from concap_scale.pipeline.journal import Journal
+from concap_scale.pipeline.run import Run
+from concap_scale.pipeline.supplies import Supplies
+from concap_scale.store import RunStore, spans
+
+CEILING_BITS = 0.1  # this near log2 N, nine points in ten or more have a pattern to themselves
+OVERALL = "all layers"
+
+
+@dataclass(frozen=True)
+class PatternCount:
+    """Of one layer, or of all together."""
+
+    name: str
+    units: int
+    distinct: int
+    bits: float
+    bits_given_target: float | None
+    at_ceiling: bool  # then `bits` tells the number of points, and nothing of the network
+
+
+@dataclass(frozen=True)
+class Patterns:
+    name: str
+    n_points: int
+    capacity: float
+    capacity_interval: tuple[float, float]
+    layers: tuple[PatternCount, ...]
+    overall: PatternCount
+    other_nonlinearities: tuple[str, ...]  # by their names in autograd
+
+    @property
+    def ceiling(self) -> float:
+        return math.log2(self.n_points)
+
+    @property
+    def bounds_capacity(self) -> bool:
+        """Whether a pattern fixes the concept, so that `overall.bits` is an upper bound on the capacity."""
+        return not self.other_nonlinearities
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if any(count.at_ceiling for count in (*self.layers, self.overall)):
+            notes.append("A value at the ceiling is uninformative: nearly every point has a pattern of its own.")
+        if self.other_nonlinearities:
+            notes.append(
+                f"The network also has {', '.join(self.other_nonlinearities)}, which no pattern records, "
+                "so the pattern entropy need not bound the capacity."
+            )
+        return notes
+
+    def tables(self) -> list[Table]:
+        header = ("layer", "units", "distinct patterns", "entropy", "given the target", "at ceiling")
+        rows = [astuple(count) for count in (*self.layers, self.overall)]
+        return [Table("patterns", (*header, "log2 N", "capacity"), [(*r, self.ceiling, self.capacity) for r in rows])]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `concap patterns --json` prints."""
+        return asdict(self) | {name: getattr(self, name) for name in ("ceiling", "bounds_capacity", "notes")}
+
+    def __str__(self) -> str:
+        return "\n\n".join([str(self.tables()[0]), *self.notes])
+
+    def _repr_html_(self) -> str:
+        return self.tables()[0].html() + "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+
+
+def _entropy(codes: np.ndarray) -> float:
+    counts = np.unique_counts(codes).counts
+    return float(counts @ np.log2(len(codes) / counts) / len(codes))
+
+
+def _count(name: str, units: int, codes: np.ndarray, targets: np.ndarray | None) -> PatternCount:
+    distinct, patterns = np.unique(codes, return_inverse=True)
+    bits, given = _entropy(patterns), None
+    if targets is not None:
+        classes = np.unique(targets, return_inverse=True)[1]
+        given = max(0.0, _entropy(classes * len(distinct) + patterns) - _entropy(classes))
+    return PatternCount(name, units, len(distinct), bits, given, bits > math.log2(len(codes)) - CEILING_BITS)
+
+
+def _network(store: RunStore, model: Any) -> Any:
+    """The run's model, held to the run's fingerprints."""
+    inputs = Journal(store).inputs
+    if inputs is not None and model is not None:
+        inputs = replace(inputs, model=model, weights=None if inputs.in_memory("weights") else inputs.weights)
+    if inputs is not None and inputs.in_memory("model", "weights"):
+        raise InputError(f"{store.path} was measured from a model in memory. Give it again, as `model=` in Python.")
+    with Supplies(inputs, ignore) as supplies:
+        return supplies.model(store).build()
+
+
+def activation_patterns(run: RunLike, *, model: Any = None, progress: OnProgress | None = None) -> Patterns:
+    """Count the patterns in one streamed forward pass, keeping a 64-bit hash per point and layer.
+
+    `model` is for a run whose model was given in memory, or has moved.
+    """
+    store = open_store(run)
+    problem, blocks, result = store.manifest.problem, store.manifest.blocks, Run(store.path).result
+    if problem.kind != "model":
+        raise InputError(f"{store.path} is a run of --{problem.kind}. Activation patterns need a run of a model.")
+    if result is None:
+        raise InputError(f"{store.path} is not finished. Run `concap resume` on it first.")
+    from concap_scale.analysis.gates import Gates
+    from concap_scale.models import single_threaded
+
+    network, stored = _network(store, model), store.array("points")
+    with single_threaded():  # with the run's own batches too, so that a unit near its kink falls on the same side
+        gates = Gates(network, stored.read(slice(0, 1))[0])
+        codes = np.empty((len(gates.names) + 1, problem.n_concepts), np.uint64)
+        advance = counter(progress or ignore, "patterns", problem.n_concepts)
+        for rows in spans(problem.n_concepts, max(blocks.points, blocks.model)):
+            points = stored.read(rows)
+            for part in spans(len(points), blocks.model):
+                layers = gates.read(points[part])
+                hashes = [[xxhash.xxh3_64_intdigest(row) for row in bits] for bits in (*layers, np.hstack(layers))]
+                codes[:, rows][:, part] = np.array(hashes, np.uint64)
+            advance(len(points))
+    targets = store.array("targets").read() if problem.has_targets else None
+    names, units = [*gates.names, OVERALL], [*gates.units, sum(gates.units)]
+    *each, overall = (_count(*layer, targets) for layer in zip(names, units, codes, strict=True))
+    others = tuple(gates.other_nonlinearities)
+    return Patterns(
+        names_of([store], None)[0], len(codes[0]), result.bits, result.interval, tuple(each), overall, others
+    )

@@ -1,0 +1,128 @@
+"""Capacity against the number of points, from labels that are stored already."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from concap_scale.analysis.comparison import Spread
+from concap_scale.analysis.derived import Matrix, Solver
+from concap_scale.analysis.steps import following
+from concap_scale.analysis.subjects import RunLike, names_of, open_stores, require_same_points
+from concap_scale.analysis.tables import Table
+from concap_scale.data.selection import whole_number
+from concap_scale.errors import InputError
+from concap_scale.pipeline.events import OnProgress
+from concap_scale.pipeline.result import INTERVAL
+from concap_scale.store import RunStore
+
+HALVINGS = 5
+SMALLEST = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """`bits[r, s, k]` is run r's capacity on `sample(k, sizes[s])`: those concepts, judged on those points."""
+
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]  # ascending
+    bits: np.ndarray  # (R, sizes, repeats)
+    half_width: np.ndarray  # of the 95% numerical intervals
+    converged: bool
+    population: np.ndarray  # the rows of the runs that samples are drawn from: their evaluation points
+    sample_seed: int
+
+    def sample(self, repeat: int, size: int) -> np.ndarray:
+        """The rows of the runs in one sample, ascending."""
+        return self.population[_draw(len(self.population), size, self.sample_seed, repeat)]
+
+    def tables(self) -> list[Table]:
+        """A summary, then every sample. All the points make one sample, however often they are drawn."""
+        summary, samples = [], []
+        for (r, name), (s, size) in itertools.product(enumerate(self.names), enumerate(self.sizes)):
+            bits = self.bits[r, s, : 1 if size == len(self.population) else None]
+            spread = Spread.of(bits)
+            summary.append((name, size, spread.count, spread.mean, spread.std))
+            samples += [(name, size, k, value, self.half_width[r, s, k]) for k, value in enumerate(bits)]
+        return [
+            Table("sweep", ("run", "points", "samples", "mean capacity", "standard deviation"), summary),
+            Table("sweep-samples", ("run", "points", "repeat", "capacity", "half-width"), samples),
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `concap sweep --json` prints."""
+        plain = {name: getattr(self, name) for name in ("names", "sizes", "converged", "sample_seed")}
+        arrays = {"bits": self.bits.tolist(), "half_width": self.half_width.tolist()}
+        return plain | arrays | {"interval_meaning": INTERVAL}
+
+    def __str__(self) -> str:
+        return str(self.tables()[0])
+
+    def _repr_html_(self) -> str:
+        return self.tables()[0].html()
+
+
+def _draw(population: int, size: int, seed: int, repeat: int) -> np.ndarray:
+    """Within a repeat, each sample holds the smaller ones, so a curve's steps are not sampling noise."""
+    return np.sort(np.random.default_rng([seed, 2, repeat]).permutation(population)[:size])
+
+
+def _population(stores: Sequence[RunStore]) -> np.ndarray:
+    """For each column of the labels, the row whose concept was taken at that point."""
+    for store in stores:
+        problem = store.manifest.problem
+        if problem.kind == "matrix" or (problem.kind == "labels" and problem.n_concepts != problem.n_points):
+            raise InputError(
+                f"A sweep drops points together with their concepts, and {store.path} does not pair them. "
+                "Give runs of a model, of tangents, or of N x N labels."
+            )
+    problem = stores[0].manifest.problem
+    return stores[0].array("eval_indices").read() if problem.n_outputs else np.arange(problem.n_points)
+
+
+def _checked_sizes(sizes: Sequence[int] | None, most: int) -> tuple[int, ...]:
+    if sizes is None:
+        return tuple(most >> k for k in range(HALVINGS, -1, -1) if most >> k >= SMALLEST or k == 0)
+    found = tuple(sorted({whole_number(size, "--sizes", 1) for size in sizes}))
+    if not found or found[-1] > most:
+        raise InputError(f"--sizes takes numbers up to the runs' {most:,} evaluation points, not {list(found)}.")
+    return found
+
+
+def sweep(
+    runs: RunLike | Sequence[RunLike],
+    sizes: Sequence[int] | None = None,
+    *,
+    repeats: int = 5,
+    sample_seed: int = 0,
+    names: Sequence[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> Sweep:
+    """Each run's capacity on `repeats` random samples of each size, the same samples for every run.
+
+    `sizes` are by default all the points, halved five times. `out` and `options` are as for `compare`.
+    """
+    stores = open_stores(runs)
+    names = names_of(stores, names)
+    repeats, sample_seed = whole_number(repeats, "--repeats", 1), whole_number(sample_seed, "--sample-seed", 0)
+    matrices = [Matrix.of(store) for store in stores]
+    require_same_points(stores)
+    population = _population(stores)
+    sizes = _checked_sizes(sizes, len(population))
+
+    def part(matrix: Matrix, size: int, repeat: int) -> Matrix:
+        columns = _draw(len(population), size, sample_seed, repeat)
+        return matrix.part(population[columns], columns)
+
+    cases = list(itertools.product(matrices, sizes, range(repeats)))
+    with Solver(stores, out, options) as solver:
+        for matrix, size in itertools.product(matrices, sizes):
+            solver.require_room(part(matrix, size, 0))
+        found = [solver.capacity(part(*case), on_step) for case, on_step in following(cases, "samples", progress)]
+    bits, half_width = np.array([(e.bits, e.half_width) for e in found]).T.reshape(2, len(stores), len(sizes), repeats)
+    return Sweep(names, sizes, bits, half_width, all(e.converged for e in found), population, sample_seed)

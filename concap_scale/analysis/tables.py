@@ -1,0 +1,89 @@
+"""Tables as aligned text, HTML and CSV. In each, a user's name stays text."""
+
+import csv
+import html
+import io
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from concap_scale.analysis.files import write_output
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def printable(text: str) -> str:
+    """With control characters, and the bytes of a file name that is not UTF-8, written as escapes."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _spreadsheet_cell(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, int | float):
+        return value
+    text = printable(str(value))
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Numbers at full precision. Text is quoted, after an apostrophe if a spreadsheet would take it for a formula."""
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows([_spreadsheet_cell(value) for value in row] for row in (header, *rows))
+    return text.getvalue()
+
+
+def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    write_output(path, csv_text(header, rows).encode())
+
+
+def _shown(value: Any, decimals: int) -> str:
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, int | np.integer):
+        return f"{value:,}"
+    if isinstance(value, float | np.floating):
+        return f"{value:z,.{decimals}f}"
+    return "" if value is None else printable(str(value))
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its CSV file
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    decimals: int = 4  # for people; a CSV has them all
+
+    def csv(self) -> str:
+        return csv_text(self.header, self.rows)
+
+    def _columns(self) -> list[tuple[list[str], bool]]:
+        """For people: each column that holds anything, header first, and whether it is text."""
+        return [
+            ([printable(title), *(_shown(v, self.decimals) for v in values)], any(isinstance(v, str) for v in values))
+            for title, *values in zip(self.header, *self.rows, strict=True)
+            if any(value is not None for value in values)
+        ]
+
+    def __str__(self) -> str:
+        padded = [
+            [(cell.ljust if is_text else cell.rjust)(max(map(len, cells))) for cell in cells]
+            for cells, is_text in self._columns()
+        ]
+        return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+
+    def html(self) -> str:
+        columns = self._columns()
+
+        def row(index: int, tag: str) -> str:
+            cells = (
+                f'<{tag} style="text-align:{"left" if is_text else "right"}">{html.escape(cells[index])}</{tag}>'
+                for cells, is_text in columns
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        body = "\n".join(row(index + 1, "td") for index in range(len(self.rows)))
+        return f"<table><thead>{row(0, 'th')}</thead><tbody>{body}</tbody></table>"

@@ -1,0 +1,128 @@
+"""Capacity during a training: from its checkpoints, or from inside its loop."""
+
+import contextlib
+import itertools
+import os
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from concap_scale.analysis.checkpoints import Checkpoints, find_checkpoints, steps_of
+from concap_scale.analysis.history import MARKER, History, Measurement, open_history, write_index
+from concap_scale.analysis.workspace import require_own_folder
+from concap_scale.data.selection import whole_number
+from concap_scale.errors import ConcapError, InputError
+from concap_scale.pipeline.calls import capacity
+from concap_scale.pipeline.events import OnProgress, Progress, ignore
+from concap_scale.pipeline.options import split
+from concap_scale.pipeline.result import Result
+from concap_scale.store.files import METADATA
+
+
+def _checked_options(data: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """Refuse a bad option now, not after the first epoch. Tangents are dropped unless asked for: they are large."""
+    if options.get("weights") is not None:
+        raise InputError("Each step brings its own weights. Leave out --weights.")
+    if isinstance(data, Iterator):
+        raise InputError("The data is an iterator, and every step reads it again. Give an array, a file or a Dataset.")
+    options = {"keep_concepts": False} | {name: value for name, value in options.items() if value is not None}
+    split(options | {"model": "any", "data": data})
+    return options
+
+
+def _claim(out: str | os.PathLike[str] | None) -> Path | None:
+    if out is None:
+        return None
+    folder = require_own_folder(out, MARKER)
+    if not (folder / METADATA).exists():
+        write_index(folder, [])
+    return folder
+
+
+def track(
+    model: Any,
+    checkpoints: Checkpoints,
+    data: Any,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    pattern: str | None = None,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> History:
+    """The capacity of `model` with each checkpoint's weights, all on the same points.
+
+    `checkpoints` is a folder, with a glob `pattern` if need be, or a list of files. `model` is None if they are
+    whole models. `options` are those of `capacity`. With `out`, each checkpoint's run is kept in that folder, and
+    the same call continues, taking in any new checkpoints.
+    """
+    files, options = find_checkpoints(checkpoints, pattern), _checked_options(data, options)
+    folder, report = _claim(out), progress or ignore
+    measurements: list[Measurement] = []
+    for (name, file), step in zip(files.items(), steps_of(list(files)), strict=True):
+
+        def on_progress(event: Progress, name: str = name) -> None:
+            detail = f"{name}: {event.stage} {event.done:,}/{event.total:,}"
+            report(Progress("checkpoints", len(measurements), len(files), detail))
+
+        run = folder and folder / f"{name.replace('%', '%25').replace(os.sep, '%2F')}.zarr"
+        network, weights = (file, None) if model is None else (model, file)
+        try:
+            result = capacity(network, data, run, progress=on_progress, weights=weights, **options)
+        except ConcapError as error:
+            error.add_note(f"This was at the checkpoint {file}; --pattern can leave it out.")
+            raise
+        measurements.append(Measurement(name, step, result))
+        if folder:
+            write_index(folder, measurements)
+    report(Progress("checkpoints", len(files), len(files)))
+    return History(measurements)
+
+
+@contextlib.contextmanager
+def _random_states_kept() -> Iterator[None]:
+    """Dask draws from Python's generator, and a model may draw from any, even in eval mode."""
+    import torch
+
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with contextlib.ExitStack() as restore, torch.random.fork_rng(list(gpus)):
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        yield
+
+
+class Tracker:
+    """Measures a copy of a model from inside its training loop, which then goes on as if nothing had happened.
+
+    `options` are those of `capacity`; `samples=2000` keeps a measurement to seconds. With `out`, each step's run is
+    kept in that folder, and a new Tracker on it takes up the history.
+    """
+
+    def __init__(self, data: Any, out: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        self._data, self._options = data, _checked_options(data, options)
+        self._folder = _claim(out)
+        earlier = open_history(self._folder).measurements if self._folder else ()
+        self._by_step = {entry.step: entry for entry in earlier}
+
+    @property
+    def history(self) -> History:
+        return History([self._by_step[step] for step in sorted(self._by_step)])
+
+    def measure(self, model: Any, step: int | None = None) -> Result:
+        """`step` is by default one past the last. A step that is measured again takes the earlier one's place."""
+        step = max(self._by_step, default=-1) + 1 if step is None else whole_number(step, "step", 0)
+        with _random_states_kept():
+            result = capacity(model, self._data, self._new_run(step), **self._options)
+        self._by_step[step] = Measurement(f"step {step}", step, result)
+        if self._folder:
+            write_index(self._folder, self.history.measurements)
+        return result
+
+    def _new_run(self, step: int) -> Path | None:
+        """A restarted training comes to a step again with other weights, and must not lose the earlier run."""
+        if self._folder is None:
+            return None
+        paths = (self._folder / f"step{step}{f'-{again}' * (again > 1)}.zarr" for again in itertools.count(1))
+        return next(path for path in paths if not path.exists())

@@ -1,0 +1,201 @@
+"""The commands that analyse runs."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from concap_scale.cli.flags import DATA, MODEL, RESOURCES, SOLVER, Data, Json, RunFolder, numbers, with_flags
+from concap_scale.cli.output import NOT_CONVERGED, complain, print_json, progress
+
+ANALYSIS_SOLVER = [flag for flag in SOLVER if flag.name != "rank"]
+
+Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="The runs' folders. They are only read.")]
+Names = Annotated[list[str] | None, typer.Option("--name", metavar="TEXT", help="A name, once for each run.")]
+Groups = Annotated[
+    list[str] | None, typer.Option("--group", metavar="TEXT", help="A group of replicates, once for each run.")
+]
+Work = Annotated[str | None, typer.Option(metavar="FOLDER", help="Keep the work here, so that it can be continued.")]
+Plot = Annotated[str | None, typer.Option(metavar="FILE", help="Also draw it, as .png, .pdf or .svg.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print a table as CSV.")]
+Sizes = Annotated[str | None, typer.Option(metavar="N,N,...", help="Sample sizes (all the points, halved five times).")]
+Repeats = Annotated[int, typer.Option(metavar="K", help="Samples of each size.")]
+
+
+def _check_outputs(json: bool, csv: bool, plot: str | None) -> None:
+    from concap_scale.analysis.files import FIGURE_SUFFIXES, check_output
+    from concap_scale.errors import InputError
+
+    if json and csv:
+        raise InputError("--json and --csv both write to standard output. Give only one of them.")
+    if plot is not None:
+        check_output(plot, FIGURE_SUFFIXES)
+
+
+def _present(found: Any, json: bool, csv_table: int | None, plot: str | None, figure: str) -> None:
+    """Print an analysis as JSON, as its table number `csv_table` or as text, and draw it by `plots.<figure>`."""
+    if json:
+        print_json(found.to_dict())
+    elif csv_table is not None:
+        print(found.tables()[csv_table].csv(), end="")
+    else:
+        print(found)
+    if plot is not None:
+        from concap_scale.analysis import plots
+
+        plots.save_figure(getattr(plots, figure)(found), plot)
+
+
+def _exit_unless(converged: bool) -> None:
+    if not converged:
+        complain("The tolerance was not reached. Repeat with a higher --max-passes, or use --solver exact.")
+        raise typer.Exit(NOT_CONVERGED)
+
+
+@with_flags(ANALYSIS_SOLVER, RESOURCES)
+def compare(
+    runs: Runs,
+    name: Names = None,
+    group: Groups = None,
+    out: Work = None,
+    plot: Plot = None,
+    json: Json = False,
+    csv: Csv = False,
+    **options: Any,
+) -> None:
+    """Measure the conceptual divergence of every pair of runs, and map them."""
+    from concap_scale import analysis
+
+    _check_outputs(json, csv, plot)
+    with progress() as show:
+        found = analysis.compare(runs, names=name or None, groups=group or None, out=out, progress=show, **options)
+    _present(found, json, 1 if csv else None, plot, "mds_map")
+    _exit_unless(found.converged)
+
+
+@with_flags(ANALYSIS_SOLVER, RESOURCES)
+def sweep(
+    runs: Runs,
+    sizes: Sizes = None,
+    repeats: Repeats = 5,
+    sample_seed: Annotated[int, typer.Option(metavar="S", help="Seed of the samples.")] = 0,
+    name: Names = None,
+    out: Work = None,
+    plot: Plot = None,
+    json: Json = False,
+    csv: Csv = False,
+    **options: Any,
+) -> None:
+    """Measure capacity against the number of points, from the stored labels."""
+    from concap_scale import analysis
+
+    _check_outputs(json, csv, plot)
+    chosen = None if sizes is None else numbers(sizes, int, "--sizes")
+    with progress() as show:
+        found = analysis.sweep(
+            runs,
+            chosen,
+            repeats=repeats,
+            sample_seed=sample_seed,
+            names=name or None,
+            out=out,
+            progress=show,
+            **options,
+        )
+    _present(found, json, 1 if csv else None, plot, "sweep_curves")
+    _exit_unless(found.converged)
+
+
+@with_flags([flag for flag in MODEL if flag.name != "weights"], DATA, SOLVER, RESOURCES)
+def track(
+    checkpoints: Annotated[list[str], typer.Argument(help="A folder, taken in natural order; or files, as given.")],
+    data: Data,
+    model: Annotated[
+        str | None, typer.Option(metavar="SPEC", help="The factory, unless they are whole models.")
+    ] = None,
+    pattern: Annotated[str | None, typer.Option(metavar="GLOB", help="Which files of the folder to take.")] = None,
+    out: Work = None,
+    plot: Plot = None,
+    json: Json = False,
+    csv: Csv = False,
+    **options: Any,
+) -> None:
+    """Measure capacity at each checkpoint of a training. Tangents are dropped, unless --keep-concepts."""
+    from concap_scale import analysis
+
+    _check_outputs(json, csv, plot)
+    with progress() as show:
+        found = analysis.track(model, checkpoints, data, out, pattern=pattern, progress=show, **options)
+    _present(found, json, 0 if csv else None, plot, "training_curves")
+    _exit_unless(found.converged)
+
+
+def patterns(
+    run: RunFolder,
+    model: Annotated[str | None, typer.Option(metavar="SPEC", help="The run's model, if it has moved.")] = None,
+    plot: Plot = None,
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """Count a ReLU network's activation patterns on a run's points, beside its capacity."""
+    from concap_scale import analysis
+
+    _check_outputs(json, csv, plot)
+    with progress() as show:
+        found = analysis.activation_patterns(run, model=model, progress=show)
+    _present(found, json, 0 if csv else None, plot, "pattern_entropies")
+
+
+@with_flags(ANALYSIS_SOLVER, RESOURCES)
+def report(
+    runs: Runs,
+    out: Annotated[str, typer.Option(metavar="FILE", help="The page.")] = "report.html",
+    title: Annotated[str, typer.Option(metavar="TEXT", help="Its heading.")] = "Conceptual capacity",
+    name: Names = None,
+    group: Groups = None,
+    compare: Annotated[bool, typer.Option(help="Compare the runs, if they are on the same points.")] = True,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Add capacity against N.")] = False,
+    sizes: Sizes = None,
+    repeats: Repeats = 5,
+    patterns: Annotated[bool, typer.Option("--patterns", help="Add activation patterns.")] = False,
+    track: Annotated[str | None, typer.Option(metavar="FOLDER", help="Add the history in this --out of track.")] = None,
+    work: Annotated[str | None, typer.Option(metavar="FOLDER", help="The --out of compare and sweep.")] = None,
+    export: Annotated[str | None, typer.Option(metavar="FOLDER", help="Also write each figure and table.")] = None,
+    figure_format: Annotated[str, typer.Option("--format", metavar="KIND", help="Of those: png, pdf or svg.")] = "png",
+    **options: Any,
+) -> None:
+    """Write one self-contained HTML page about some runs."""
+    from concap_scale import analysis
+    from concap_scale.analysis.reports import check_report
+    from concap_scale.analysis.subjects import mismatch, names_of, open_stores
+
+    check_report(runs, out, export, figure_format)
+    stores, chosen = open_stores(runs), None if sizes is None else numbers(sizes, int, "--sizes")
+    names, history = names_of(stores, name or None), None if track is None else analysis.open_history(track)
+    compare = compare and len(runs) > 1
+    notes = [f"There is no comparison. {reason}"] if compare and (reason := mismatch(stores)) else []
+    with progress() as show:
+        shared = {"names": names, "out": work, "progress": show} | options
+        counted = [analysis.activation_patterns(run, progress=show) for run in runs if patterns]
+        swept = analysis.sweep(runs, chosen, repeats=repeats, **shared) if sweep or sizes else None
+        compared = analysis.compare(runs, groups=group or None, **shared) if compare and not notes else None
+    for note in notes:
+        complain(note, "warning")
+    page = analysis.report(
+        runs,
+        out,
+        names=names,
+        title=title,
+        comparison=compared,
+        sweep=swept,
+        history=history,
+        patterns=[replace(found, name=label) for found, label in zip(counted, names, strict=False)],
+        notes=notes,
+        export=export,
+        figure_format=figure_format,
+    )
+    print(page)
+    _exit_unless(all(found.converged for found in (compared, swept) if found))
+
+
+COMMANDS = (compare, sweep, track, patterns, report)

@@ -1,0 +1,122 @@
+import json
+import pickle
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import concap_scale as cs
+from concap_scale import analysis
+from concap_scale.analysis.checkpoints import find_checkpoints, steps_of
+from tests import naive
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        (["v3-epoch2.pt", "v3-epoch9.pt", "v3-Epoch10.pt"], [2, 9, 10]),
+        (["epoch=0-loss=0.9.ckpt", "epoch=11-loss=0.1.ckpt"], [0, 11]),
+        (["best.pth", "epoch5.pth"], [0, 1]),
+    ],
+)
+def test_checkpoints_are_in_natural_order(tmp_path, names, steps):
+    for name in [*names, "notes.txt", "._epoch1.pt"]:
+        (tmp_path / name).touch()
+    assert list(find_checkpoints(tmp_path)) == names
+    assert steps_of(names) == steps
+    assert list(find_checkpoints([tmp_path / name for name in names[::-1]])) == names[::-1]
+
+
+def test_track_continues_and_takes_in_new_checkpoints(trained, tmp_path, concap):
+    def add(step, seed):
+        (tmp_path / f"in/step-{step}").mkdir(parents=True)
+        shutil.copy(trained.folder / f"seed{seed}.pt", tmp_path / f"in/step-{step}/model.pt")
+
+    add(100, 1)
+    add(20, 0)
+    first = analysis.track(trained.factory, tmp_path / "in", trained.x, tmp_path / "out", pattern="*/*.pt", workers=1)
+    assert first.steps == [20, 100]
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/*/labels/c/*/*")}
+
+    add(300, 2)
+    np.save(tmp_path / "x.npy", trained.x)
+    flags = ["--model", trained.factory, "--data", tmp_path / "x.npy", "--out", tmp_path / "out", "--workers", 1]
+    status, out, _ = concap("track", tmp_path / "in", *flags, "--pattern", "*/*.pt", "--json")
+    assert status == 0
+    assert json.loads(out)["bits"] == pytest.approx([naive.capacity(labels) for labels in trained.labels])
+    assert written
+    assert {path: path.stat().st_mtime_ns for path in written} == written
+    assert analysis.open_history(tmp_path / "out").steps == [20, 100, 300]
+
+
+def test_a_bad_checkpoint_is_named_and_loses_nothing(trained, tmp_path):
+    torch.jit.save(torch.jit.script(trained.models[0]), tmp_path / "1.pt")
+    (tmp_path / "2.pt").write_bytes(b"cut short")
+    with pytest.raises(cs.InputError, match=r"at the checkpoint .*2\.pt"):
+        analysis.track(None, tmp_path, trained.x, tmp_path / "out", workers=1)
+    assert analysis.open_history(tmp_path / "out").bits == pytest.approx([trained.results[0].bits])
+
+
+def test_bad_requests_are_refused_at_once(trained, tmp_path):
+    for call, message in [
+        (lambda: analysis.track(trained.factory, tmp_path, trained.x), "No file in"),
+        (lambda: analysis.track(trained.factory, tmp_path / "absent", trained.x), "not a checkpoint file"),
+        (lambda: analysis.track(trained.factory, tmp_path, trained.x, pattern="/*.pt"), "relative to the folder"),
+        (lambda: analysis.open_history(trained.paths[0]), "no training history"),
+        (lambda: cs.Tracker(trained.x, out=trained.paths[0]), "holds something other"),
+        (lambda: cs.Tracker(iter(trained.x)), "iterator"),
+        (lambda: cs.Tracker(trained.x, samples=0), "--samples"),
+    ]:
+        with pytest.raises(cs.InputError, match=message):
+            call()
+
+
+class Noisy(nn.Module):
+    """Draws from every global generator, in eval mode too."""
+
+    def forward(self, x):
+        return x + 0 * (torch.rand(()) + random.random() + np.random.rand())  # noqa: NPY002
+
+
+def train(x, y, measure):
+    """Returns all that the loop leaves behind. `measure` is called between the backward pass and the update."""
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002
+    model = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(), Noisy(), nn.Linear(8, 3))
+    model[0].bias.requires_grad_(False)
+    model[2].eval()
+    optimiser = torch.optim.Adam(model.parameters(), 0.05)
+    for step in range(2):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        measure(model, step)
+        optimiser.step()
+    tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters() if p.requires_grad)]
+    flags = [part.training for part in model.modules()], [p.requires_grad for p in model.parameters()]
+    states = random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()  # noqa: NPY002
+    return [tensor.tolist() for tensor in tensors], flags, states, torch.get_num_threads(), torch.is_grad_enabled()
+
+
+def test_a_tracked_training_is_the_untracked_one_bit_for_bit(trained, tmp_path):
+    x, y, expected = torch.from_numpy(trained.x[:50]), torch.from_numpy(trained.y[:50]), []
+
+    def reference(model, step):
+        plain = nn.Sequential(*(part for part in model if not isinstance(part, Noisy)))
+        expected.append(naive.capacity(naive.labels(plain, x)))
+
+    tracker = cs.Tracker(x, out=tmp_path, workers=1)
+    assert train(x, y, tracker.measure) == train(x, y, lambda *_: None)
+    train(x, y, reference)
+    assert tracker.history.bits == pytest.approx(expected)
+
+    restarted = cs.Tracker(x, out=tmp_path, workers=1)
+    again = restarted.measure(trained.models[0], step=1)
+    restarted.measure(trained.models[1])
+    history = analysis.open_history(tmp_path)
+    assert history.steps == [0, 1, 2]
+    assert history.bits[:2] == [tracker.history.bits[0], again.bits]
+    assert cs.open_run(tracker.history.results[1].path).result.bits == tracker.history.bits[1] != again.bits
