@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from concap_scale.cli import demo, runs, weightspace
+from concap_scale.cli import analysis, demo, experiment, runs, weightspace
 from concap_scale.cli.output import INTERRUPTED, STOPPED, complain
 from concap_scale.errors import ConcapError, ConcapWarning, InputError, Stopped
 
@@ -21,6 +21,9 @@ app = typer.Typer(
 )
 for command in (demo.demo, runs.run, runs.entropy, runs.plan, runs.resume, runs.status, runs.verify):
     app.command()(command)
+for command in analysis.COMMANDS:
+    app.command()(command)
+app.command()(experiment.experiment)
 app.add_typer(weightspace.app, name="weightspace")
 
 

@@ -4,6 +4,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
+from concap_scale.experiments.networks import mlp
 from concap_scale.factories import seeded
 from concap_scale.pipeline.calls import capacity
 from concap_scale.pipeline.events import OnProgress, Progress
@@ -13,7 +14,7 @@ STEPS = 400
 
 
 def _train(images: torch.Tensor, classes: torch.Tensor, stage: str, progress: OnProgress) -> nn.Module:
-    network = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+    network = mlp([64, 256, 256, 10])
     optimiser = torch.optim.Adam(network.parameters(), lr=3e-3)
     for step in range(STEPS):
         optimiser.zero_grad()

@@ -1,0 +1,71 @@
+"""`concap experiment`."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from concap_scale.cli.flags import RESOURCES, Json, with_flags
+from concap_scale.cli.output import complain, print_json, print_table, progress
+
+if TYPE_CHECKING:
+    from concap_scale.experiments.results import Outcome
+
+Name = Annotated[str | None, typer.Argument(metavar="NAME_OR_FILE", help="A preset or a TOML file. None lists them.")]
+Out = Annotated[Path, typer.Option(metavar="FOLDER", help="Experiments in one folder share networks and runs.")]
+DataFolder = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Holds the data sets' files (/usr/share/datasets).")
+]
+Check = Annotated[bool, typer.Option("--check", help="Only read the data and take one step with each network.")]
+
+
+@with_flags(RESOURCES)
+def experiment(
+    name: Name = None,
+    out: Out = Path("experiments"),
+    data: DataFolder = None,
+    check: Check = False,
+    json: Json = False,
+    **resources: Any,
+) -> None:
+    """Run one of the capacity paper's experiments. The same command continues it."""
+    from concap_scale.experiments.files import load, presets
+
+    if name is None:
+        titles = {preset: load(preset).title for preset in presets()}
+        print_json(titles) if json else print("\n".join(f"{preset:<15}{title}" for preset, title in titles.items()))
+        return
+    loaded = load(name)
+    from concap_scale.experiments import runner
+
+    if check:
+        steps = [(s.trial.label, s.parameters, s.loss) for s in runner.check(loaded, data, **resources)]
+        if json:
+            keys = ("trial", "parameters", "loss")
+            print_json({"trials": len(loaded.trials), "steps": [dict(zip(keys, s, strict=True)) for s in steps]})
+            return
+        print_table([("trial", "parameters", "first loss"), *((a, f"{b:,}", f"{c:.4g}") for a, b, c in steps)])
+        print(f"\nThe settings of all {len(loaded.trials):,} trials are valid.")
+        return
+    with progress() as show:
+        outcome = runner.run_experiment(loaded, out, data, show, **resources)
+    print_json(outcome.to_dict()) if json else _print_cells(outcome)
+    complain(f"The tables and figures are in {outcome.folder}.")
+
+
+def _print_cells(outcome: "Outcome") -> None:
+    against = outcome.experiment.against
+    header = ("", "epoch" if against == "map" else against, "bits", "sd over seeds", "training error", "test error")
+    rows = [
+        (
+            ", ".join(filter(None, [cell.panel, cell.series])),
+            "" if cell.x is None else f"{cell.x:,g}",
+            f"{cell.mean_bits:.3f}",
+            "" if cell.sd_bits is None else f"{cell.sd_bits:.3f}",
+            f"{fmean(cell.train_error):.2%}",
+            f"{fmean(cell.test_error):.2%}",
+        )
+        for cell in outcome.cells
+    ]
+    print_table([header, *rows])

@@ -1,0 +1,140 @@
+"""The points of a trial: finding the files, and splitting them into training, validation and test sets."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from concap_scale.data import Preprocessing, open_array, open_points
+from concap_scale.errors import InputError
+from concap_scale.experiments.settings import TOYS, Data
+from concap_scale.experiments.toys import toy
+
+DEBIAN = Path("/usr/share/datasets")
+N_CLASSES = 10
+
+_IDX = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+_CIFAR = [*(f"data_batch_{n}.bin" for n in range(1, 6)), "test_batch.bin"]
+_SUBFOLDERS = {
+    "fashion-mnist": ("fashion-mnist", "FashionMNIST/raw"),
+    "mnist": ("mnist", "MNIST/raw"),
+    "cifar10": ("cifar10", "cifar-10-batches-bin"),
+}
+_ADVICE = {
+    "fashion-mnist": "Install Debian's or Ubuntu's dataset-fashion-mnist, or download its four IDX files",
+    "mnist": "Download its four IDX files",
+    "cifar10": "Download and unpack its binary version",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    points: np.ndarray
+    classes: np.ndarray
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Examples":
+        return Examples(self.points[rows], self.classes[rows])
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+
+@dataclass(frozen=True, eq=False)
+class Splits:
+    """Preprocessed. The training set begins with the `data.train` points that capacity is measured on."""
+
+    train: Examples
+    validation: Examples
+    test: Examples
+    n_outputs: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.train.points.shape[1:]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64()
+        for part in (self.train, self.validation, self.test):
+            digest.update(repr(part.points.shape).encode())
+            digest.update(part.points.data)
+            digest.update(part.classes.data)
+        return digest.hexdigest()
+
+
+def _locate(name: str, folder: Path | None) -> list[Path]:
+    root, wanted = DEBIAN if folder is None else folder.expanduser(), _CIFAR if name == "cifar10" else _IDX
+    places, endings = [*(root / sub for sub in _SUBFOLDERS[name]), root], [""] if name == "cifar10" else ["", ".gz"]
+    missing = wanted
+    for place in places:
+        found = {file: path for file in wanted for end in endings if (path := place / (file + end)).is_file()}
+        if len(found) == len(wanted):
+            return list(found.values())
+        missing = min(missing, [file for file in wanted if file not in found], key=len)
+    raise InputError(
+        f"{name} was not found: there is no {missing[0]} in {places[0]}, {places[1]} or {root}. "
+        f"{_ADVICE[name]} and give the folder as --data."
+    )
+
+
+def _read(images: Path, labels: Path | None = None) -> Examples:
+    """A whole file as stored, with a channel axis."""
+    with open_array(images) as array:
+        pixels = array.read(0, array.shape[0])
+    with open_points(images, targets=labels) as opened:
+        classes = np.asarray(opened.targets, np.int64)
+    if pixels.ndim not in (3, 4) or pixels.dtype != np.uint8 or classes.min() < 0 or classes.max() >= N_CLASSES:
+        raise InputError(f"{images} does not hold 8-bit images of classes 0 to 9. Download the data set again.")
+    return Examples(pixels[:, None] if pixels.ndim == 3 else pixels, classes)
+
+
+class Library:
+    """Data sets under `folder`, each read once."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._files: dict[str, tuple[Examples, Examples]] = {}
+        self._latest: tuple[object, Splits] | None = None
+
+    def stored(self, data: Data) -> tuple[Examples, Examples]:
+        """The training and test files, once it is clear that they are large enough."""
+        needed = data.train + data.n_extra + data.validation
+        if data.name in TOYS:
+            return Examples(*toy(data.name, needed, 0)), Examples(*toy(data.name, data.test, 1))
+        if data.name not in self._files:
+            paths = _locate(data.name, self._folder)
+            cifar = data.name == "cifar10"
+            parts = ([paths[0].parent], paths[-1:]) if cifar else (paths[:2], paths[2:])
+            self._files[data.name] = _read(*parts[0]), _read(*parts[1])
+        train, test = self._files[data.name]
+        if needed > len(train) or data.test > len(test):
+            raise InputError(
+                f"{data.name} has {len(train):,} training and {len(test):,} test images here, but the experiment "
+                f"needs {needed:,} and {data.test:,}. Lower the sizes in [data], or check --data."
+            )
+        return train, test
+
+    def splits(self, data: Data, seed: int) -> Splits:
+        """The seed draws the random labels and the confusion set. All else is the same for every seed."""
+        key = (data, seed if data.random_labels or data.n_extra else None)
+        if self._latest is None or self._latest[0] != key:
+            self._latest = None  # at the paper's scale a split takes gigabytes
+            self._latest = key, self._split(data, seed)
+        return self._latest[1]
+
+    def _split(self, data: Data, seed: int) -> Splits:
+        (stored, test), rng = self.stored(data), np.random.default_rng(seed)
+        end, n_classes = len(stored) - data.validation, 2 if data.name in TOYS else N_CLASSES
+        extra = data.train + rng.permutation(end - data.train)[: data.n_extra]
+        train = stored[np.concatenate([np.arange(data.train), extra])]
+        if data.random_labels:
+            train.classes[:] = rng.integers(n_classes, size=len(train))
+        train.classes[data.train : data.train + data.confusion] = rng.integers(n_classes, size=data.confusion)
+        parts = [train, stored[end:], test[: data.test]]
+        if data.name in TOYS:
+            return Splits(parts[0], parts[1], parts[2], n_outputs=1)
+        steps = Preprocessing(2 * data.amplitude / 255, -data.amplitude, resize=(data.side,))
+        train, validation, test = (Examples(steps.apply(part.points), part.classes) for part in parts)
+        return Splits(train, validation, test, N_CLASSES)

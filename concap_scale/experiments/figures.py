@@ -1,0 +1,135 @@
+"""An experiment's figures: a column per panel, a colour per series."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from torch import nn
+
+from concap_scale.analysis import plots
+from concap_scale.experiments.datasets import Examples
+from concap_scale.experiments.results import Cell, Outcome
+
+FORMATS = ("png", "pdf")
+_AXIS_NAMES = {
+    "points": "points N",
+    "data.confusion": "confusion set, images",
+    "network.depth": "hidden layers",
+    "network.scale": "width, as a share of the paper's",
+}
+_TANGENT_HALF_LENGTH, _ARROW_LENGTH = 0.09, 0.035
+_VIEW = (-0.05, 1.05)
+
+
+@dataclass(frozen=True, eq=False)
+class Drawing:
+    """A network of one output, and its training points in the unit square."""
+
+    title: str
+    network: nn.Module
+    examples: Examples
+
+
+def _unique(values: Any) -> list[Any]:
+    return list(dict.fromkeys(values))
+
+
+def _band(axes: Axes, cells: Sequence[Cell], field: str, **look: Any) -> None:
+    """The mean over seeds, and the range from the lowest seed to the highest."""
+    x, values = np.array([cell.x for cell in cells]), np.array([getattr(cell, field) for cell in cells])
+    axes.plot(x, values.mean(1), **look)
+    if len(cells) > 1:
+        axes.fill_between(x, values.min(1), values.max(1), color=look["color"], alpha=0.18, linewidth=0)
+    else:
+        axes.vlines(x, values.min(1), values.max(1), color=look["color"])
+
+
+def curves(outcome: Outcome) -> Figure:
+    """Capacity along the experiment's axis. The errors stand below it, unless that axis is N and they are constant."""
+    against, cells = outcome.experiment.against, outcome.cells
+    panels, names = _unique(cell.panel for cell in cells), _unique(cell.series for cell in cells)
+    with_errors = against != "points"
+    figure = Figure((max(5.6, 3.7 * len(panels)), 5.2 if with_errors else 3.8), layout="constrained")
+    heights = [3, 2] if with_errors else [1]
+    grid = figure.subplots(len(heights), len(panels), squeeze=False, sharex="col", height_ratios=heights)
+    for axes in grid[0, 1:]:
+        axes.sharey(grid[0, 0])
+    for (column, panel), (index, name) in product(enumerate(panels), enumerate(names)):
+        if own := [cell for cell in cells if (cell.panel, cell.series) == (panel, name)]:
+            _band(grid[0, column], own, "bits", **plots.series(index))
+            if with_errors:
+                _band(grid[1, column], own, "test_error", **plots.series(index))
+                _band(grid[1, column], own, "train_error", color=plots.series(index)["color"], linestyle="--")
+    keys = {name: Line2D([], [], **plots.series(index)) for index, name in enumerate(names) if name}
+    for column, panel in enumerate(panels):
+        top, bottom = grid[0, column], grid[-1, column]
+        plots.style(top, ylabel="" if column else plots.CAPACITY).set_title(plots.plain(panel), fontsize=10)
+        if with_errors:
+            plots.style(bottom, ylabel="" if column else "error").yaxis.set_major_formatter(PercentFormatter(1))
+        bottom.set_xlabel(_AXIS_NAMES.get(against, against))
+        bottom.xaxis.set_major_locator(MaxNLocator(6, integer=all(isinstance(cell.x, int) for cell in cells)))
+        if against == "points" and any(trial.network.activation != "relu" for trial in outcome.experiment.trials):
+            sizes = sorted({cell.x for cell in cells if cell.panel == panel and cell.x})
+            keys["the bound, log2 N"] = top.plot(sizes, np.log2(sizes), ":", color="black")[0]
+    if with_errors:
+        keys["test error"] = Line2D([], [], color=plots.GREY)
+        keys["training error"] = Line2D([], [], color=plots.GREY, linestyle="--")
+    if keys:
+        plots.legend(grid[0, 0], list(keys.values()), list(keys))
+    return figure
+
+
+def boundaries(network: nn.Module, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each tangent's zero line: its place nearest to the point, and the unit normal towards class 1.
+
+    A flat tangent has no line, and is left out.
+    """
+    x = torch.tensor(points, requires_grad=True)
+    logits = network(x)
+    gradient = torch.autograd.grad(logits.sum(), x)[0].numpy()
+    length = np.linalg.norm(gradient, axis=1, keepdims=True)
+    sloped = length[:, 0] > 0
+    normals = gradient[sloped] / length[sloped]
+    return points[sloped] - logits.detach().numpy()[sloped] / length[sloped] * normals, normals
+
+
+def tangents(drawings: Sequence[Drawing]) -> Figure:
+    columns = min(3, len(drawings))
+    rows = math.ceil(len(drawings) / columns)
+    figure, ticks = Figure((3.5 * columns, 3.7 * rows), layout="constrained"), np.linspace(*_VIEW, 200, dtype="f4")
+    plane = torch.from_numpy(np.stack(np.meshgrid(ticks, ticks), -1).reshape(-1, 2))
+    for place, drawing in enumerate(drawings, 1):
+        axes, examples = figure.add_subplot(rows, columns, place), drawing.examples
+        with torch.no_grad():
+            logits = drawing.network(plane).numpy().reshape(len(ticks), -1)
+        axes.contourf(ticks, ticks, logits, [0, np.inf], colors=["#dbeaf5"])
+        feet, normals = boundaries(drawing.network, examples.points)
+        along = _TANGENT_HALF_LENGTH * normals[:, ::-1] * [1, -1]
+        axes.plot(*np.stack([feet - along, feet + along]).transpose(2, 0, 1), "--", color="#333333", linewidth=0.5)
+        axes.quiver(*feet.T, *normals.T, color="#999999", angles="xy", scale_units="xy", scale=1 / _ARROW_LENGTH)
+        for target, marker, colour in ((0, "o", plots.COLOURS[1]), (1, "x", plots.COLOURS[0])):
+            own = examples.points[examples.classes == target]
+            axes.plot(*own.T, marker, color=colour, markersize=4, markerfacecolor="none")
+        axes.set(xlim=_VIEW, ylim=_VIEW, aspect="equal", xticks=[0, 1], yticks=[0, 1])
+        axes.set_title(plots.plain(drawing.title), fontsize=10)
+    return figure
+
+
+def draw(outcome: Outcome, drawings: Sequence[Drawing]) -> None:
+    figures = {"tangents": tangents(drawings)} if drawings else {}
+    for number, (panel, comparison) in enumerate(outcome.maps.items(), 1):
+        trials = [trial for trial in outcome.experiment.trials if trial.panel == panel]
+        figures[f"map-{number}"] = figure = plots.mds_map(comparison, trail=len(trials) == 1)
+        figure.suptitle(plots.plain(panel))
+    if not outcome.maps:
+        figures["capacity"] = curves(outcome)
+    for (name, figure), kind in product(figures.items(), FORMATS):
+        plots.save_figure(figure, outcome.folder / f"{name}.{kind}")

@@ -1,0 +1,178 @@
+"""Running an experiment: train each trial's network, measure it, then write the tables and figures."""
+
+import contextlib
+import json
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import xxhash
+from torch import nn
+
+from concap_scale.analysis import Comparison, compare, sweep
+from concap_scale.cluster import Resources
+from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.experiments import figures
+from concap_scale.experiments.datasets import Library, Splits
+from concap_scale.experiments.networks import build
+from concap_scale.experiments.results import Outcome, Reading, write_tables
+from concap_scale.experiments.settings import TOYS, Experiment, Trial
+from concap_scale.experiments.training import Learner, Snapshot, train
+from concap_scale.pipeline.calls import capacity
+from concap_scale.pipeline.events import OnProgress, Progress, ignore
+from concap_scale.store.files import write_file
+
+CHECK_POINTS = 4
+ANALYSES = "analyses"
+
+
+@dataclass(frozen=True)
+class Step:
+    """What `check` saw of one training step."""
+
+    trial: Trial
+    parameters: int
+    loss: float
+
+
+def _training_device(resources: Resources) -> str:
+    if resources.device == "cuda" and not torch.cuda.is_available():
+        raise InputError("--device is cuda, but torch finds no GPU. Run `concap doctor`, or use --device cpu.")
+    return "cuda" if resources.device != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+@contextlib.contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _library(experiment: Experiment, data: Path | None) -> Library:
+    library = Library(data)
+    for trial in experiment.trials:
+        library.stored(trial.data)
+    return library
+
+
+def check(experiment: Experiment, data: Path | None = None, **resources: Any) -> Iterator[Step]:
+    """Read the data, and take one step on a few points with each network and optimiser. Nothing is written."""
+    device, library = _training_device(Resources(**resources)), _library(experiment, data)
+    distinct: dict[object, Trial] = {}
+    for trial in experiment.trials:
+        distinct.setdefault((trial.data.name, trial.data.side, trial.network, trial.training.optimiser), trial)
+    for trial in distinct.values():
+        few = replace(trial.data, train=min(CHECK_POINTS, trial.data.train), validation=0, test=1, confusion=0, total=0)
+        splits = library.splits(few, trial.seed)
+        learner = Learner(trial, splits, device)
+        if not math.isfinite(loss := float(learner.step(splits.train))):
+            raise ConcapError(f"The first loss is {loss} ({trial.label}). Lower data.amplitude.")
+        yield Step(trial, sum(weight.numel() for weight in learner.network.parameters()), loss)
+
+
+def _network_folder(trial: Trial, splits: Splits, out: Path) -> Path:
+    """Named by all that training depends on, so that equal trials of any experiment share it."""
+    identity = {"network": asdict(trial.network), "training": asdict(trial.training), "seed": trial.seed}
+    identity["fingerprint"] = splits.fingerprint
+    name = xxhash.xxh3_64_hexdigest(json.dumps(identity).encode())
+    folder = out / "networks" / f"{trial.network.kind}-{trial.data.name}-{name}"
+    if not (folder / "settings.json").exists():
+        write_file(folder / "settings.json", json.dumps({"data": asdict(trial.data)} | identity, indent=1).encode())
+    return folder
+
+
+def _trained(trial: Trial, splits: Splits, weights: Path) -> nn.Module:
+    network = build(trial.network, splits.shape, splits.n_outputs)
+    try:
+        network.load_state_dict(safetensors.torch.load_file(weights))
+    except (FileNotFoundError, safetensors.SafetensorError):
+        raise ConcapError(f"{weights} is missing or damaged. Delete its folder to train it again.") from None
+    return network.eval()
+
+
+def _readings(
+    trial: Trial, snapshot: Snapshot, network: nn.Module, splits: Splits, folder: Path, options: dict[str, Any]
+) -> Iterator[Reading]:
+    points, whole = splits.train.points[: trial.data.train], trial.n_points == trial.data.train
+    for sample in range(1 if whole else trial.measure.samples):
+        run = folder / f"{snapshot.name}-{trial.n_points}-of-{trial.data.train}-sample-{sample}.zarr"
+        chosen: dict[str, Any] = {} if whole else {"samples": trial.n_points, "sample_seed": sample}
+        result = capacity(network, points, run, keep_concepts=False, **chosen, **options)
+        if not result.converged:
+            warnings.warn(f"{run} did not reach its tolerance. `concap resume` can narrow it.", ConcapWarning, 2)
+        if sizes := [size for size in trial.measure.sizes if size < trial.n_points]:
+            cuts = sweep([run], sizes, repeats=trial.measure.repeats, out=folder / ANALYSES, **options)
+            for size, repeats in zip(cuts.sizes, cuts.bits[0], strict=True):
+                for repeat, bits in enumerate(repeats, sample * trial.measure.repeats):
+                    yield Reading(trial, snapshot, run, int(size), repeat, float(bits))
+        yield Reading(trial, snapshot, run, trial.n_points, sample, result.bits)
+
+
+def _name(reading: Reading, with_seed: bool) -> str:
+    trial = reading.trial
+    epoch = f"epoch {reading.snapshot.epoch}" if trial.training.snapshots else ""
+    return ", ".join(filter(None, [trial.series, f"seed {trial.seed}" if with_seed else "", epoch]))
+
+
+def _maps(experiment: Experiment, readings: list[Reading], options: dict[str, Any]) -> dict[str, Comparison]:
+    maps = {}
+    for panel in dict.fromkeys(trial.panel for trial in experiment.trials):
+        own = [reading for reading in readings if reading.trial.panel == panel]
+        runs = [reading.run for reading in own]
+        with_seed = len({reading.trial.seed for reading in own}) > 1
+        names, groups = [_name(reading, with_seed) for reading in own], [reading.trial.series for reading in own]
+        maps[panel] = compare(runs, names=names, groups=groups if all(groups) else None, **options)
+    return maps
+
+
+def run_experiment(
+    experiment: Experiment, out: Path, data: Path | None = None, progress: OnProgress = ignore, **resources: Any
+) -> Outcome:
+    """Do what `out` still lacks. `resources` are those of `capacity`; `device` and `workers` hold for training too."""
+    allowed, out = Resources(**resources), out.expanduser().absolute()
+    device, library, folder = _training_device(allowed), _library(experiment, data), out / experiment.name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Give another --out.") from None
+    total = len(experiment.trials) + 1  # the maps and figures are the last step
+    readings: list[Reading] = []
+    drawings: dict[tuple[str, str], figures.Drawing] = {}
+
+    def reporter(done: int, label: str) -> OnProgress:
+        return lambda event: progress(Progress("trials", done, total, f"{label}: {event.stage} {event.done:,}"))
+
+    for done, trial in enumerate(experiment.trials):
+        splits, report = library.splits(trial.data, trial.seed), reporter(done, trial.label)
+        home = _network_folder(trial, splits, out)
+        with _threads(allowed.workers if device == "cpu" else None):
+            snapshots = train(trial, splits, home, device, report)
+        torch.cuda.empty_cache()  # the measurement has a pool of its own
+        for snapshot in snapshots:
+            if trial.training.keep == "zero-error" and snapshot.train_error:
+                warnings.warn(
+                    f"{trial.label}: the training error is {snapshot.train_error:.2%}, not zero. The network is "
+                    "measured as it is; raise training.epochs or training.attempts to fit it.",
+                    ConcapWarning,
+                    2,
+                )
+            network = _trained(trial, splits, snapshot.weights(home))
+            readings += _readings(trial, snapshot, network, splits, home, resources | {"progress": report})
+        if trial.data.name in TOYS and (trial.panel, trial.series) not in drawings:
+            drawings[trial.panel, trial.series] = figures.Drawing(trial.label, network, splits.train)
+
+    options = resources | {"progress": reporter(total - 1, "maps"), "out": out / ANALYSES}
+    maps = _maps(experiment, readings, options) if experiment.against == "map" else {}
+    outcome = Outcome(experiment, tuple(readings), maps, folder)
+    write_tables(outcome)
+    figures.draw(outcome, list(drawings.values()))
+    progress(Progress("trials", total, total))
+    return outcome
