@@ -3,69 +3,104 @@
 import collections
 import contextlib
 import importlib.metadata
+import json
+import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from distributed import Client
 
-from concap_scale.cluster.resources import Resources, Topology
-from concap_scale.errors import InputError
+from concap_scale.cluster.pool import worker_name, workers_of
+from concap_scale.cluster.resources import Resources, Topology, own_version
+from concap_scale.errors import ConcapWarning, InputError
 
 CONNECT_SECONDS = 20
 FIRST_WORKER_SECONDS = 120
 
 
+def _address(scheduler: str) -> str:
+    """Given a scheduler file that is missing or empty, Dask itself would wait for ever or misreport it."""
+    path = Path(scheduler).expanduser()
+    if not path.is_file():
+        if ":" not in scheduler or scheduler.endswith(".json"):
+            raise InputError(
+                f"--scheduler {scheduler} is neither an address such as tcp://host:8786 nor a scheduler file."
+            )
+        return scheduler
+    try:
+        return str(json.loads(path.read_bytes())["address"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{scheduler} holds no scheduler's address. Give the file that `dask scheduler --scheduler-file` writes."
+        ) from None
+
+
+def _remove_abandoned_jobs(client: Client) -> None:
+    """A driver that was killed leaves its job on the workers, with all that it had cached."""
+
+    # A closure travels by value, so the scheduler needs no copy of this package.
+    def abandoned(dask_scheduler: Any) -> list[str]:
+        ours = [name for name in dask_scheduler.worker_plugins if name.startswith("concap/")]
+        return [name for name in ours if name.split("/")[1] not in dask_scheduler.clients]
+
+    with contextlib.suppress(Exception):  # the scheduler may forbid this, or another driver be quicker
+        for name in client.run_on_scheduler(abandoned):
+            client.unregister_worker_plugin(name)
+
+
 @contextlib.contextmanager
 def external_client(resources: Resources) -> Iterator[Client]:
-    if resources.client is not None:
-        yield resources.client
-        return
-    where = str(resources.scheduler)
-    is_file = Path(where).is_file()
-    if not is_file and (":" not in where or where.endswith(".json")):
-        raise InputError(f"--scheduler {where} is neither an address such as tcp://host:8786 nor a scheduler file.")
-    try:
-        options: dict[str, Any] = {"scheduler_file" if is_file else "address": where}
-        client = Client(**options, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"No Dask scheduler answers at {where} ({error}). Check that it is running.") from None
-    with contextlib.closing(client):
+    """The user's own client stays open."""
+    with contextlib.ExitStack() as stack:
+        client = resources.client
+        if resources.scheduler is not None:
+            address = _address(os.fspath(resources.scheduler))
+            try:
+                client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            except (OSError, ValueError) as error:
+                raise InputError(
+                    f"No Dask scheduler answers at {address} ({error}). Check that it is running."
+                ) from None
+            stack.callback(client.close)
+        elif not isinstance(client, Client):
+            raise InputError(f"client= takes a distributed.Client, not a {type(client).__name__}.")
+        elif client.asynchronous or client.status != "running":
+            state = "asynchronous" if client.asynchronous else client.status
+            raise InputError(f"The Dask client is {state}. Give one that is connected and blocks.")
+        _remove_abandoned_jobs(client)
         yield client
-
-
-def workers_of(client: Client) -> dict[str, dict[str, Any]]:
-    return dict(client.sync(client.scheduler.identity, n_workers=-1)["workers"])  # type: ignore[union-attr]
 
 
 def survey(client: Client, resources: Resources) -> Topology:
     """Refuses a cluster unless every worker has this version and, if it is asked for, a GPU."""
 
-    # A closure travels by value, so it also runs where this package is missing.
-    def inspect(wants_gpu: bool) -> tuple[str | None, int, bool]:
+    # By value again, so that it also runs where this package is missing or different.
+    def inspect(ours: str, wants_gpu: bool) -> tuple[str | None, int, str | None]:
         try:
-            version = importlib.metadata.version("concap-scale")
-            from concap_scale.cluster.resources import memory_limit, missing_cuda_packages, visible_gpus
+            if (version := importlib.metadata.version("concap-scale")) != ours:
+                return version, 0, None
+            from concap_scale.cluster import gpus, memory_limit
         except ImportError:
-            return None, 0, False
-        return version, memory_limit(), wants_gpu and bool(visible_gpus()) and not missing_cuda_packages()
+            return None, 0, None
+        visible = gpus.visible_gpus() if wants_gpu and not gpus.missing_cuda_packages() else []
+        return version, memory_limit(), (gpus.describe_gpu(visible[0]).uuid or visible[0]) if visible else None
 
     try:
         client.wait_for_workers(1, timeout=FIRST_WORKER_SECONDS)
     except TimeoutError:
         raise InputError("The cluster has no workers. Start some with `dask worker` or `dask cuda worker`.") from None
-    reports = client.run(inspect, resources.device != "cpu")
-    workers = {address: worker for address, worker in workers_of(client).items() if address in reports}
-    ours = importlib.metadata.version("concap-scale")
-    for address, (version, _, has_gpu) in reports.items():
+    workers, ours = workers_of(client), own_version()
+    reports = client.run(inspect, ours, resources.device != "cpu", workers=list(workers))
+    for address, (version, _, gpu) in reports.items():
+        name = worker_name(address, workers[address])
         if version != ours:
             found = f"version {version} of" if version else "no"
-            raise InputError(
-                f"Worker {address} has {found} concap-scale, and this is {ours}. Install it on every node."
-            )
-        if resources.device == "cuda" and not has_gpu:
-            raise InputError(f"--device cuda, but worker {address} has no GPU or no CuPy. Run `concap doctor` there.")
-    on_gpus = all(has_gpu for _, _, has_gpu in reports.values())
+            raise InputError(f"Worker {name} has {found} concap-scale, and this is {ours}. Install it on every node.")
+        if resources.device == "cuda" and gpu is None:
+            raise InputError(f"--device cuda, but worker {name} has no GPU or no CuPy. Run `concap doctor` there.")
+    on_gpus = _all_on_gpus([gpu and (workers[address]["host"], gpu) for address, (_, _, gpu) in reports.items()])
     threads = [worker["nthreads"] for worker in workers.values()]
     available = len(workers) if on_gpus else sum(threads)
     hosts = collections.Counter(worker["host"] for worker in workers.values())
@@ -78,3 +113,18 @@ def survey(client: Client, resources: Resources) -> Topology:
         process_memory=min((w["memory_limit"] for w in workers.values() if w["memory_limit"]), default=None),
         threads_per_worker=min(threads) if on_gpus else 1,
     )
+
+
+def _all_on_gpus(gpus: list[tuple[str, str] | None]) -> bool:
+    """Given each worker's host and device 0."""
+    found = [gpu for gpu in gpus if gpu]
+    if 0 < len(found) < len(gpus):
+        message = f"Running on the CPU: only {len(found)} of the {len(gpus)} workers have a GPU and CuPy."
+        warnings.warn(message, ConcapWarning, stacklevel=2)
+    elif len(set(found)) < len(found):
+        message = (
+            f"{len(found)} workers share {len(set(found))} GPU(s), and each plans on having its own. "
+            "Start them with `dask cuda worker`, or divide the memory with --device-memory."
+        )
+        warnings.warn(message, ConcapWarning, stacklevel=2)
+    return len(found) == len(gpus)

@@ -3,14 +3,21 @@
 import contextlib
 import logging
 import os
+import signal
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Worker, WorkerPlugin
 
-from concap_scale.cluster.resources import THREADS_PER_GPU, Topology, visible_gpus
+from concap_scale.cluster.gpus import visible_gpus
+from concap_scale.cluster.pool import PATIENCE_SECONDS
+from concap_scale.cluster.resources import THREADS_PER_GPU, Topology
+from concap_scale.errors import ConcapError, ConcapWarning
 
 SHUTDOWN_SECONDS = 15  # closing can hang after a worker was killed
 
@@ -31,19 +38,21 @@ QUIET = {
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
 }
+# Dask's GPU monitor fails to start when CUDA_VISIBLE_DEVICES is -1 or NoDevFiles on a node that has a GPU.
+FOR_CPU = {"distributed.diagnostics.nvml": False}
+FOR_GPUS = {
+    "distributed.deploy.lost-worker-timeout": f"{PATIENCE_SECONDS}s",  # by default a restart gets 15 s to import
+    "distributed.worker.multiprocessing-method": "spawn",  # a fork would inherit the caller's CUDA state
+    "distributed-ucxx": {},  # Dask-CUDA overwrites it; named here, it is put back
+}
 
 
-def cuda_cluster(devices: list[str]) -> Any:
-    """One worker process per device, each seeing its own as device 0."""
-    from dask_cuda import LocalCUDACluster
+class _LeaveItToTheDriver(WorkerPlugin):
+    """Ctrl-C reaches the whole process group, and the driver reports a step down once for all workers."""
 
-    return LocalCUDACluster(
-        CUDA_VISIBLE_DEVICES=",".join(devices),
-        threads_per_worker=THREADS_PER_GPU,
-        device_memory_limit=None,  # no spilling: tasks return little, and caches are ours
-        data={},
-        **LOOPBACK,
-    )
+    def setup(self, worker: Worker) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        warnings.filterwarnings("ignore", ".*stepped down", ConcapWarning)
 
 
 def _with_deadline(close: Callable[[], object]) -> None:
@@ -69,16 +78,68 @@ def _restoring_environment() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def local_client(topology: Topology) -> Iterator[Client]:
+def _main_stays_here() -> Iterator[None]:
+    """A spawned process runs the caller's script again, unless it looks like a package's `__main__`.
+
+    The script would need a guard, and any CUDA call at its top would put every worker on GPU 0. Workers do not
+    need it: its classes and functions travel by value.
+    """
+    main = sys.modules["__main__"]
+    before = getattr(main, "__spec__", None)
+    main.__spec__ = ModuleSpec(f"{getattr(main, '__package__', None) or ''}.__main__".lstrip("."), None)
+    try:
+        yield
+    finally:
+        main.__spec__ = before
+
+
+@contextlib.contextmanager
+def _client_of(cluster: Any) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(dask.config.set(QUIET))
-        if topology.device == "cuda":
-            stack.enter_context(_restoring_environment())
-            cluster = cuda_cluster(visible_gpus()[: topology.workers])
-        else:
-            # Threads, so that scripts and notebooks need no __main__ guard. The kernels release the GIL.
-            cluster = LocalCluster(processes=False, n_workers=1, threads_per_worker=topology.slots, **LOOPBACK)
         stack.callback(_with_deadline, cluster.close)
         client = Client(cluster, set_as_default=False, direct_to_workers=True)
         stack.callback(_with_deadline, client.close)
         yield client
+
+
+@contextlib.contextmanager
+def cuda_cluster(devices: list[str]) -> Iterator[Client]:
+    """One worker process per device, each seeing its own as device 0.
+
+    A worker that gets no CUDA context only logs it, and starts all the same. Its first job then fails.
+    """
+    with dask.config.set(QUIET | FOR_GPUS), _restoring_environment(), _main_stays_here():
+        try:
+            from dask_cuda import LocalCUDACluster
+
+            cluster = LocalCUDACluster(
+                CUDA_VISIBLE_DEVICES=",".join(devices),
+                threads_per_worker=THREADS_PER_GPU,
+                device_memory_limit=None,  # no spilling: tasks return little, and caches are ours
+                data={},
+                **LOOPBACK,
+            )
+        except Exception as error:
+            raise ConcapError(
+                f"Dask-CUDA did not start on GPU {', '.join(devices)} ({type(error).__name__}: {error}). "
+                "Run `concap doctor`, or use --device cpu."
+            ) from error
+        with _client_of(cluster) as client:
+            client.register_plugin(_LeaveItToTheDriver())
+            yield client
+
+
+@contextlib.contextmanager
+def _thread_cluster(threads: int) -> Iterator[Client]:
+    """The kernels release the GIL, so threads do, and they start at once."""
+    with (
+        dask.config.set(QUIET | FOR_CPU),
+        _client_of(LocalCluster(processes=False, n_workers=1, threads_per_worker=threads, **LOOPBACK)) as client,
+    ):
+        yield client
+
+
+def local_client(topology: Topology) -> contextlib.AbstractContextManager[Client]:
+    if topology.device == "cuda":
+        return cuda_cluster(visible_gpus()[: topology.workers])
+    return _thread_cluster(topology.slots)

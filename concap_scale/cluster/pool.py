@@ -3,12 +3,35 @@
 import contextlib
 import functools
 import itertools
+import queue
+import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
 
 from concap_scale.cluster.resources import Resources, Topology, local_topology
 from concap_scale.errors import ConcapError
+
+T = TypeVar("T")
+
+LOOK_SECONDS = 5.0  # while waiting for a task, between looks at whether any worker is left
+PATIENCE_SECONDS = 600.0  # with none at work, for one to come back
+RESUME = "The finished blocks are kept: resume the run"
+
+
+def workers_of(client: Any) -> dict[str, dict[str, Any]]:
+    """By address. `Client.scheduler_info` lists only the first five."""
+    return dict(client.sync(client.scheduler.identity, n_workers=-1)["workers"])
+
+
+def worker_name(address: str, worker: dict[str, Any]) -> str:
+    """Dask-CUDA names a local worker after its GPU; a worker with no name is named by its address."""
+    return address if worker["name"] == address else f"{worker['name']} at {address}"
+
+
+def _lost_scheduler() -> ConcapError:
+    return ConcapError(f"The connection to the Dask scheduler was lost. {RESUME} when it is back.")
 
 
 class Pool(contextlib.ExitStack):
@@ -39,15 +62,33 @@ class Pool(contextlib.ExitStack):
     @contextlib.contextmanager
     def install(self, job: Any) -> Iterator["Installed"]:
         """Send `job` to every worker once: a picklable callable, with a context manager `running()`."""
+        from concap_scale.cluster.blas import serial_blas
+
+        # Threads share this process's BLAS, which a caller's own limit keeps every other thread from setting.
+        with contextlib.nullcontext() if self.topology.processes else serial_blas(), self._plugged_in(job) as token:
+            yield Installed(self.client, token)
+
+    @contextlib.contextmanager
+    def _plugged_in(self, job: Any) -> Iterator[str]:
         from concap_scale.cluster.worker import JobPlugin
 
-        token = f"concap-{type(job).__name__}-{uuid.uuid4().hex}"
-        self.client.register_plugin(JobPlugin(token, job), name=token)
+        client = self.client
+        token = f"concap/{client.id}/{type(job).__name__}/{uuid.uuid4().hex}"
+        plugin = JobPlugin(token, job)
         try:
-            yield Installed(self.client, token)
+            try:
+                client.register_plugin(plugin, name=token)
+            except OSError:  # a worker died meanwhile, and the others may not have been reached
+                client.register_plugin(plugin, name=token)
+            yield token
+        except Exception as error:
+            if client.status != "running" or isinstance(error, CancelledError):
+                raise _lost_scheduler() from error
+            raise
         finally:
             with contextlib.suppress(Exception):  # a worker that died has nothing to remove
-                self.client.unregister_worker_plugin(token)
+                if client.status == "running":
+                    client.unregister_worker_plugin(token)
 
 
 class Installed:
@@ -55,65 +96,89 @@ class Installed:
 
     def __init__(self, client: Any, token: str) -> None:
         self._client, self._token = client, token
-        self._owners: list[Any] = []
+        self._owners: list[str] = []
 
     def map(self, items: Iterable[Any], at_once: int) -> Iterator[tuple[Any, Any]]:
         """Each item with its result, as they finish. After a failure, the tasks in flight still finish."""
-        from distributed import as_completed
+        waiting, running = iter(items), {}
+        finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
-        waiting = iter(items)
-        running = {self._submit(item): item for item in itertools.islice(waiting, at_once)}
-        finishing = as_completed(list(running), loop=self._client.loop)
-        for future in finishing:
+        def start(count: int) -> None:
+            for item in itertools.islice(waiting, count):
+                running[future := self._submit(item)] = item
+                future.add_done_callback(finished.put)
+
+        start(at_once)
+        while running:
+            future = self._patiently(finished.get)
             item = running.pop(future)
             result = self._result(future, running)
-            for following in itertools.islice(waiting, 1):
-                running[submitted := self._submit(following)] = following
-                finishing.add(submitted)
+            start(1)
             yield item, result
 
     def spread(self, items: Sequence[Any]) -> Iterator[Any]:
         """The results in order. Item k goes to the same worker on every call, where its cache is."""
-        from concap_scale.cluster.external import workers_of
-
+        # A worker that restarts keeps its name and changes its address. Dask cannot be given the name itself:
+        # Dask-CUDA's are integers, which it refuses while that worker is down.
+        workers = workers_of(self._client)
+        addresses = {str(worker["name"]): address for address, worker in workers.items()}
         if not self._owners:
-            workers = workers_of(self._client).values()
-            threads = sorted((k, str(w["name"]), w["name"]) for w in workers for k in range(w["nthreads"]))
-            self._owners = [[name] for _, _, name in threads] or [None]
-        # Names, not addresses, and only as a preference: a worker may restart, or be gone for good.
-        futures = [
-            self._submit(item, workers=owner, allow_other_workers=owner is not None)
-            for item, owner in zip(items, itertools.cycle(self._owners))
-        ]
+            threads = sorted((k, str(worker["name"])) for worker in workers.values() for k in range(worker["nthreads"]))
+            self._owners = [name for _, name in threads]
+        futures = []
+        for item, owner in zip(items, itertools.cycle(self._owners or [""])):
+            placement = {"workers": [addresses[owner]], "allow_other_workers": True} if owner in addresses else {}
+            futures.append(self._submit(item, **placement))
         while futures:
             yield self._result(futures.pop(0), futures)
 
     def on_each_worker(self, item: Any) -> dict[str, Any]:
-        from concap_scale.cluster.external import workers_of
+        """By the worker's name: its result, or the exception that stopped it."""
+        from concap_scale.cluster.worker import Failure, run_here
 
-        futures = {
-            address: self._submit(item, workers=[address], allow_other_workers=True)
-            for address in workers_of(self._client)
+        workers = workers_of(self._client)
+        results = self._client.run(run_here, self._token, item, workers=list(workers), on_error="return")
+        return {
+            worker_name(address, workers[address]): result.error if isinstance(result, Failure) else result
+            for address, result in results.items()
         }
-        return {address: self._result(future, futures.values()) for address, future in futures.items()}
 
     def _submit(self, item: Any, **placement: Any) -> Any:
         from concap_scale.cluster.worker import run_task
 
-        key = f"{self._token.split('-')[1]}-{uuid.uuid4().hex}"
+        key = f"{self._token.split('/')[-2]}-{uuid.uuid4().hex}"
         return self._client.submit(run_task, self._token, item, key=key, **placement)
+
+    def _patiently(self, wait: Callable[..., T]) -> T:
+        """Dask waits for ever, and in silence, when every worker has gone or is paused."""
+        last_seen = time.monotonic()
+        while True:
+            with contextlib.suppress(TimeoutError, queue.Empty):
+                return wait(timeout=LOOK_SECONDS)
+            if any(worker["status"] == "running" for worker in workers_of(self._client).values()):
+                last_seen = time.monotonic()
+            elif time.monotonic() - last_seen > PATIENCE_SECONDS:
+                raise ConcapError(
+                    f"No worker has been at work for {PATIENCE_SECONDS:.0f} s: all have gone, or Dask has paused "
+                    f"them at their --memory-limit. {RESUME} when some are back."
+                )
+
+    def _wait(self, future: Any) -> None:
+        if not future.done():
+            self._patiently(future.exception)
 
     def _result(self, future: Any, others: Iterable[Any]) -> Any:
         from distributed import KilledWorker
 
         from concap_scale.cluster.worker import Failure
 
+        self._wait(future)
         try:
             result = future.result()
         except KilledWorker:
-            result = Failure(ConcapError("one task killed several workers in a row. Try a lower --memory."))
+            result = Failure(ConcapError(f"One task killed several workers in a row. {RESUME} with a lower --memory."))
         if isinstance(result, Failure):
             for other in others:
-                other.exception()  # waits
+                self._wait(other)
             raise result.error
         return result

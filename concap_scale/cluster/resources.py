@@ -1,7 +1,8 @@
 """What the user allows, and what the machine has."""
 
 import contextlib
-import importlib.util
+import functools
+import importlib.metadata
 import os
 import warnings
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from concap_scale.cluster.gpus import missing_cuda_packages, visible_gpus
 from concap_scale.data.selection import whole_number
 from concap_scale.errors import ConcapWarning, InputError
 
@@ -91,29 +93,19 @@ def memory_limit() -> int:
     return int(0.8 * min([free, *_cgroup_limits()]))
 
 
-def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asks NVML: touching CUDA here could put every worker on GPU 0."""
-    try:
-        import pynvml
+def available_cores() -> int:
+    """Within this process's affinity and control groups."""
+    from dask.system import CPU_COUNT
 
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-    except ImportError:
-        count = len(list(Path("/proc/driver/nvidia/gpus").glob("*")))
-    except pynvml.NVMLError:
-        return []
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [str(index) for index in range(count)] if listed is None else listed.split(",")
-    return [name.strip() for name in names if count and name.strip() not in ("", "-1", "NoDevFiles")]
+    return int(CPU_COUNT)
 
 
-def missing_cuda_packages() -> list[str]:
-    return [name for name in ("cupy", "dask_cuda") if importlib.util.find_spec(name) is None]
+@functools.cache
+def own_version() -> str:
+    return importlib.metadata.version("concap-scale")
 
 
 def local_topology(resources: Resources) -> Topology:
-    from dask.system import CPU_COUNT
-
     memory = resources.memory or memory_limit()
     gpus = visible_gpus() if resources.device != "cpu" else []
     missing = " and ".join(missing_cuda_packages()) if gpus else ""
@@ -124,7 +116,7 @@ def local_topology(resources: Resources) -> Topology:
         raise InputError(f"--device cuda cannot run here: {reason}. Use --device cpu to run on the processor.")
     if gpus:
         warnings.warn(f"Running on the CPU: there is a GPU, but no {missing}; {INSTALL_CUDA}.", ConcapWarning, 2)
-    return Topology("cpu", resources.workers or CPU_COUNT, memory)
+    return Topology("cpu", resources.workers or available_cores(), memory)
 
 
 def gpu_topology(gpus: int, memory: int) -> Topology:

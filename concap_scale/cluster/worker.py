@@ -1,5 +1,6 @@
 """The worker's side: jobs are installed once, and tasks name them by a token."""
 
+import asyncio
 import contextlib
 import pickle
 import threading
@@ -7,33 +8,50 @@ from dataclasses import dataclass
 from typing import Any
 
 from distributed import Worker, WorkerPlugin
-from threadpoolctl import threadpool_limits
 
-from concap_scale.errors import ConcapError
+from concap_scale.cluster.blas import per_thread_blas, serial_blas
+from concap_scale.cluster.resources import own_version
+from concap_scale.errors import ConcapError, InputError
 
 
 class _Resident:
     """Unpickled by the first task, so that importing torch does not stall the worker's event loop."""
 
-    def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
+    def __init__(self, pickled: bytes, version: str) -> None:
+        self._pickled: bytes | None = pickled
+        self._version = version
         self._job: Any = None
         self._lock = threading.Lock()
         self._stack = contextlib.ExitStack()
+        self._stack.enter_context(serial_blas())  # on the event loop's thread, as `close` is
 
-    def job(self) -> Any:
+    def run(self, item: Any) -> Any:
         with self._lock:
             if self._job is None:
-                job = pickle.loads(self._pickled)
+                job = self._unpickle()
                 self._stack.enter_context(job.running())
-                self._stack.enter_context(threadpool_limits(1, "blas"))
-                self._job = job
-            return self._job
+                self._job, self._blas = job, per_thread_blas()
+            job = self._job
+        with self._blas.limit(limits=1):
+            return job(item)
+
+    def _unpickle(self) -> Any:
+        if self._pickled is None:
+            raise ConcapError("the job was withdrawn from this worker")
+        if self._version != own_version():  # it joined after the cluster was checked
+            raise InputError(
+                f"A worker has version {own_version()} of concap-scale, and the driver has {self._version}. "
+                "Install the same on every node."
+            )
+        try:
+            return pickle.loads(self._pickled)
+        except (ImportError, AttributeError) as error:
+            raise InputError(f"Cannot load the model ({error}). Install what it imports on every node.") from None
 
     def close(self) -> None:
         with self._lock:
             self._stack.close()
-            self._job = None
+            self._job = self._pickled = None
 
 
 _residents: dict[str, _Resident] = {}
@@ -44,10 +62,11 @@ class JobPlugin(WorkerPlugin):
 
     def __init__(self, token: str, job: Any) -> None:
         self.name = token
-        self._pickled = pickle.dumps(job)
+        self._pickled, self._version = pickle.dumps(job), own_version()
 
     def setup(self, worker: Worker) -> None:
-        _residents.setdefault(self.name, _Resident(self._pickled))
+        if self.name not in _residents:  # workers may share a process
+            _residents[self.name] = _Resident(self._pickled, self._version)
 
     def teardown(self, worker: Worker) -> None:
         if resident := _residents.pop(self.name, None):
@@ -58,13 +77,18 @@ class JobPlugin(WorkerPlugin):
 class Failure:
     """An error meant for the user, returned as a value so that Dask logs no traceback."""
 
-    error: BaseException
+    error: Exception
 
 
 def run_task(token: str, item: Any) -> Any:
     try:
-        if token not in _residents:
+        if (resident := _residents.get(token)) is None:
             raise ConcapError("the job was withdrawn from this worker")
-        return _residents[token].job()(item)
+        return resident.run(item)
     except (ConcapError, OSError, MemoryError) as error:
         return Failure(error)
+
+
+async def run_here(token: str, item: Any) -> Any:
+    """For `Client.run`, which reaches exactly the workers asked for: the scheduler may move a task."""
+    return await asyncio.to_thread(run_task, token, item)

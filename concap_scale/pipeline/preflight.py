@@ -1,10 +1,11 @@
 """Before any work goes to other processes: can each of them do it?"""
 
+import warnings
 from typing import TYPE_CHECKING
 
 from concap_scale.cluster import Pool
 from concap_scale.concepts import ModelJob
-from concap_scale.errors import ConcapError, InputError
+from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.pipeline.events import OnProgress, Progress
 from concap_scale.pipeline.plan import Plan
 from concap_scale.store import RunStore
@@ -17,21 +18,33 @@ if TYPE_CHECKING:
 class CheckWorker(ModelJob):
     """Starting the job starts the backend, which on a GPU tests its kernels."""
 
-    def __call__(self, token: str) -> tuple[str, str | None]:
-        """The worker's kernel route, and what is wrong with it."""
+    def __call__(self, token: str) -> tuple[str, bool]:
+        """The worker's kernel route, and whether every kernel passed."""
         try:
             (self.store.staging / token).open("r+b").close()
         except OSError as error:
-            return (
-                "",
-                f"cannot write to the run at {self.store.path} ({error.strerror}). Put it on a shared file system",
+            raise InputError(
+                f"Cannot write to the run at {self.store.path} ({error.strerror}). "
+                "Put it on a file system that every node has at the same path."
+            ) from None
+        if self.model is not None:
+            self._check_model()
+        return self.backend.describe(), all(check.passed for check in getattr(self.backend, "checks", []))
+
+    def _check_model(self) -> None:
+        import torch
+
+        if self.allowance.device == "cuda" and not torch.cuda.is_available():
+            raise InputError(
+                f"PyTorch {torch.__version__} cannot use the GPU. Run `concap doctor` there, or use --device cpu."
             )
         try:
-            if self.model is not None:
-                self.network()
+            self.network()
         except Exception as error:
-            return "", f"cannot load the model ({error}). Make its file and its imports available on every node"
-        return self.backend.describe(), None
+            raise InputError(
+                f"Cannot load the model ({str(error).rstrip('.')}). Make its file and its imports available on "
+                "every node."
+            ) from None
 
 
 def check_workers(pool: Pool, store: RunStore, model: "Model | None", plan: Plan, on_progress: OnProgress) -> None:
@@ -42,12 +55,19 @@ def check_workers(pool: Pool, store: RunStore, model: "Model | None", plan: Plan
     try:
         with pool.install(CheckWorker(store, model, plan.stages["spectrum"].allowance)) as job:
             reports = job.on_each_worker(token.name)
-    except (ImportError, AttributeError) as error:  # raised by unpickling
-        raise InputError(f"A worker cannot load the model ({error}). Install what it imports on every node.") from None
     finally:
-        token.unlink()
-    for address, (_, fault) in reports.items():
-        if fault is not None:
-            raise (InputError if pool.resources.external else ConcapError)(f"Worker {address} {fault}.")
+        token.unlink(missing_ok=True)
+    for worker, report in reports.items():
+        if isinstance(report, Exception):
+            reason = report if isinstance(report, ConcapError) else f"Failed with {type(report).__name__}: {report}"
+            raise (InputError if isinstance(report, InputError) else ConcapError)(f"Worker {worker}: {reason}")
+    for route in sorted({route for route, passed in reports.values() if not passed}):
+        # A worker's own warning goes to its log, which may be on another node.
+        workers = ", ".join(worker for worker, report in reports.items() if report == (route, False))
+        warnings.warn(
+            f"Part of the self-test failed on worker {workers}: {route}. Counts stay exact; see `concap doctor`.",
+            ConcapWarning,
+            stacklevel=2,
+        )
     routes = "; ".join(sorted({route for route, _ in reports.values()}))
     on_progress(Progress("workers", len(reports), len(reports), routes))
