@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from concap_scale.cli import analysis, demo, experiment, runs, weightspace
+from concap_scale.cli import analysis, demo, doctor, experiment, runs, submit, weightspace
 from concap_scale.cli.output import INTERRUPTED, STOPPED, complain
 from concap_scale.errors import ConcapError, ConcapWarning, InputError, Stopped
 
@@ -20,6 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (demo.demo, runs.run, runs.entropy, runs.plan, runs.resume, runs.status, runs.verify):
+    app.command()(command)
+for command in (submit.submit, doctor.doctor):
     app.command()(command)
 for command in analysis.COMMANDS:
     app.command()(command)

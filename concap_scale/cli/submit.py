@@ -1,0 +1,48 @@
+"""`concap submit`: a run as a SLURM job."""
+
+import shlex
+from typing import Annotated, Any
+
+import typer
+
+from concap_scale.cli.flags import DATA, MODEL, RESOURCES, SOLVER, Data, Json, Model, with_flags
+from concap_scale.cli.output import print_json, progress
+from concap_scale.cli.runs import Out
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="SLURM", show_default=False)
+
+
+@with_flags(MODEL, DATA, SOLVER, RESOURCES)
+def submit(
+    model: Model,
+    data: Data,
+    out: Out,
+    partition: Annotated[str | None, _option("NAME", "The queue.")] = None,
+    account: Annotated[str | None, _option("NAME", "The account to charge.")] = None,
+    gpus: Annotated[int | None, _option("N", "GPUs on one node (1). With 0, --workers cores (8).")] = None,
+    time: Annotated[str | None, _option("LIMIT", "For each attempt, as in 4:00:00 (the partition's).")] = None,
+    max_requeues: Annotated[int | None, _option("N", "Requeues at the time limit, at most (20).")] = None,
+    sbatch: Annotated[list[str] | None, _option("OPTION", "As in --sbatch=--qos=long. May be repeated.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, print the script and write nothing.")] = False,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Queue a run on a SLURM node. It requeues itself at the time limit until it is done."""
+    from concap_scale.cluster.slurm import SlurmOptions
+    from concap_scale.pipeline import submit as submitting
+
+    requeues = SlurmOptions.max_requeues if max_requeues is None else max_requeues
+    slurm = SlurmOptions(partition, account, time, requeues, sbatch or ())
+    with progress() as show:
+        job = submitting.submit(
+            out, slurm, gpus=gpus, dry_run=dry_run, progress=show, model=model, data=data, **options
+        )
+    if json:
+        print_json(vars(job) | {"run": str(job.run)})
+    elif dry_run:
+        print(job.script, end="")
+    else:
+        print(f"Submitted job {job.job_id}." + (f" Its log is {job.log}" if job.log else ""))
+        print(f"Follow it with: concap status {shlex.quote(str(job.run))}")

@@ -1,0 +1,175 @@
+"""A SLURM job script that stops before its time limit and requeues itself, and handing it to sbatch."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from concap_scale.data.selection import whole_number
+from concap_scale.errors import ConcapError, InputError
+
+WARNING_SECONDS = 180  # before the time limit, or half of a shorter one
+SBATCH_SECONDS = 300
+
+_RESERVED = {"wrap": "", "array": "", "a": "", "signal": "", "no-requeue": "", "time": "--time", "t": "--time"}
+# Options that sbatch would refuse together, or that mean the same. The user's replaces ours.
+_RIVALS = {"mem-per-cpu": "mem", "mem-per-gpu": "mem", "cpus-per-gpu": "cpus-per-task", "c": "cpus-per-task"}
+_RIVALS |= dict.fromkeys(("gpus", "G", "gpus-per-node", "gpus-per-task"), "gres") | {"o": "output", "J": "job-name"}
+
+
+def _seconds(time: str) -> int:
+    """SLURM's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if match := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", time):
+        parts = [int(part) for part in match[2].split(":")]
+        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+        seconds = 86_400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        if seconds >= 60:
+            return seconds
+    raise InputError(f"--time takes a minute or more, as in 90, 4:00:00 or 2-12, not {time!r}.")
+
+
+def _option(text: str) -> tuple[str, str | None]:
+    """The name and value of `--name=value`, `--name value`, `-n value` or `--flag`."""
+    match = re.fullmatch(r"--([a-z][a-z-]+)(?:(?:=| +)(.*))?|-([A-Za-z]) *(.+)?", text)
+    if not match or not text.isprintable():
+        raise InputError(f"--sbatch takes one option of sbatch on one line, as in --sbatch=--qos=long, not {text!r}.")
+    name, value = (match[1], match[2]) if match[1] else (match[3], match[4])
+    if name in _RESERVED:
+        advice = f"Use {_RESERVED[name]}" if _RESERVED[name] else "Leave it out"
+        raise InputError(f"With --sbatch={text} the job could not stop in time and requeue itself. {advice}.")
+    return name, value
+
+
+@dataclass(frozen=True)
+class SlurmOptions:
+    """What the user asks of the queue. What is None is left to the site's defaults."""
+
+    partition: str | None = None
+    account: str | None = None
+    time: str | None = None
+    max_requeues: int = 20
+    sbatch: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for flag, value in (("partition", self.partition), ("account", self.account)):
+            if value is not None and not (value and value.isprintable()):
+                raise InputError(f"--{flag} takes a name on one line, not {value!r}.")
+        object.__setattr__(self, "max_requeues", whole_number(self.max_requeues, "--max-requeues", 0))
+        if self.time is not None:
+            _seconds(self.time)
+        for text in self.sbatch:
+            _option(text)
+
+    @property
+    def warning_seconds(self) -> int:
+        return WARNING_SECONDS if self.time is None else min(WARNING_SECONDS, _seconds(self.time) // 2)
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    """One task on one node. `command` must exit with 75 when TERM stops it, and continue when it is run again."""
+
+    name: str
+    command: Sequence[str]
+    folder: Path  # to run in
+    logs: Path
+    gpus: int
+    cores: int
+    memory: int
+    options: SlurmOptions
+
+    def _directives(self) -> dict[str, str | None]:
+        options, logs = self.options, str(self.logs)
+        # A directive cannot hold a newline, and a backslash turns off %j. Such a run logs where it was submitted.
+        plain = logs.isprintable() and "\\" not in logs
+        ours = {
+            "job-name": "".join(c if c.isprintable() else " " for c in self.name),
+            "output": f"{logs.replace('%', '%%')}/job-%j.log" if plain else "concap-%j.log",
+            "open-mode": "append",
+            "partition": options.partition or "",
+            "account": options.account or "",
+            "time": options.time or "",
+            "nodes": "1",
+            "ntasks": "1",
+            "cpus-per-task": str(self.cores),
+            "gres": f"gpu:{self.gpus}" if self.gpus else "",
+            "mem": f"{-(-self.memory >> 20)}M",
+            "requeue": None,
+            "signal": f"B:USR1@{options.warning_seconds}",
+        }
+        theirs = dict(map(_option, options.sbatch))
+        replaced = {_RIVALS.get(name, name) for name in theirs}
+        merged = {name: value for name, value in ours.items() if name not in replaced} | theirs
+        return {name: value for name, value in merged.items() if value != ""}
+
+    def log(self, job_id: str) -> str | None:
+        """Where the job's output goes, if that is known."""
+        pattern = self._directives().get("output")
+        return pattern and re.sub("%[%j]", lambda match: "%" if match[0] == "%%" else job_id, pattern)
+
+    def script(self) -> str:
+        lines = [
+            "#!/bin/bash",
+            *(_directive(name, value) for name, value in self._directives().items()),
+            "",
+            f"cd {_quote(str(self.folder))} || exit 1",
+            f"command=({' '.join(map(_quote, self.command))})",
+            f"max_requeues={self.options.max_requeues}",
+            f"stop_seconds={self.options.warning_seconds * 2 // 3}",
+            "",
+            resources.files(__package__).joinpath("requeue.sh").read_text(),
+        ]
+        return "\n".join(lines)
+
+
+def _directive(name: str, value: str | None) -> str:
+    """sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing."""
+    flag, joint = (f"-{name}", " ") if len(name) == 1 else (f"--{name}", "=")
+    if value is None:
+        return f"#SBATCH {flag}"
+    if not re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
+        value = '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
+    return f"#SBATCH {flag}{joint}{value}"
+
+
+def _quote(word: str) -> str:
+    """For bash, on one line: sbatch refuses a script with a carriage return before a newline."""
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = set(range(32, 127)) - set(b"'\\")
+    return "$'" + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+
+def find_sbatch() -> str:
+    if (program := shutil.which("sbatch")) is None:
+        raise InputError("There is no sbatch here. Submit from a login node, or see the script with --dry-run.")
+    return program
+
+
+def sbatch(script: Path) -> str:
+    """The job's id."""
+    kept = f"The run is ready and its script is {script}"
+    try:
+        done = subprocess.run(
+            [find_sbatch(), "--parsable", script],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=SBATCH_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise ConcapError(f"sbatch did not answer. {kept}; look at `squeue` before you submit again.") from None
+    # A site's wrapper may print more, and a federation appends its cluster's name.
+    ids = re.findall(r"^([0-9]+)(?:;.*)?$", done.stdout, re.MULTILINE)
+    if done.returncode:
+        reason = " ".join(done.stderr.split())
+        raise InputError(f"SLURM refused the job ({reason}). {kept}; correct the options and submit again.")
+    if not ids:
+        raise ConcapError(f"sbatch gave no job id, but {done.stdout!r}. {kept}; look at `squeue`.")
+    return ids[-1]
