@@ -57,3 +57,10 @@ def smooth_labels(n, m, n_classes=10, seed=0):
     classifiers = rng.normal(size=(n_classes, 8)) + 0.5 * drift.reshape(n, n_classes, 8)
     points = rng.normal(size=(8, m))
     return np.array([(weights @ points).argmax(axis=0) for weights in classifiers])
+
+
+class MemoryCheckpoint(dict):
+    load, save = dict.get, dict.__setitem__
+
+    def drop(self, name):
+        self.pop(name, None)

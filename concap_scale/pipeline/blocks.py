@@ -34,6 +34,6 @@ def choose_blocks(problem: Problem, topology: Topology) -> Blocks:
         model=_size(batch, 1024 if on_gpu else 32, working_bytes / max(1, problem.activation_bytes)),
         batch=batch,
         band=min(band, 16 * batch),
-        stripe=_size(1024 if m < 1 << 17 else 2048, max(256, m / 8), memory / 4 / (n * label_bytes), least=32),
+        stripe=_size(1024 if m < 1 << 17 else 2048, max(256, m / 7), memory / 4 / (n * label_bytes), least=32),
         tile=tile,
     )

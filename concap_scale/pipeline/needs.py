@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from concap_scale.kernels import label_dtype
+from concap_scale.kernels.cpu.argmax import SCORE_ROWS
 from concap_scale.kernels.cpu.bitplanes import n_planes
 from concap_scale.kernels.cpu.tables import points_per_code
 from concap_scale.pipeline.request import Request
@@ -39,8 +40,8 @@ def stage_needs(problem: Problem, blocks: Blocks) -> dict[str, Need]:
     # The model is in the driver, in the scheduler, pickled and unpickled on the worker, and once per thread.
     model_shared = 5 * problem.parameter_bytes
     model_task = 2 * problem.parameter_bytes + blocks.model * (problem.activation_bytes + 8 * u * d) + 2 * points
-    scores = 4 * 2560 * min(n, blocks.points)
-    labelling = 3 * batch + band + 2 * min(n, blocks.batch) * m * label_bytes + 3 * points + 2 * scores
+    scores = 4 * SCORE_ROWS * min(n, blocks.points)
+    labelling = 3 * batch + band + 2 * min(n, blocks.batch) * m * label_bytes + 3 * points + scores
     fused = problem.kind == "model" and not problem.keep_concepts
 
     tile, slab = min(n, blocks.tile), min(m, SLAB_POINTS)
@@ -78,7 +79,7 @@ def spectrum_need(problem: Problem, blocks: Blocks, request: Request, route: str
         return Need(counting.per_task, 8 * n * (n + 4 * WIDTH) + 24 * tile**2, counting.cacheable, 16 * n)
 
     depth = min(n, (min(MAX_DEPTH, request.max_passes) + 1) * WIDTH)
-    shared = 11 * block + 5 * 8 * depth**2
+    shared = 13 * block + 9 * 8 * depth**2
     disk = (request.expected_passes(n) + 2) * block
     if request.solver == "randomized":
         subspace = subspace_width(request.rank) // WIDTH * block

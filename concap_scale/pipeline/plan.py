@@ -129,7 +129,7 @@ class Planner:
         if self.request.solver_for(n) != "exact":
             # The basis is read three times per step and the labels once, so it has the first claim on the room.
             spare = stage.allowance.cache_bytes * max(1, self.topology.processes)
-            wanted = (min(MAX_DEPTH, self.request.max_passes) + 1) * basis_block_bytes(n)
+            wanted = (min(MAX_DEPTH, self.request.expected_passes(n)) + 4) * basis_block_bytes(n)
             basis = min(wanted, max(spare // 3, spare - need.cacheable // self.topology.nodes))
             stage = self._fit("spectrum", replace(need, shared=need.shared + basis), tasks, 1.0, stage.least_memory)
         stages["spectrum"] = replace(stage, seconds=self._solver_seconds(stage, need, route))

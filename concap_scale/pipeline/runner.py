@@ -20,7 +20,7 @@ from concap_scale.pipeline.events import OnProgress, Progress
 from concap_scale.pipeline.plan import Plan
 from concap_scale.pipeline.preflight import check_workers
 from concap_scale.pipeline.solve import solve
-from concap_scale.pipeline.spectra import HALF, is_solved, save_spectrum, subsets
+from concap_scale.pipeline.spectra import is_solved, save_spectrum, subsets
 from concap_scale.pipeline.supplies import Supplies
 from concap_scale.similarity import Implicit, LabelView, Tiled, WriteTiles
 from concap_scale.store import RunStore
@@ -55,9 +55,12 @@ class Runner:
         self._compute("similarity", functools.partial(WriteTiles, LabelView(store)))
 
         # Stage 3: the spectrum of the whole, then of each part that the result reports.
-        self._solve("", LabelView(store), "spectrum")
-        for name, view in subsets(store).items():
-            self._solve(name, view, "half the points" if name == HALF else name.replace("class", "class "))
+        self._solve("", LabelView(store), self.on_progress)
+        views = subsets(store)
+        for done, (name, view) in enumerate(views.items()):
+            self._solve(name, view, functools.partial(self._report_subset, name, done, len(views)))
+        if views:
+            self.on_progress(Progress("subsets", len(views), len(views)))
 
     def freeze_inputs(self) -> None:
         """Copy the user's arrays into the run. After this no task needs them, or their loader."""
@@ -88,7 +91,7 @@ class Runner:
                 self.on_progress(Progress(stage, total - len(blocks) + len(collected), total))
         return collected
 
-    def _solve(self, subset: str, view: LabelView, title: str) -> None:
+    def _solve(self, subset: str, view: LabelView, on_progress: OnProgress) -> None:
         store, request, allowance = self.store, self.plan.request, self.plan.stages["spectrum"].allowance
         key = request.key(view.shape[0], subset)
         if is_solved(store, key, request):
@@ -98,7 +101,10 @@ class Runner:
         else:
             operator = Implicit(view, self.pool, allowance, store.staging)
         with self._timed("subsets" if subset else "spectrum"), operator:
-            save_spectrum(store, key, solve(operator, store.spectrum(key), self.plan, title, self.on_progress), request)
+            save_spectrum(store, key, solve(operator, store.spectrum(key), self.plan, on_progress), request)
+
+    def _report_subset(self, name: str, done: int, total: int, step: Progress) -> None:
+        self.on_progress(Progress("subsets", done, total, f"{name}: {step.detail}"))
 
     @contextlib.contextmanager
     def _timed(self, stage: str) -> Iterator[None]:

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from concap_scale import spectrum
+from concap_scale.cluster.resources import available_cores
 from concap_scale.pipeline.events import OnProgress, Progress
 from concap_scale.pipeline.plan import Plan
 from concap_scale.pipeline.request import Request
 from concap_scale.spectrum import Checkpoint, Operator, Spectrum, Step
+
+ALGEBRA_THREADS = 8  # the solver's own work is bound by memory beyond this
 
 
 def step_reporter(stage: str, request: Request, size: int, on_progress: OnProgress) -> Callable[[Step], None]:
@@ -25,20 +28,22 @@ def step_reporter(stage: str, request: Request, size: int, on_progress: OnProgre
     return report
 
 
-def solve(operator: Operator, checkpoint: Checkpoint, plan: Plan, stage: str, on_progress: OnProgress) -> Spectrum:
-    request = plan.request
+def solve(operator: Operator, checkpoint: Checkpoint, plan: Plan, on_progress: OnProgress) -> Spectrum:
+    request, stage = plan.request, "spectrum"
     solver = request.solver_for(operator.size)
+    cores = available_cores() if plan.topology.processes else plan.topology.workers
     if solver == "exact":
         on_progress(Progress(stage, 0, 1))
-        found = spectrum.exact(operator)
+        blas = ThreadpoolController().select(user_api="blas")
+        with blas.limit(limits=min([cores, *(library["num_threads"] for library in blas.info())])):
+            found = spectrum.exact(operator)
     else:
         options = {"tol": request.tol, "seed": request.seed, "max_passes": request.max_passes}
         iterate: Callable[..., Spectrum] = spectrum.lanczos
         if solver == "randomized":
             iterate, options["rank"] = spectrum.randomized, request.rank
         on_step = step_reporter(stage, request, operator.size, on_progress)
-        # One thread, so that the answer does not depend on how many there are.
-        with threadpool_limits(1, "blas"):
+        with spectrum.threads(min(cores, ALGEBRA_THREADS)):
             found = iterate(operator, checkpoint, cache_bytes=plan.basis_cache_bytes, on_step=on_step, **options)
     passes = max(1, found.entropy.passes)
     on_progress(Progress(stage, passes, passes, f"{found.entropy.bits:.4f} ± {found.entropy.half_width:.4f} bits"))

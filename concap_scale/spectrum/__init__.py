@@ -7,6 +7,7 @@ from concap_scale.spectrum.protocols import Checkpoint, Operator
 from concap_scale.spectrum.quadrature import Quadrature
 from concap_scale.spectrum.randomized import randomized, subspace_width
 from concap_scale.spectrum.results import Estimate, Spectrum, Step
+from concap_scale.spectrum.tall import threads
 
 __all__ = [
     "MAX_DEPTH",
@@ -24,4 +25,5 @@ __all__ = [
     "lanczos",
     "randomized",
     "subspace_width",
+    "threads",
 ]

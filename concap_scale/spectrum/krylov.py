@@ -1,18 +1,19 @@
 """Block Lanczos with full reorthogonalisation: one step is one pass and one checkpoint."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from concap_scale.errors import ConcapError
 from concap_scale.spectrum.protocols import Checkpoint, Operator
 from concap_scale.spectrum.quadrature import Quadrature, entropy_terms, refuse_if_indefinite
-from concap_scale.spectrum.tall import cholesky_q, column_norms, gram, with_noise
+from concap_scale.spectrum.tall import cholesky_q, column_norms, gram, project_out, side_by_side, with_noise
 
 WIDTH = 64  # probes in a batch
 RESIDUAL = 1e-3  # relative, for a Ritz value to count exactly; 5e-2 biases the estimate by five standard errors
 SEPARATION = 0.95
+BLOCKS_AT_ONCE = 4  # of the basis in one projection, and so in memory even without a cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,50 +81,50 @@ class Krylov:
         scale = column_norms(w).max()
         if not np.isfinite(scale):
             raise ConcapError("a product with the similarity matrix was not finite; check it with `concap verify`")
-        coefficients = self._project(w) + self._project(w)
+        # All but rounding lies along the last two blocks, so only the second projection needs the whole basis.
+        coefficients = self._project(w, first=max(0, index - 2)) + self._project(w)
         block = cholesky_q(with_noise(w, scale, rng))
         self._project(block)
         block = cholesky_q(block)
         return {"basis": block, "coefficients": np.vstack([coefficients, gram(block, w)])}
 
-    def _basis(self) -> Iterator[np.ndarray]:
-        yield from self._kept
-        for index in range(len(self._kept), len(self._columns)):
-            record = self._checkpoint.load(self._name(index))
-            if record is None:
-                raise ConcapError(f"checkpoint {self._name(index)} disappeared; resume to compute it again")
-            yield record["basis"]
+    def _block(self, index: int) -> np.ndarray:
+        if index < len(self._kept):
+            return self._kept[index]
+        if index == self.depth:
+            return self._newest
+        record = self._checkpoint.load(self._name(index))
+        if record is None:
+            raise ConcapError(f"checkpoint {self._name(index)} disappeared; resume to compute it again")
+        return record["basis"]
 
-    def _project(self, w: np.ndarray) -> np.ndarray:
-        """Take out of `w`, in place, its part in the basis, and return that part's coefficients."""
-        part = np.empty_like(w)
+    def _project(self, w: np.ndarray, first: int = 0) -> np.ndarray:
+        """Take out of `w`, in place, its part in the basis from block `first` on, and return its coefficients."""
         if len(self._deflation.values):
-            w -= np.matmul(self._deflation.vectors, self._deflation.vectors.T @ w, out=part)
+            project_out(w, [self._deflation.vectors])
         coefficients = np.zeros((len(self._columns), WIDTH, WIDTH))
-        for index, block in enumerate(self._basis()):
-            coefficients[index] = small = block.T @ w
-            w -= np.matmul(block, small, out=part)
+        for start in range(first, len(coefficients), BLOCKS_AT_ONCE):
+            group = range(start, min(start + BLOCKS_AT_ONCE, len(coefficients)))
+            coefficients[group] = project_out(w, [self._block(index) for index in group])
         return coefficients.reshape(-1, WIDTH)
 
     def read(self) -> Reading:
         size = self.depth * WIDTH
-        t = np.zeros((size + WIDTH, size + WIDTH))
+        t = np.zeros((size, size))
         for index, column in enumerate(self._columns[1:], 1):
             t[: index * WIDTH, (index - 1) * WIDTH : index * WIDTH] = column[:-WIDTH]
+        t = np.triu(t) + np.triu(t, 1).T
         coupling = self._columns[-1][-WIDTH:]
-        theta, y = np.linalg.eigh(t[:size, :size], UPLO="U")
-        theta, y = theta[::-1], y[:, ::-1]
+        gauss, radau = side_by_side(lambda: np.linalg.eigh(t), lambda: _radau_if_definite(t, coupling))
+        theta, y = gauss[0][::-1], gauss[1][:, ::-1]
         g = coupling @ y[-WIDTH:]  # rho u - theta u, for each Ritz vector u, in the next block's terms
         residuals = np.linalg.norm(g, axis=0)
         weights = self._weights(y)
         refuse_if_indefinite(theta, weights.mean(axis=1))
-
-        # Gauss-Radau: one more block, chosen so that WIDTH nodes fall on 0.
-        usable = np.abs(theta) >= 1e-14
-        t[size - WIDTH : size, size:] = coupling.T
-        t[size:, size:] = (g[:, usable] / theta[usable]) @ g[:, usable].T
-        radau_nodes, radau_y = np.linalg.eigh(t, UPLO="U")
-        gap = np.mean(entropy_terms(theta) @ weights - entropy_terms(radau_nodes) @ self._weights(radau_y))
+        if radau is None or theta[-1] < 1e-14:
+            usable = np.abs(theta) >= 1e-14  # null directions are skipped; shifting them would bias the rule
+            radau = _radau(t, coupling, (g[:, usable] / theta[usable]) @ g[:, usable].T)
+        gap = np.mean(entropy_terms(theta) @ weights - entropy_terms(radau[0]) @ self._weights(radau[1]))
 
         head = _count_converged(theta, residuals)
         known = np.concatenate([self._deflation.values, theta[:head]])
@@ -132,6 +133,22 @@ class Krylov:
 
     def _weights(self, eigenvectors: np.ndarray) -> np.ndarray:
         return (eigenvectors[:WIDTH].T @ self._columns[0]) ** 2
+
+
+def _radau(t: np.ndarray, coupling: np.ndarray, corner: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenpairs of T with one more block. With `corner = R T^-1 R^T`, WIDTH of the nodes fall on 0."""
+    extended = np.pad(t, (0, WIDTH))
+    extended[-WIDTH:, -2 * WIDTH :] = np.hstack([coupling, corner])
+    return np.linalg.eigh(extended, UPLO="L")
+
+
+def _radau_if_definite(t: np.ndarray, coupling: np.ndarray) -> Any:
+    """A Cholesky factor gives the corner without T's eigenpairs, so that both rules can be solved at once."""
+    try:
+        half = np.linalg.solve(np.linalg.cholesky(t)[-WIDTH:, -WIDTH:], coupling.T)
+    except np.linalg.LinAlgError:
+        return None
+    return _radau(t, coupling, half.T @ half)
 
 
 def _count_converged(theta: np.ndarray, residuals: np.ndarray) -> int:

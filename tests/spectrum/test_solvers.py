@@ -7,6 +7,7 @@ from concap_scale import spectrum as sp
 from concap_scale.errors import InputError
 from concap_scale.spectrum.randomized import bounds
 from tests import naive
+from tests.naive import MemoryCheckpoint as Memory
 
 OPTIONS = {"tol": 1e-3, "seed": 0, "max_passes": 200, "cache_bytes": 1 << 30}
 SOLVERS = {"lanczos": sp.lanczos, "randomized": functools.partial(sp.randomized, rank=16)}
@@ -39,13 +40,6 @@ class Diagonal:
 
     def sum_of_squares(self):
         return float((self.eigenvalues**2).sum())
-
-
-class Memory(dict):
-    load, save = dict.get, dict.__setitem__
-
-    def drop(self, name):
-        self.pop(name, None)
 
 
 def padded(values, size=4096):

@@ -30,7 +30,7 @@ class CpuBackend:
         return array
 
     def label(self, slopes: np.ndarray, offsets: np.ndarray, points: Iterable[np.ndarray]) -> np.ndarray:
-        return np.hstack([argmax.label(slopes, offsets, block) for block in points])
+        return argmax.label(slopes, offsets, points)
 
     def pack_rows(self, labels: np.ndarray, n_classes: int) -> Packed:
         return Packed(bitplanes.pack(labels, n_classes), len(labels), labels.shape[1], n_classes)

@@ -1,23 +1,35 @@
 """Labelling: one SGEMM, with a running argmax taken while its result is still in cache."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from concap_scale.kernels.backend import label_dtype
 from concap_scale.kernels.cpu.simd import kernel
 
-SCORE_ROWS = 2560  # (concept, class) pairs per product: enough to hide the cost of packing the points
+SCORE_ROWS = 1280  # (concept, class) pairs per product: enough to hide the cost of packing the points
 
 
-def label(slopes: np.ndarray, offsets: np.ndarray, points: np.ndarray) -> np.ndarray:
+def label(slopes: np.ndarray, offsets: np.ndarray, blocks: Iterable[np.ndarray]) -> np.ndarray:
+    labels, scratch = [], np.empty(0, np.float32)
+    for points in blocks:
+        if len(scratch) < SCORE_ROWS * len(points):  # one buffer for all: fresh pages cost a tenth of the time
+            scratch = np.empty(SCORE_ROWS * len(points), np.float32)
+        labels.append(_label_block(slopes, offsets, points, scratch))
+    return np.hstack(labels)
+
+
+def _label_block(slopes: np.ndarray, offsets: np.ndarray, points: np.ndarray, scratch: np.ndarray) -> np.ndarray:
     n_concepts, n_slopes, n_features = slopes.shape
     labels = np.zeros((n_concepts, len(points)), label_dtype(n_slopes + 1))
-    step = max(1, SCORE_ROWS // n_slopes)
+    step = 1 << max(0, (SCORE_ROWS // n_slopes).bit_length() - 1)  # a power of two, so that it divides a batch
     for first in range(0, n_concepts, step):
         concepts = slice(first, first + step)
         best = np.repeat(offsets[concepts, :1], len(points), axis=1)
         for start in range(0, n_slopes, SCORE_ROWS):
             block = slopes[concepts, start : start + SCORE_ROWS]
-            scores = (block.reshape(-1, n_features) @ points.T).reshape(*block.shape[:2], -1)
+            scores = scratch[: block[..., 0].size * len(points)].reshape(*block.shape[:2], -1)
+            np.matmul(block.reshape(-1, n_features), points.T, out=scores.reshape(-1, len(points)))
             _keep_best(scores, np.ascontiguousarray(offsets[concepts]), start + 1, best, labels[concepts])
     return labels
 
@@ -30,7 +42,8 @@ def _keep_best(scores: np.ndarray, offsets: np.ndarray, first_class: int, best: 
             row, offset = scores[i, u], offsets[i, first_class + u]
             candidate = labels.dtype.type(first_class + u)
             for n in range(len(row)):
-                score = row[n] + offset
-                wins = score > top[n]  # strictly, so that the first of equals stays
-                top[n] = score if wins else top[n]
-                winner[n] = candidate if wins else winner[n]
+                score, before = row[n] + offset, top[n]
+                # Strictly greater, so that the first of equals stays. Candidates ascend, so a maximum selects
+                # the winner; a conditional store would not vectorise, and costs ten times as much.
+                winner[n] = max(winner[n], labels.dtype.type(candidate * (score > before)))
+                top[n] = max(before, score)
