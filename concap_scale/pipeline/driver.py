@@ -20,9 +20,10 @@ from concap_scale.pipeline.rates import Calibrate, Rates, assumed_rates
 from concap_scale.pipeline.request import Request
 from concap_scale.pipeline.result import Result, load_result
 from concap_scale.pipeline.runner import Runner
-from concap_scale.pipeline.spectra import is_solved, subsets
-from concap_scale.pipeline.supplies import Supplies
+from concap_scale.pipeline.spectra import is_solved, keys_of
+from concap_scale.pipeline.supplies import PROBE_ROWS, Supplies
 from concap_scale.store import Blocks, Damaged, Problem, RunStore
+from concap_scale.store.files import damage
 from concap_scale.store.verify import Fault, find_faults, forget
 
 CALIBRATE_FROM_SECONDS = 120  # of stages 2 and 3; in a shorter job no choice of route repays measuring
@@ -76,62 +77,104 @@ class Driver(contextlib.ExitStack):
 
     def complete(self, store: RunStore, faults: list[Fault] | None = None) -> Result:
         """Do whatever the run still lacks. Damage found on the way is computed again."""
+        if faults:
+            self._insist_on_supplies(store, faults)
+        elif Journal(store).awaits_repair and _writable(store):
+            faults = self._repairable(store)
         for last_try in (False, False, True):
             try:
                 if faults or not self._is_answered(store):
-                    with self._running(store, faults or []) as runner:
+                    with self._running(store, faults) as runner:
                         runner.run()
                         Journal(store).finish(self._request)
+                else:
+                    self._record_answer(store)
                 result = load_result(store, self._request)
-                assert result is not None
+                if result is None:
+                    raise ConcapError(f"{store.path} changed while it was being read. Try again.")
                 return result
-            except Damaged as damage:
+            except Damaged as error:
                 if last_try:
-                    raise ConcapError(f"{damage}, even after it was written again. Check the disk.") from None
-                warnings.warn(f"{damage}. Checking the run, and computing again what is damaged.", ConcapWarning, 2)
-                faults = list(find_faults(store))
+                    raise ConcapError(f"{error}, even after it was written again. Check the disk.") from None
+                warnings.warn(f"{error}. Checking the run, and computing again what is damaged.", ConcapWarning, 2)
+                faults = self._repairable(store, error.path)
+                self._insist_on_supplies(store, faults)
         raise AssertionError
 
     def _is_answered(self, store: RunStore) -> bool:
-        """A finished run is read without a lease, so it needs no write access."""
         request = self._request
-        wanted = [stage for stage in store.layout.stages if stage != "similarity" or request.similarity == "tiles"]
-        if any(store.missing(stage) for stage in wanted):
+        tiles = self._route(store) == "tiles" and (request.similarity == "tiles" or _writable(store))
+        if any(store.missing(stage) for stage in store.layout.stages if stage != "similarity" or tiles):
             return False
-        keys = [request.key(view.shape[0], name) for name, view in subsets(store).items()]
-        if not all(is_solved(store, key, request) for key in [request.key(store.manifest.problem.n_concepts), *keys]):
-            return False
+        return all(is_solved(store, key, request) for key in keys_of(store, request))
+
+    def _route(self, store: RunStore) -> str:
+        """A resumed run keeps its route, and so its digits."""
         journal = Journal(store)
-        return (journal.answered == journal.request == request and journal.inputs is not None) or not _writable(store)
+        return journal.route if journal.route and journal.request == self._request else self._request.similarity
+
+    def _record_answer(self, store: RunStore) -> None:
+        """An answer that the run has already needs no plan, no workers and no write access."""
+        if Journal(store).is_settled(self._request, self._new_inputs) or not _writable(store):
+            return
+        route = self._route(store)
+        if route == "auto":
+            route = "implicit" if "similarity" in store.layout.stages and store.missing("similarity") else "tiles"
+        with contextlib.suppress(OSError), store.writing():  # nor any room on the disk
+            journal = Journal(store)
+            journal.begin(self._request, self._resources, self._new_inputs, route)
+            journal.finish(self._request)
 
     @contextlib.contextmanager
     def _running(self, store: RunStore, faults: list[Fault] | None = None) -> Iterator[Runner]:
         plan = self._plan(store)
-        self._check_supplies(store, faults or [])
         with _explaining_disk_errors(store), store.writing() as lease:
 
             def on_progress(event: Progress) -> None:
                 lease.check()
                 self._on_progress(event)
 
+            if self._new_inputs is None and Journal(store).is_lost:
+                warnings.warn(f"The run has lost its journal, so it continues with {self._request}.", ConcapWarning, 2)
             for fault in faults or []:
                 forget(store, fault)
             plan = self._plan(store) if faults else plan
             journal = Journal(store)
             journal.begin(self._request, self._resources, self._new_inputs, plan.similarity)
+            if faults:
+                journal.set_awaits_repair(False)
             for stage in plan.stages.keys() & store.layout.stages.keys():
                 store.begin(stage)
             yield Runner(store, plan, self._supplies, self._pool, on_progress, journal.add_seconds)
 
     def _check_supplies(self, store: RunStore, faults: list[Fault]) -> None:
-        """Give up no finished work unless what is needed to do it again is at hand."""
+        """Raises unless what is needed to write these blocks again is at hand."""
         stages = {fault.stage for fault in faults if fault.block is not None}
         for stage in stages.intersection(store.layout.frozen):
             self._supplies.source(store, str(stage))
-        if "points" in stages:
-            self._supplies.problem()  # checks the model on the user's rows, since the stored ones are suspect
         if stages.intersection(store.layout.using_model):
+            if store.missing("points") or damage(store.array("points").read, slice(0, PROBE_ROWS)):
+                self._supplies.problem()  # checks the model on the user's rows
             self._supplies.model(store)
+
+    def _insist_on_supplies(self, store: RunStore, faults: list[Fault]) -> None:
+        """Give up no finished work unless it can be done again."""
+        try:
+            self._check_supplies(store, faults)
+        except InputError:
+            with contextlib.suppress(InputError, OSError), store.writing():
+                Journal(store).set_awaits_repair(True)
+            raise
+
+    def _repairable(self, store: RunStore, needed: Path | None = None) -> list[Fault]:
+        """Damage that cannot be repaired is left alone, unless it is in the way."""
+        faults, hopeless = list(find_faults(store)), set()
+        for stage in {fault.stage for fault in faults}:
+            try:
+                self._check_supplies(store, [fault for fault in faults if fault.stage == stage])
+            except InputError:
+                hopeless.add(stage)
+        return [fault for fault in faults if fault.stage not in hopeless or store.path / fault.file == needed]
 
     def _planner(self, problem: Problem, blocks: Blocks) -> Planner:
         topology = self._pool.topology
@@ -140,13 +183,14 @@ class Driver(contextlib.ExitStack):
 
     def _plan(self, store: RunStore) -> Plan:
         planner, remaining = self._planner(store.manifest.problem, store.manifest.blocks), _remaining(store)
-        journal = Journal(store)
-        if journal.route and journal.request == self._request:  # a resumed run keeps its route, and so its digits
-            planner = replace(planner, request=replace(self._request, similarity=journal.route))
+        planner = replace(planner, request=replace(self._request, similarity=self._route(store)))
         plan = planner.plan(remaining)
         at_stake = sum(stage.seconds for name, stage in plan.stages.items() if name in ("similarity", "spectrum"))
         if planner.request.similarity == "auto" and at_stake > CALIBRATE_FROM_SECONDS:
             plan = replace(planner, rates=self._calibrate(planner, with_model=False)).plan(remaining)
+        solving = plan.stages["spectrum"]
+        saved = store.spectrum(self._request.key(planner.problem.n_concepts)).stored_bytes()
+        plan = replace(plan, stages=plan.stages | {"spectrum": replace(solving, disk=max(0, solving.disk - saved))})
         refuse_unless_it_fits(plan, store.path)
         return plan
 

@@ -1,12 +1,17 @@
 """The part of a run that changes: what was last asked, where the inputs were, and how long stages took."""
 
 import contextlib
+import functools
+import json
 from dataclasses import asdict
+from typing import Any
 
 from concap_scale.cluster import Resources
 from concap_scale.pipeline.inputs import Inputs
 from concap_scale.pipeline.request import Request
+from concap_scale.pipeline.spectra import keys_of, last_solved
 from concap_scale.store import Damaged, RunStore
+from concap_scale.store.files import from_known
 
 _REMEMBERED = ("memory", "device_memory", "workers", "device")
 
@@ -23,16 +28,29 @@ class Journal:
 
     @property
     def request(self) -> Request:
-        return Request(**self._document.get("request", {}))
+        return from_known(Request, self._document["request"]) if "request" in self._document else self._guess
+
+    @functools.cached_property
+    def _guess(self) -> Request:
+        return last_solved(self._store) or Request()
+
+    @property
+    def is_lost(self) -> bool:
+        return "request" not in self._document
+
+    @property
+    def awaits_repair(self) -> bool:
+        """A repair was refused for want of an input, so the next call that has it should make the repair."""
+        return bool(self._document.get("awaits_repair"))
 
     @property
     def answered(self) -> Request:
         """The last request that was carried through."""
-        return Request(**self._document["answered"]) if "answered" in self._document else self.request
+        return from_known(Request, self._document["answered"]) if "answered" in self._document else self.request
 
     @property
     def resources(self) -> Resources:
-        return Resources(**self._document.get("resources", {}))
+        return from_known(Resources, self._document.get("resources", {}))
 
     @property
     def inputs(self) -> Inputs | None:
@@ -46,19 +64,37 @@ class Journal:
     def seconds(self) -> dict[str, float]:
         return dict(self._document.get("seconds", {}))
 
+    def is_settled(self, request: Request, inputs: Inputs | None) -> bool:
+        """Whether this very request was carried through, and there is nothing to add about the inputs."""
+        return bool(self._document.get("complete")) and self.answered == request and not self._whereabouts(inputs)
+
+    def _whereabouts(self, inputs: Inputs | None) -> dict[str, Any]:
+        """The entry for inputs that have moved. Objects in memory never displace files, which a resume can open."""
+        if inputs is None:
+            return {}
+        document, recorded = json.loads(json.dumps(inputs.to_document())), self.inputs
+        if recorded and set(Inputs.from_document(document).in_memory()) > set(recorded.in_memory()):
+            return {}
+        return {} if document == self._document.get("inputs") else {"inputs": document}
+
     def begin(self, request: Request, resources: Resources, inputs: Inputs | None, route: str) -> None:
         """`inputs` is None when they are the recorded ones."""
         remembered = {} if resources.external else {name: getattr(resources, name) for name in _REMEMBERED}
-        where = {} if inputs is None else {"inputs": inputs.to_document()}
-        self._update(request=asdict(request), resources=remembered, route=route, **where)
+        entries = {"request": asdict(request), "resources": remembered, "route": route, "complete": None}
+        self._update(**entries | self._whereabouts(inputs))
+
+    def set_awaits_repair(self, awaits: bool) -> None:
+        if awaits != self.awaits_repair:
+            self._update(awaits_repair=awaits)
 
     def add_seconds(self, stage: str, seconds: float) -> None:
         with contextlib.suppress(OSError):  # on a full disk, the error that stopped the stage says more
             self._update(seconds=self.seconds | {stage: self.seconds.get(stage, 0.0) + seconds})
 
     def finish(self, request: Request) -> None:
-        self._update(answered=asdict(request))
+        stages = [stage for stage in self._store.layout.stages if stage != "similarity" or self.route == "tiles"]
+        self._update(answered=asdict(request), complete={"stages": stages, "spectra": keys_of(self._store, request)})
 
     def _update(self, **entries: object) -> None:
         self._document |= entries
-        self._store.write_control(self._document)
+        self._store.write_control(self._document, durable=True)

@@ -1,6 +1,8 @@
 """A stored run, for reading. It needs no model and no write access."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from concap_scale.errors import InputError
 from concap_scale.pipeline.journal import Journal
 from concap_scale.pipeline.result import Result, load_result
 from concap_scale.pipeline.spectra import RESULT
-from concap_scale.store import FORMAT, RunStore, driver_of
+from concap_scale.store import FORMAT, Damaged, RunStore, driver_of
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,14 @@ class StageStatus:
     done: int
     total: int | None  # a solver does not know its total
     seconds: float
+
+
+@contextlib.contextmanager
+def _pointing_to_repair() -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise Damaged(error.path, f"{error.reason}. Run `concap verify --repair`.") from None
 
 
 class Run:
@@ -32,16 +42,19 @@ class Run:
         return self._store.path
 
     @property
+    @_pointing_to_repair()
     def result(self) -> Result | None:
         """The answer to the last request that was carried through, if one has been."""
         return load_result(self._store, Journal(self._store).answered)
 
+    @_pointing_to_repair()
     def array(self, name: str) -> Any:
         """One of the run's arrays, such as "labels" or "concepts/weights", as a read-only `zarr.Array`.
 
-        An unfinished array is refused, because zarr would read its missing chunks as zeros.
+        Where plain zarr would give zeros, this does not: an unfinished array is refused, a lost chunk is an error,
+        and "similarity" and "matrix" are whole, though only their upper tiles are stored.
         """
-        import zarr
+        from concap_scale.store.checked import open_checked
 
         stages = {array: stage for stage, arrays in self._store.layout.stages.items() for array in arrays}
         if name not in stages:
@@ -53,8 +66,9 @@ class Run:
             for index in array.chunks_in(*self._store.layout.region(stage, block)):
                 if not array.chunk_path(index).exists():
                     raise InputError(f"{array.chunk_path(index)} is missing. Run `concap verify --repair`.")
-        return zarr.open_array(array.path, mode="r")
+        return open_checked(array, symmetric=name in ("similarity", "matrix"))
 
+    @_pointing_to_repair()
     def stages(self) -> list[StageStatus]:
         store, journal = self._store, Journal(self._store)
         seconds = journal.seconds
@@ -74,7 +88,9 @@ class Run:
         """What `concap status --json` prints."""
         problem, journal = self._store.manifest.problem, Journal(self._store)
         result, stages, driver = self.result, self.stages(), driver_of(self._store.control)
-        finished = result is not None and journal.answered == journal.request and all(s.done == s.total for s in stages)
+        on_route = [stage for stage in stages if stage.name != "similarity" or journal.route == "tiles"]
+        whole = all(stage.done == stage.total for stage in on_route)
+        finished = result is not None and journal.answered == journal.request and whole
         return {
             "run": str(self.path),
             "format": FORMAT,

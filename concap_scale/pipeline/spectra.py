@@ -1,5 +1,6 @@
 """Which spectra a run has, and how they are stored."""
 
+import contextlib
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from concap_scale.pipeline.request import Request
 from concap_scale.similarity import LabelView
 from concap_scale.spectrum import Estimate, Quadrature, Spectrum, Step
-from concap_scale.store import RunStore
+from concap_scale.store import Damaged, RunStore
+from concap_scale.store.files import from_known
+from concap_scale.store.records import RESULT
 
-RESULT = "result"
 HALF = "half"
 
 
@@ -35,6 +37,25 @@ def subsets(store: RunStore) -> dict[str, LabelView]:
     return views
 
 
+def keys_of(store: RunStore, request: Request) -> list[str]:
+    """Every spectrum that the request calls for, the whole first."""
+    parts = [request.key(view.shape[0], name) for name, view in subsets(store).items()]
+    return [request.key(store.manifest.problem.n_concepts), *parts]
+
+
+def last_solved(store: RunStore) -> Request | None:
+    """The request behind the newest spectrum of the whole, for a run that has lost its journal."""
+    found = []
+    for key in store.spectrum_keys():
+        with contextlib.suppress(Damaged):
+            records = store.spectrum(key)
+            if "request" in (document := records.document(RESULT) or {}):
+                request = from_known(Request, document["request"])
+                if request.key(store.manifest.problem.n_concepts) == key:
+                    found.append(((records.path / RESULT).stat().st_mtime, request))
+    return max(found, key=lambda entry: entry[0])[1] if found else None
+
+
 def save_spectrum(store: RunStore, key: str, spectrum: Spectrum, request: Request) -> None:
     arrays = {"eigenvalues": spectrum.eigenvalues, "residuals": spectrum.residuals}
     if spectrum.vectors is not None:
@@ -51,6 +72,7 @@ def save_spectrum(store: RunStore, key: str, spectrum: Spectrum, request: Reques
         batches=len(spectrum.rules),
         tol=request.tol,
         max_passes=request.max_passes,
+        request=asdict(replace(request, similarity="auto")),
     )
 
 

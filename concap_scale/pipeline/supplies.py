@@ -31,7 +31,7 @@ class Supplies(ExitStack):
 
     def _available(self, *names: str) -> Inputs:
         if self.inputs is None:
-            raise InputError("The run no longer records where its inputs are. Repeat the command that started it.")
+            raise InputError("The run has no record of where its inputs are. Repeat the command that started it.")
         if gone := self.inputs.in_memory(*names):
             how = "`resume(path, model=...)`" if gone[0] in ("model", "weights") else "the call that started it"
             raise InputError(f"The run still needs its {gone[0]}, given as a Python object. Continue it with {how}.")
@@ -98,9 +98,7 @@ class Supplies(ExitStack):
         if self.problem().kind != stored.problem.kind:
             raise _other_inputs(store, [f"the kind of input (it was --{stored.problem.kind})"])
         if self._source.targets is not None and not stored.problem.has_targets:
-            problem = replace(stored.problem, has_targets=True)
-            fingerprints = stored.fingerprints | {"targets": self._scan.fingerprints["targets"]}
-            store = RunStore(store.path, replace(stored, problem=problem, fingerprints=fingerprints))
+            store = RunStore(store.path, stored.with_targets(self._scan.fingerprints["targets"]))
         self._require(store, self._scan.fingerprints, with_model=True)
         return store
 

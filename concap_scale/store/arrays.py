@@ -1,8 +1,8 @@
 """Zarr arrays whose chunks are read and written on the calling thread, strictly.
 
-The zarr library writes the metadata and can read everything. Chunks go through the codecs here instead, for
-three reasons: zarr reads a missing chunk as zeros, it skips writing a chunk of zeros, and it decodes on a
-thread pool of its own that neither `--workers` nor the memory plan can see.
+The zarr library can read everything. Chunks go through the codecs here instead, for three reasons: zarr reads
+a missing chunk as zeros, it skips writing a chunk of zeros, and it decodes on a thread pool of its own that
+neither `--workers` nor the memory plan can see. The metadata is spelt out so that no zarr release can change it.
 """
 
 import functools
@@ -40,31 +40,37 @@ class ArraySpec:
         return tuple(max(1, min(size, length)) for size, length in zip(wanted, self.shape, strict=True))
 
 
-@functools.lru_cache(maxsize=256)
-def _metadata(spec: ArraySpec) -> bytes:
-    import zarr
-    from zarr.codecs import BloscCodec, Crc32cCodec
-
-    blosc = BloscCodec(cname="lz4", clevel=BLOSC.clevel, shuffle="bitshuffle", blocksize=BLOSC.blocksize)
-    codecs: list[Any] = [blosc, Crc32cCodec()] if spec.compressed else [Crc32cCodec()]
-    memory: dict[str, Any] = {}
-    zarr.create_array(memory, shape=spec.shape, dtype=spec.dtype, chunks=spec.chunks, compressors=codecs)
-    return bytes(memory[METADATA].to_bytes())
-
-
-def _essentials(metadata: dict[str, Any]) -> list[Any]:
-    keys = ("node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding")
-    return [metadata.get(key) for key in keys] + [codec.get("name") for codec in metadata.get("codecs", [])]
+def _metadata(spec: ArraySpec) -> dict[str, Any]:
+    dtype = np.dtype(spec.dtype)
+    plain = {"name": "bytes", **({"configuration": {"endian": "little"}} if dtype.itemsize > 1 else {})}
+    blosc = {"cname": BLOSC.cname, "clevel": BLOSC.clevel, "shuffle": "bitshuffle", "blocksize": BLOSC.blocksize}
+    compressor = {"name": "blosc", "configuration": {"typesize": dtype.itemsize, **blosc}}
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(map(int, spec.shape)),
+        "data_type": dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(map(int, spec.chunks))}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": dtype.type(0).item(),
+        "codecs": [plain, *[compressor] * spec.compressed, {"name": "crc32c"}],
+        "storage_transformers": [],
+        "attributes": {},
+    }
 
 
 def _pieces(selection: Selection, length: int, size: int) -> Iterator[tuple[int, Selection, slice]]:
     """Along one axis: each chunk that is touched, what to take from it, and where that goes."""
     if isinstance(selection, slice):
-        start, stop, _ = selection.indices(length)
+        start, stop, step = selection.indices(length)
+        if step != 1:
+            raise ValueError(f"{selection} has a step")
         for chunk in range(start // size, math.ceil(stop / size)):
             low, high = max(start, chunk * size), min(stop, (chunk + 1) * size)
             yield chunk, slice(low - chunk * size, high - chunk * size), slice(low - start, high - start)
     else:
+        if (np.diff(selection.astype(np.int64), prepend=0, append=length - 1) < 0).any():
+            raise ValueError(f"positions must ascend from 0 to at most {length - 1}")
         chunks, firsts, counts = np.unique(selection // size, return_index=True, return_counts=True)
         for chunk, first, count in zip(chunks.tolist(), firsts.tolist(), counts.tolist(), strict=True):
             yield chunk, selection[first : first + count] - chunk * size, slice(first, first + count)
@@ -76,10 +82,10 @@ class ChunkedArray:
         self.shape, self.dtype = spec.shape, np.dtype(spec.dtype).newbyteorder("<")
 
     def create(self) -> None:
-        write_file(self.path / METADATA, _metadata(self.spec), staging=self._staging)
+        write_file(self.path / METADATA, json.dumps(_metadata(self.spec), indent=1).encode(), staging=self._staging)
 
     def check_metadata(self) -> None:
-        if _essentials(read_metadata(self.path)) != _essentials(json.loads(_metadata(self.spec))):
+        if read_metadata(self.path) | {"attributes": {}} != _metadata(self.spec):
             raise Damaged(self.path / METADATA, "disagrees with the manifest")
 
     def chunk_path(self, index: Index) -> Path:
@@ -90,6 +96,8 @@ class ChunkedArray:
             yield tuple(part[0] for part in parts)
 
     def _parts(self, selection: tuple[Selection, ...]) -> Iterator[tuple[tuple[int, Selection, slice], ...]]:
+        if 0 in self.shape:
+            return iter(())
         whole = selection + (slice(None),) * (len(self.spec.leading_chunks) - len(selection))
         return itertools.product(*map(_pieces, whole, self.shape, self.spec.chunks))
 
@@ -98,7 +106,7 @@ class ChunkedArray:
         path = self.chunk_path(index)
         try:
             raw = np.fromfile(path, np.uint8)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             raise Damaged(path, "is missing") from None
         body = raw[:-4]
         if not body.size:
@@ -110,11 +118,17 @@ class ChunkedArray:
             raise Damaged(path, "has the wrong size")
         return body
 
-    def _read_chunk(self, index: Index) -> np.ndarray:
+    def read_chunk(self, index: Index) -> np.ndarray:
         body = self.payload(index)
         if self.spec.compressed:
             return np.asarray(BLOSC.decode(body, out=np.empty(self.spec.chunks, self.dtype)))
         return body.view(self.dtype).reshape(self.spec.chunks)
+
+    def encode(self, chunk: np.ndarray) -> tuple[Any, bytes]:
+        """The two parts of a chunk's file: the payload and its checksum."""
+        chunk = np.ascontiguousarray(chunk, self.dtype)
+        body = BLOSC.encode(chunk) if self.spec.compressed else chunk.reshape(-1).view(np.uint8)
+        return body, google_crc32c.value(body).to_bytes(4, "little")
 
     def read(self, *selection: Selection) -> np.ndarray:
         """The outer product of the selections along the first axes. Raises `Damaged`, never returns filler."""
@@ -124,7 +138,7 @@ class ChunkedArray:
         )
         out = np.empty(shape + self.shape[len(shape) :], self.dtype)
         for parts in self._parts(selection):
-            piece = self._read_chunk(tuple(part[0] for part in parts))
+            piece = self.read_chunk(tuple(part[0] for part in parts))
             for axis, (_, taken, _) in enumerate(parts):
                 piece = piece[(slice(None),) * axis + (taken,)]
             if piece.shape == out.shape == self.spec.chunks:
@@ -142,9 +156,7 @@ class ChunkedArray:
         ):
             raise ValueError(f"{values.shape} values at {region} are not whole chunks of {self.path}")
         for parts in self._parts(region):
-            piece = np.ascontiguousarray(values[tuple(part[2] for part in parts)], self.dtype)
+            piece = values[tuple(part[2] for part in parts)]
             if piece.shape != self.spec.chunks:
                 piece = np.pad(piece, [(0, size - n) for size, n in zip(self.spec.chunks, piece.shape, strict=True)])
-            body = BLOSC.encode(piece) if self.spec.compressed else piece.reshape(-1).view(np.uint8)
-            checksum = google_crc32c.value(body).to_bytes(4, "little")
-            write_file(self.chunk_path(tuple(part[0] for part in parts)), body, checksum, staging=self._staging)
+            write_file(self.chunk_path(tuple(part[0] for part in parts)), *self.encode(piece), staging=self._staging)

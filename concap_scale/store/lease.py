@@ -11,16 +11,19 @@ import os
 import socket
 import threading
 import time
+import uuid
+import warnings
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from concap_scale.errors import ConcapError, InputError
+from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.store.files import partial_name
 
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 75.0  # longer than NFS caches a file's attributes by default
+LOST = "was moved, deleted or taken over by another driver while this one was at work. Its finished blocks are kept."
 
 
 def _machine() -> str:
@@ -39,8 +42,14 @@ def _started(pid: int) -> float | None:
         return None
 
 
-def _newest(control: Path) -> int:
-    return max((int(path.name[6:]) for path in control.glob("lease-*") if path.name[6:].isdigit()), default=0)
+def _leases(control: Path) -> dict[int, Path]:
+    return {int(path.name[6:]): path for path in control.glob("lease-*") if path.name[6:].isdecimal()}
+
+
+def _contents(path: Path) -> bytes:
+    with contextlib.suppress(FileNotFoundError):
+        return path.read_bytes()
+    return b""
 
 
 def _beat(path: Path) -> float | None:
@@ -53,23 +62,27 @@ def _holder(path: Path) -> dict[str, Any] | None:
     """Who holds `path`, unless they are known to be dead or it is a copy of another folder's lease."""
     try:
         holder = json.loads(path.read_bytes())
-        if holder["inode"] != path.stat().st_ino:
-            return None
+        original = holder["inode"] == path.stat().st_ino
         if holder["machine"] == _machine():
             started = _started(holder["pid"])
-            return holder if started is not None and abs(started - holder["started"]) < 2 else None
+            return holder if original and started is not None and abs(started - holder["started"]) < 2 else None
+        # Some file systems number their inodes anew on each host.
+        return holder if original or holder.get("folder") == str(path.parent.resolve()) else None
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-    return dict(holder)
 
 
 def driver_of(control: Path) -> str | None:
     """The driver that seems to be at work, without waiting to be sure."""
-    path = control / f"lease-{_newest(control)}"
-    holder = _holder(path)
-    if holder and (holder["machine"] == _machine() or time.time() - (_beat(path) or 0) < SILENCE_SECONDS):
-        return f"process {holder['pid']} on {holder['host']}"
+    for path in _leases(control).values():
+        holder = _holder(path)
+        if holder and (holder["machine"] == _machine() or time.time() - (_beat(path) or 0) < SILENCE_SECONDS):
+            return _name(holder)
     return None
+
+
+def _name(holder: dict[str, Any]) -> str:
+    return f"process {holder.get('pid')} on {holder.get('host')}"
 
 
 class Lease:
@@ -77,36 +90,53 @@ class Lease:
         self._control = control
         self._stop = threading.Event()
         self._lost = False
+        self._text = b""
 
     def __enter__(self) -> "Lease":
         self._control.mkdir(exist_ok=True)
-        previous = _newest(self._control)
-        self._number = previous + 1
-        self._path = self._control / f"lease-{self._number}"
+        earlier = _leases(self._control)
+        self._path = self._control / f"lease-{max(earlier, default=0) + 1}"
         draft = partial_name(self._control)
+        self._file = draft.open("wb", buffering=0)
         try:
-            draft.touch()
-            now = draft.stat()  # the file system's clock is the one that all hosts share
-            self._wait_until_free(self._control / f"lease-{previous}", now.st_mtime)
-            me = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
-            draft.write_text(json.dumps(me | {"started": _started(os.getpid()), "inode": now.st_ino}))
-            self._claim(draft)
-        finally:
+            self._take(draft, {path: _contents(path) for path in earlier.values()})
             draft.unlink(missing_ok=True)
-        (self._control / f"lease-{previous}").unlink(missing_ok=True)
-        self._thread = threading.Thread(target=self._keep, name="concap-lease", daemon=True)
-        self._thread.start()
+            threading.Thread(target=self._keep, name="concap-lease", daemon=True).start()
+        except BaseException:
+            self.__exit__()
+            draft.unlink(missing_ok=True)
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        self._thread.join()
-        if not self._lost:
-            self._path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError), self._file:
+            if self._is_held():
+                self._path.unlink()
+            self._file.truncate(0)  # frees the run even if it was moved, and the lease with it
 
     def check(self) -> None:
         if self._lost:
-            raise ConcapError(f"another driver took over {self._control.parent} while this one was silent")
+            raise ConcapError(f"{self._control.parent} {LOST}")
+
+    def _is_held(self) -> bool:
+        return bool(self._text) and _contents(self._path) == self._text
+
+    def _take(self, draft: Path, earlier: dict[Path, bytes]) -> None:
+        now = draft.stat()  # the file system's clock is the one that all hosts share
+        for path in earlier:
+            self._wait_until_free(path, now.st_mtime)
+        me = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "started": _started(os.getpid())}
+        where = {"inode": now.st_ino, "folder": str(self._control.resolve()), "token": uuid.uuid4().hex}
+        self._text = json.dumps(me | where).encode()
+        draft.write_bytes(self._text)
+        self._claim(draft)
+        # Numbers start again once a lease is released, so a driver that came meanwhile may hold a lower one.
+        others = [path for path in _leases(self._control).values() if path != self._path]
+        if any(_contents(path) not in (b"", earlier.get(path)) for path in others):
+            raise self._refusal("a driver that has just started")
+        for path in others:
+            path.unlink(missing_ok=True)
 
     def _claim(self, draft: Path) -> None:
         try:
@@ -125,14 +155,19 @@ class Lease:
         if holder is None or beat is None:
             return
         if holder["machine"] != _machine():
-            deadline = time.monotonic() + SILENCE_SECONDS - max(0, now - beat)
+            start, patience, told = time.monotonic(), SILENCE_SECONDS - max(0, now - beat), False
             while _beat(path) == beat:
-                if time.monotonic() >= deadline:
+                waited = time.monotonic() - start
+                if waited >= patience:
                     return
+                if waited > 2 * HEARTBEAT_SECONDS and not told:
+                    message = f"{_name(holder)} last held {self._control.parent}, and has gone silent."
+                    warnings.warn(f"{message} Taking over in {patience - waited:.0f} s.", ConcapWarning, 2)
+                    told = True
                 time.sleep(0.1)
             if not path.exists():
                 return
-        raise self._refusal(f"process {holder['pid']} on {holder['host']}")
+        raise self._refusal(_name(holder))
 
     def _refusal(self, holder: str) -> InputError:
         return InputError(
@@ -142,5 +177,6 @@ class Lease:
     def _keep(self) -> None:
         while not self._lost and not self._stop.wait(HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):  # a hiccup of the file system is not a loss
-                self._lost = _newest(self._control) != self._number
-                os.utime(self._path)
+                self._lost = not self._is_held()
+                if not self._lost:
+                    os.utime(self._path)

@@ -6,9 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from concap_scale.errors import InputError
+from concap_scale.store.files import from_known
 
 FORMAT = 1
 MAX_CLASSES = 65_536  # labels are stored in 16 bits
+MASKED = 1e3  # a logit beyond this is judged on its own scale alone
 
 
 def spans(length: int, size: int) -> list[slice]:
@@ -69,9 +71,14 @@ class Manifest:
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> "Manifest":
-        problem = Problem(**document["problem"] | {"sample_shape": tuple(document["problem"]["sample_shape"])})
-        rest = {key: value for key, value in document.items() if key not in ("format", "problem", "blocks")}
-        return cls(problem, Blocks(**document["blocks"]), **rest)
+        sizes = document["problem"] | {"sample_shape": tuple(document["problem"]["sample_shape"])}
+        parts = {"problem": from_known(Problem, sizes), "blocks": from_known(Blocks, document["blocks"])}
+        return from_known(cls, document | parts)
+
+    def with_targets(self, fingerprint: str) -> "Manifest":
+        """The one change that a manifest can undergo."""
+        problem = replace(self.problem, has_targets=True)
+        return replace(self, problem=problem, fingerprints=self.fingerprints | {"targets": fingerprint})
 
     def differences(self, fingerprints: dict[str, Any], probe_logits: list[list[float]]) -> list[str]:
         """Which of the given inputs are not this run's, in words."""
@@ -83,9 +90,16 @@ class Manifest:
                 found += [f"the {name} ({'; '.join(changes)})"] if changes else []
             elif then != now:
                 found.append(f"the {name}")
-        # A hash of the weights misses a changed activation function. Logits differ a little between machines.
-        if probe_logits and not found:
-            then, now = np.array(self.probe_logits), np.array(probe_logits)
-            if then.shape != now.shape or np.abs(then - now).max() > 1e-4 * np.abs(then).max():
-                found.append("the model (it has the same weights but gives other outputs)")
+        # A hash of the weights misses a changed activation function.
+        if probe_logits and not found and not _same_logits(np.array(self.probe_logits), np.array(probe_logits)):
+            found.append("the model (it has the same weights but gives other outputs)")
         return found
+
+
+def _same_logits(then: np.ndarray, now: np.ndarray) -> bool:
+    """Up to the rounding of another machine. An output that is masked with -1e9 must not set the others' scale."""
+    if then.shape != now.shape:
+        return False
+    sizes = np.abs(then).max(axis=0)
+    ordinary = sizes[sizes < MASKED]
+    return bool((np.abs(then - now) <= 1e-4 * np.maximum(sizes, ordinary.max(initial=0))).all())

@@ -1,6 +1,9 @@
 """Groups of small arrays that are written in one step: a solver's checkpoints and its result."""
 
+import contextlib
+import logging
 import math
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +15,21 @@ from concap_scale.store.arrays import ArraySpec, ChunkedArray
 from concap_scale.store.files import METADATA, partial_name, read_document, remove_tree, write_group
 
 CHUNK_BYTES = 1 << 28
+RESULT = "result"  # the record that holds a solver's answer; the others are its checkpoints
+
+log = logging.getLogger(__name__)
+
+
+def _by_number(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def _rests_on(later: str, earlier: str) -> bool:
+    """Whether one checkpoint was computed from another, and fits no other version of it."""
+    if earlier.startswith("subspace"):
+        return later.startswith("after")
+    steps = [re.fullmatch(r"(.*)-step(\d+)", name) for name in (later, earlier)]
+    return bool(steps[0] and steps[1] and steps[0][1] == steps[1][1] and int(steps[0][2]) > int(steps[1][2]))
 
 
 class Records:
@@ -21,7 +39,8 @@ class Records:
         self.path, self._staging = path, staging
 
     def names(self) -> list[str]:
-        return sorted(child.name for child in self.path.glob("*") if child.is_dir())
+        """With step 2 before step 10, so that saving them elsewhere in this order keeps them all."""
+        return sorted((child.name for child in self.path.glob("*") if child.is_dir()), key=_by_number)
 
     def document(self, name: str) -> dict[str, Any] | None:
         return read_document(self.path / name) if (self.path / name).exists() else None
@@ -34,6 +53,7 @@ class Records:
         return {key: array.read() for key, array in self.arrays(name)} if (self.path / name).exists() else None
 
     def save(self, name: str, arrays: Mapping[str, np.ndarray], **document: Any) -> None:
+        log.debug("saving %s/%s", self.path.name, name)
         draft = partial_name(self._staging)
         try:
             specs = {}
@@ -43,14 +63,26 @@ class Records:
                 array.create()
                 array.write(values)
                 specs[key] = (values.shape, values.dtype.name, array.spec.chunks[0])
-            write_group(draft, {"arrays": specs, **document})
+            write_group(draft, {"arrays": specs, **document}, staging=self._staging)
             for group in (self.path.parent, self.path):
                 if not (group / METADATA).exists():
                     write_group(group, staging=self._staging)
-            self.drop(name)
+            self.discard(name)
             draft.rename(self.path / name)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
     def drop(self, name: str) -> None:
         remove_tree(self.path / name, self._staging)
+
+    def discard(self, name: str) -> None:
+        """Drop a record and the checkpoints that rest on it: a step computed again may round differently."""
+        for later in self.names():
+            if _rests_on(later, name):
+                self.drop(later)
+        self.drop(name)
+
+    def stored_bytes(self) -> int:
+        with contextlib.suppress(FileNotFoundError):  # a solver is at work, and this caller will be refused
+            return sum(path.stat().st_size for path in self.path.rglob("*") if path.is_file())
+        return 0

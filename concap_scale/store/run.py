@@ -5,33 +5,75 @@ import functools
 import logging
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from concap_scale.errors import InputError
+from concap_scale.errors import ConcapError, InputError
 from concap_scale.store.arrays import ChunkedArray
-from concap_scale.store.files import METADATA, PARTIAL, Damaged, read_document, read_metadata, remove_tree, write_group
+from concap_scale.store.files import (
+    METADATA,
+    Damaged,
+    damage,
+    is_partial,
+    partial_name,
+    read_attributes,
+    read_document,
+    remove_tree,
+    write_group,
+)
 from concap_scale.store.layout import Layout, Region
-from concap_scale.store.lease import Lease
+from concap_scale.store.lease import LOST, Lease
 from concap_scale.store.manifest import FORMAT, Manifest
 from concap_scale.store.records import Records
 
+SPARE = "finished"  # the group that holds a second copy of the manifest
+
 log = logging.getLogger(__name__)
+
+
+def _is_vacant(folder: Path) -> bool:
+    """Empty, but for what a driver leaves that is killed before it has written the manifest."""
+    return (
+        folder.is_dir()
+        and all(child.name == "control" or is_partial(child) for child in folder.iterdir())
+        and all(child.name.startswith("lease-") or is_partial(child) for child in folder.glob("control/*"))
+    )
+
+
+def _refuse_newer(group: Path, name: object) -> None:
+    """Before the checksum is looked at, since a later format may define it otherwise."""
+    with contextlib.suppress(Damaged, KeyError, TypeError):
+        if (number := read_attributes(group)["concap"]["format"]) > FORMAT:
+            doubt = f" If no later version wrote it, {group / METADATA} is damaged: delete it, and a spare is used."
+            raise InputError(
+                f"{name} has run format {number}, and this version of concap-scale reads up to format {FORMAT}. "
+                f"Upgrade concap-scale.{doubt if damage(read_document, group) else ''}"
+            )
+
+
+def _withdraw(path: Path) -> None:
+    """Renamed first, so that nobody can add to a folder while it is being emptied."""
+    with contextlib.suppress(FileNotFoundError):
+        if path.is_dir():
+            shutil.rmtree(path.rename(partial_name(path.parent)), ignore_errors=True)
+        else:
+            path.unlink()
 
 
 class RunStore:
     """Cheap to pickle, so that a task can be given its run."""
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
+    def __init__(self, path: Path, manifest: Manifest, staging: Path | None = None) -> None:
         self.path, self.manifest = path, manifest
         self.control = path / "control"
-        self.staging = self.control / "staging"
+        self.staging = staging or self.control / "staging"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RunStore, (self.path, self.manifest)
+        return RunStore, (self.path, self.manifest, self.staging)
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -50,26 +92,18 @@ class RunStore:
         if "://" in os.fspath(path):
             raise InputError(f"{path} is a URL, but a run needs a file system that renames atomically. Use a folder.")
         folder = Path(path).expanduser().absolute()
-        if not folder.exists():
+        if not folder.exists() or _is_vacant(folder):
             return None
-        if folder.is_dir() and all(child.name == "control" or child.suffix == PARTIAL for child in folder.iterdir()):
-            leftovers = (
-                child.name.startswith("lease-") or child.suffix == PARTIAL for child in folder.glob("control/*")
+        for copy in (folder, folder / SPARE):
+            _refuse_newer(copy, path)
+            with contextlib.suppress(Damaged, KeyError):
+                return cls(folder, Manifest.from_document(read_document(copy)))
+        if (folder / SPARE).is_dir():
+            raise InputError(
+                f"the run's manifest {folder / METADATA} is damaged, and so is its spare in {SPARE}/. "
+                "Restore either file from a copy."
             )
-            if all(leftovers):
-                return None
-        try:
-            document = read_metadata(folder).get("attributes", {}).get("concap", {})
-            if isinstance(document.get("format"), int) and document["format"] > FORMAT:
-                raise InputError(
-                    f"{path} has run format {document['format']}, and this version of concap-scale reads up to "
-                    f"format {FORMAT}. Upgrade concap-scale."
-                )
-            return cls(folder, Manifest.from_document(read_document(folder)))
-        except (Damaged, NotADirectoryError, KeyError) as error:
-            if (folder / "finished").is_dir():
-                raise InputError(f"the run's manifest is damaged: {error}. Restore that file from a copy.") from None
-            raise InputError(f"{path} holds something that is not a run. Choose a new or empty folder.") from None
+        raise InputError(f"{path} holds something that is not a run. Choose a new or empty folder.")
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Lease]:
@@ -81,26 +115,56 @@ class RunStore:
             except (PermissionError, NotADirectoryError, FileExistsError) as error:
                 raise InputError(f"cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
             self._write_manifest()
-            shutil.rmtree(self.staging, ignore_errors=True)
-            self.staging.mkdir(exist_ok=True)
-            for leftover in self.path.glob(f"*{PARTIAL}"):
+            stack.enter_context(self._own_staging())
+            for leftover in filter(is_partial, self.path.iterdir()):
                 leftover.unlink()
+            if not self._holds_manifest(self.path / SPARE):
+                write_group(self.path / SPARE, self.manifest.to_document(), staging=self.staging, durable=True)
             for group in self.groups():
-                if not (group / METADATA).exists():
+                if damage(read_attributes, group):
                     write_group(group, staging=self.staging)
             yield lease
 
+    @contextlib.contextmanager
+    def _own_staging(self) -> Iterator[None]:
+        """Every write passes through a folder that lives only as long as this driver's hold on the run.
+
+        Tasks can outlive their driver. Without the folder they can write nothing: not under a later driver, and
+        not into another run that is made at the same path.
+        """
+        shared = self.control / "staging"
+        shared.mkdir(exist_ok=True)
+        for earlier in list(shared.iterdir()):
+            _withdraw(earlier)
+        self.staging = own = shared / uuid.uuid4().hex
+        try:
+            own.mkdir()
+            yield
+        except Exception as error:
+            if isinstance(error, FileNotFoundError | Damaged) and not own.exists():
+                raise ConcapError(f"{self.path} {LOST}") from None
+            raise
+        finally:
+            self.staging = shared
+            with contextlib.suppress(OSError):
+                _withdraw(own)
+                shared.rmdir()
+
+    def _holds_manifest(self, folder: Path) -> bool:
+        with contextlib.suppress(Damaged):
+            return Manifest.from_document(read_document(folder)) == self.manifest
+        return False
+
     def _write_manifest(self) -> None:
-        stored = RunStore.find(self.path)
-        if stored and stored.manifest == self.manifest:
+        if self._holds_manifest(self.path):
             return
         # Targets may join a run later. Any other difference means that a driver made it since we looked.
-        if stored and (
-            stored.manifest.blocks != self.manifest.blocks
-            or stored.manifest.problem.has_targets
-            or stored.manifest.fingerprints | {"targets": None} != self.manifest.fingerprints | {"targets": None}
-        ):
-            raise InputError(f"another driver has just made a run at {self.path}. Try again, or choose another folder.")
+        if (found := RunStore.find(self.path)) and (stored := found.manifest) != self.manifest:
+            targets = self.manifest.fingerprints.get("targets")
+            if stored.problem.has_targets or not targets or stored.with_targets(targets) != self.manifest:
+                raise InputError(
+                    f"another driver has just made a run at {self.path}. Try again, or choose another folder."
+                )
         write_group(self.path, self.manifest.to_document(), durable=True)
 
     def groups(self) -> list[Path]:
@@ -116,15 +180,15 @@ class RunStore:
 
     def begin(self, stage: str) -> None:
         for array in self.arrays_of(stage):
-            if not (array.path / METADATA).exists():
+            if damage(array.check_metadata):
                 array.create()
 
     def finished(self, stage: str) -> set[int]:
         try:
             names = os.listdir(self.path / "finished" / stage / "c")  # noqa: PTH208
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return set()
-        return {int(name) for name in names if name.isdigit()}
+        return {int(name) for name in names if name.isdecimal()}.intersection(range(self.layout.n_blocks(stage)))
 
     def missing(self, stage: str) -> list[int]:
         return sorted(set(range(self.layout.n_blocks(stage))) - self.finished(stage))
@@ -164,5 +228,5 @@ class RunStore:
         """What the last driver was asked for, where its inputs were and how long the stages took."""
         return read_document(self.control) if (self.control / METADATA).exists() else {}
 
-    def write_control(self, document: dict[str, Any]) -> None:
-        write_group(self.control, document, staging=self.staging)
+    def write_control(self, document: dict[str, Any], *, durable: bool = False) -> None:
+        write_group(self.control, document, staging=self.staging, durable=durable)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from concap_scale.store.arrays import ChunkedArray
-from concap_scale.store.files import METADATA, Damaged, read_metadata, write_group
+from concap_scale.store.files import METADATA, Damaged, damage, read_attributes, read_document, write_group
 from concap_scale.store.layout import Region
-from concap_scale.store.run import RunStore
+from concap_scale.store.records import RESULT, Records
+from concap_scale.store.run import SPARE, RunStore
 
 
 @dataclass(frozen=True)
@@ -19,64 +20,75 @@ class Fault:
     spectrum: str | None = None  # or the key of the spectrum that holds it
 
 
-def _damage(check: Callable[..., object], *args: object) -> Iterator[Damaged]:
-    try:
-        check(*args)
-    except Damaged as damage:
-        yield damage
-
-
 def _chunk_damage(array: ChunkedArray, region: Region = ()) -> Iterator[Damaged]:
     for index in array.chunks_in(*region):
-        yield from _damage(array.payload, index)
+        yield from damage(array.payload, index)
+
+
+def _group_damage(store: RunStore) -> Iterator[Damaged]:
+    yield from damage(read_document, store.path)
+    yield from damage(store.read_control)
+    for group in store.groups():
+        if any(group.glob("*")):
+            broken = damage(read_attributes, group)
+            has_spare = not broken and group.name == SPARE and read_attributes(group)
+            yield from damage(read_document, group) if has_spare else broken
 
 
 def find_faults(store: RunStore, on_block: Callable[[str, int, int], None] = lambda *_: None) -> Iterator[Fault]:
     """Read every file that finished work has written. Needs no write access."""
 
-    def name(damage: Damaged) -> tuple[str, str]:
-        return damage.path.relative_to(store.path).as_posix(), damage.reason
+    def name(found: Damaged) -> tuple[str, str]:
+        return found.path.relative_to(store.path).as_posix(), found.reason
 
-    yield from (Fault(*name(damage)) for damage in _damage(store.read_control))
-    for group in filter(Path.exists, store.groups()):
-        yield from (Fault(*name(damage)) for damage in _damage(read_metadata, group) if any(group.iterdir()))
+    yield from (Fault(*name(found)) for found in _group_damage(store))
+    # Only the journal can tell a lost marker or result from work that was never done.
+    complete = ({} if damage(store.read_control) else store.read_control()).get("complete") or {}
     for stage in store.layout.stages:
-        finished = sorted(store.finished(stage))
+        whole = stage in complete.get("stages", [])
+        finished = range(store.layout.n_blocks(stage)) if whole else sorted(store.finished(stage))
         *arrays, markers = store.arrays_of(stage)
         for array in [*arrays, markers] if finished else []:
-            yield from (Fault(*name(damage), stage) for damage in _damage(array.check_metadata))
+            yield from (Fault(*name(found), stage) for found in damage(array.check_metadata))
         for count, block in enumerate(finished, 1):
             regions = [(array, store.layout.region(stage, block)) for array in arrays]
             for array, region in [*regions, (markers, (slice(block, block + 1),))]:
-                yield from (Fault(*name(damage), stage, block) for damage in _chunk_damage(array, region))
+                yield from (Fault(*name(found), stage, block) for found in _chunk_damage(array, region))
             on_block(stage, count, len(finished))
-    for key in store.spectrum_keys():
-        yield from (Fault(*name(damage), spectrum=key) for damage in _spectrum_damage(store, key))
+    answers = complete.get("spectra", [])
+    for key in sorted({*store.spectrum_keys(), *answers}):
+        yield from (Fault(*name(found), spectrum=key) for found in _record_damage(store.spectrum(key), key in answers))
 
 
-def _spectrum_damage(store: RunStore, key: str) -> Iterator[Damaged]:
-    records = store.spectrum(key)
-    if records.names():
-        yield from _damage(read_metadata, records.path)
-    for record in records.names():
+def _record_damage(records: Records, answered: bool) -> Iterator[Damaged]:
+    names = records.names()
+    if names:
+        yield from damage(read_attributes, records.path)
+    if answered and RESULT not in names:
+        yield Damaged(records.path / RESULT / METADATA, "is missing")
+    for record in names:
+        found = []
         try:
             for _, array in records.arrays(record):
-                yield from _damage(array.check_metadata)
-                yield from _chunk_damage(array)
-        except Damaged as damage:
-            yield damage
+                found += [*damage(array.check_metadata), *_chunk_damage(array)]
+        except Damaged as error:
+            found.append(error)
+        if (records.path / record).exists():  # a solver at work drops the checkpoints that it has outgrown
+            yield from found
 
 
 def forget(store: RunStore, fault: Fault) -> None:
-    """Call while holding the lease."""
-    folder = (store.path / fault.file).parent
+    """Call inside `store.writing()`, which has already written the manifest and the top groups again."""
+    file = Path(fault.file)
     if fault.spectrum is not None:
-        store.discard_spectrum(fault.spectrum)
+        records, member = store.spectrum(fault.spectrum), file.parts[2]
+        if member == METADATA:
+            write_group(records.path, staging=store.staging)
+        else:
+            records.discard(member)  # a result outlives its checkpoints: it was computed when they were sound
     elif fault.stage is not None and fault.block is not None:
         store.discard(fault.stage, [fault.block])
     elif fault.stage is not None:
-        store.array(folder.relative_to(store.path).as_posix()).create()
-    elif folder == store.control:
-        (folder / METADATA).unlink(missing_ok=True)
-    else:
-        write_group(folder, staging=store.staging)
+        store.array(file.parent.as_posix()).create()
+    elif store.path / file.parent == store.control:
+        (store.path / file).unlink(missing_ok=True)
