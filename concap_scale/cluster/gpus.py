@@ -1,15 +1,17 @@
-"""This node's GPUs, from NVML alone: touching CUDA before the workers start could put them all on GPU 0."""
+"""This node's GPUs, from NVML alone: touching CUDA before the workers start could put them all on GPU 0.
 
-import contextlib
+NVML comes with the driver and is called directly, so that a GPU is noticed when no package for it is installed.
+"""
+
+import ctypes
+import functools
 import importlib.util
 import itertools
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
+TEXT_BYTES = 96  # NVML's longest name, UUID or version
 
 
 @dataclass(frozen=True)
@@ -17,30 +19,40 @@ class Gpu:
     """What NVML does not tell, as of a MIG instance's architecture, is None."""
 
     id: str  # as CUDA_VISIBLE_DEVICES names it
-    uuid: str | None
-    name: str | None
-    memory: int | None
-    capability: tuple[int, int] | None
+    uuid: str | None = None
+    name: str | None = None
+    memory: int | None = None
+    capability: tuple[int, int] | None = None
 
 
-def _ask(question: Callable[[Any], T]) -> T | None:
-    with contextlib.suppress(ImportError):
-        import pynvml
+@functools.cache
+def _nvml() -> ctypes.CDLL | None:
+    try:
+        library = ctypes.CDLL("libnvidia-ml.so.1")
+        return library if library.nvmlInitWithFlags(0) == 0 else None
+    except (OSError, AttributeError):
+        return None
 
-        with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            try:
-                return question(pynvml)
-            finally:
-                pynvml.nvmlShutdown()
-    return None
+
+def _call(function: str, *arguments: Any) -> bool:
+    """Whether it exists and succeeded."""
+    found = getattr(_nvml(), f"nvml{function}", None)
+    return found is not None and found(*arguments) == 0
+
+
+def _number(function: str) -> int:
+    number = ctypes.c_int()
+    return number.value if _call(function, ctypes.byref(number)) else 0
+
+
+def _text(function: str, *arguments: Any) -> str | None:
+    text = ctypes.create_string_buffer(TEXT_BYTES)
+    return text.value.decode(errors="replace") if _call(function, *arguments, text, TEXT_BYTES) else None
 
 
 def installed_gpus() -> int:
-    """Whatever CUDA_VISIBLE_DEVICES says. NVML's bindings come with Dask-CUDA, so they may be missing."""
-    if importlib.util.find_spec("pynvml") is None:
-        return len(list(Path("/proc/driver/nvidia/gpus").glob("*")))
-    return _ask(lambda nvml: nvml.nvmlDeviceGetCount()) or 0
+    """Whatever CUDA_VISIBLE_DEVICES says."""
+    return _number("DeviceGetCount_v2")
 
 
 def visible_gpus() -> list[str]:
@@ -54,25 +66,28 @@ def visible_gpus() -> list[str]:
 
 
 def describe_gpu(name: str) -> Gpu:
-    def ask(function: str) -> Any:
-        def question(nvml: Any) -> Any:
-            by_index = name.isdigit()
-            handle = nvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else nvml.nvmlDeviceGetHandleByUUID(name)
-            return getattr(nvml, f"nvmlDeviceGet{function}")(handle)
-
-        return _ask(question)
-
-    memory = ask("MemoryInfo")
-    return Gpu(name, ask("UUID"), ask("Name"), memory and memory.total, ask("CudaComputeCapability"))
+    handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
+    total_free_used = (ctypes.c_ulonglong * 3)()
+    by, key = ("Index_v2", int(name)) if name.isdigit() else ("UUID", name.encode())
+    if not _call(f"DeviceGetHandleBy{by}", key, ctypes.byref(handle)):
+        return Gpu(name)
+    has_capability = _call("DeviceGetCudaComputeCapability", handle, ctypes.byref(major), ctypes.byref(minor))
+    return Gpu(
+        name,
+        _text("DeviceGetUUID", handle),
+        _text("DeviceGetName", handle),
+        total_free_used[0] if _call("DeviceGetMemoryInfo", handle, total_free_used) else None,
+        (major.value, minor.value) if has_capability else None,
+    )
 
 
 def driver_version() -> str | None:
-    return _ask(lambda nvml: nvml.nvmlSystemGetDriverVersion())
+    return _text("SystemGetDriverVersion")
 
 
 def driver_cuda() -> tuple[int, int] | None:
     """The newest CUDA that the driver runs."""
-    number = _ask(lambda nvml: nvml.nvmlSystemGetCudaDriverVersion())
+    number = _number("SystemGetCudaDriverVersion")
     return (number // 1000, number % 1000 // 10) if number else None
 
 

@@ -47,12 +47,18 @@ FOR_GPUS = {
 }
 
 
-class _LeaveItToTheDriver(WorkerPlugin):
-    """Ctrl-C reaches the whole process group, and the driver reports a step down once for all workers."""
+class _ChildProcess(WorkerPlugin):
+    """Our own workers share the driver's terminal and its allowance of cores."""
+
+    def __init__(self) -> None:
+        self._cores = os.sched_getaffinity(0)
 
     def setup(self, worker: Worker) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        warnings.filterwarnings("ignore", ".*stepped down", ConcapWarning)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches them all, and the driver stops them
+        warnings.filterwarnings("ignore", ".*stepped down", ConcapWarning)  # the driver says it once
+        os.dup2(2, 1)  # what a model prints must not mix with --json
+        # Dask-CUDA has moved this worker to the cores nearest its GPU, even those of another SLURM job.
+        os.sched_setaffinity(0, os.sched_getaffinity(0) & self._cores or self._cores)
 
 
 def _with_deadline(close: Callable[[], object]) -> None:
@@ -102,31 +108,44 @@ def _client_of(cluster: Any) -> Iterator[Client]:
         yield client
 
 
+def _start_dask_cuda(devices: list[str]) -> Any:
+    cluster = None
+    try:
+        from dask_cuda import LocalCUDACluster
+
+        # In two steps, since the scheduler is already listening when the constructor fails at a worker.
+        cluster = LocalCUDACluster.__new__(LocalCUDACluster)
+        cluster.__init__(
+            CUDA_VISIBLE_DEVICES=",".join(devices),
+            threads_per_worker=THREADS_PER_GPU,
+            device_memory_limit=None,  # no spilling: tasks return little, and caches are ours
+            data={},
+            **LOOPBACK,
+        )
+    except Exception as error:
+        if cluster is not None:
+            _with_deadline(cluster.close)
+        raise ConcapError(
+            f"Dask-CUDA did not start on the devices {', '.join(devices)} ({type(error).__name__}: {error}). "
+            "Run `concap doctor`, or use --device cpu."
+        ) from error
+    return cluster
+
+
 @contextlib.contextmanager
 def cuda_cluster(devices: list[str]) -> Iterator[Client]:
     """One worker process per device, each seeing its own as device 0.
 
     A worker that gets no CUDA context only logs it, and starts all the same. Its first job then fails.
     """
-    with dask.config.set(QUIET | FOR_GPUS), _restoring_environment(), _main_stays_here():
-        try:
-            from dask_cuda import LocalCUDACluster
-
-            cluster = LocalCUDACluster(
-                CUDA_VISIBLE_DEVICES=",".join(devices),
-                threads_per_worker=THREADS_PER_GPU,
-                device_memory_limit=None,  # no spilling: tasks return little, and caches are ours
-                data={},
-                **LOOPBACK,
-            )
-        except Exception as error:
-            raise ConcapError(
-                f"Dask-CUDA did not start on GPU {', '.join(devices)} ({type(error).__name__}: {error}). "
-                "Run `concap doctor`, or use --device cpu."
-            ) from error
-        with _client_of(cluster) as client:
-            client.register_plugin(_LeaveItToTheDriver())
-            yield client
+    with (
+        dask.config.set(QUIET | FOR_GPUS),
+        _restoring_environment(),
+        _main_stays_here(),
+        _client_of(_start_dask_cuda(devices)) as client,
+    ):
+        client.register_plugin(_ChildProcess())
+        yield client
 
 
 @contextlib.contextmanager

@@ -84,9 +84,9 @@ def examine(pool: Pool) -> list[WorkerReport]:
         with pool.install(SelfTest(Allowance(device))) as job:
             answers = job.on_each_worker(None)
     except ConcapError as error:
-        answers = {"all": error}
+        answers = {"processes": error}
     return [
-        WorkerReport(worker, device, None, getattr(answer, "checks", []), str(answer))
+        WorkerReport(worker, device, None, getattr(answer, "checks", []), str(answer).partition(" Run `concap")[0])
         if isinstance(answer, Exception)
         else WorkerReport(worker, device, *answer)
         for worker, answer in sorted(answers.items())
@@ -119,7 +119,7 @@ def diagnose() -> Diagnosis:
         topologies.append(gpu_topology(len(found), cpu.memory))
     elif hidden := gpus.installed_gpus():
         problems.append(f"CUDA_VISIBLE_DEVICES hides all {hidden} GPU(s) of this node, so runs use the CPU.")
-    reports = []
+    reports, on_linux = [], platform.system() == "Linux"  # Dask-CUDA runs nowhere else
     for topology in topologies:
         with Pool(Resources(), topology) as pool:
             reports += examine(pool)
@@ -132,5 +132,5 @@ def diagnose() -> Diagnosis:
         gpus=found,
         workers=reports,
         problems=problems + [problem for report in reports for problem in _problems(report)],
-        install=packages.install_commands(usable, versions, _torch_cuda()) if usable else [],
+        install=packages.install_commands(usable, versions, _torch_cuda()) if usable and on_linux else [],
     )
