@@ -1,0 +1,230 @@
+"""The clusters that we start: threads in this process, and a real LocalCUDACluster."""
+
+import contextlib
+import copy
+import importlib.util
+import json
+import logging
+import os
+import re
+import signal
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import threadpoolctl
+
+import concap_scale as cs
+from concap_scale.cluster import Pool, Resources
+from concap_scale.cluster.local import cuda_cluster
+from concap_scale.cluster.pool import workers_of
+from concap_scale.jobs import Allowance, Job
+from concap_scale.pipeline.doctor import examine
+from tests import naive
+from tests.cluster.support import ROUTES, assert_on_loopback, assert_same_run, listeners, python, without_a_gpu
+
+needs_dask_cuda = pytest.mark.skipif(not importlib.util.find_spec("dask_cuda"), reason="needs Dask-CUDA")
+LABELS = naive.smooth_labels(300, 40)
+
+
+def settings():
+    import dask
+    import torch
+
+    return {
+        "environment": {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"},
+        "dask": copy.deepcopy(dask.config.config),
+        "logging": [handler.level for handler in logging.getLogger("distributed").handlers],
+        "blas": {library["filepath"]: library["num_threads"] for library in threadpoolctl.threadpool_info()},
+        "torch": (torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision),
+        "main": sys.modules["__main__"].__spec__,
+        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        "listeners": listeners(psutil.Process()),
+    }
+
+
+class Idle(Job):
+    def __call__(self, _):
+        return {info["num_threads"] for info in threadpoolctl.threadpool_info() if info["user_api"] == "blas"}
+
+
+def test_threads_give_the_same_run_on_loopback_and_leave_no_trace(problem, alone, tmp_path):
+    with threadpoolctl.threadpool_limits(2):
+        before, seen, blas = settings(), set(), set()
+
+        def look(event):
+            if event.stage == "labels" and event.done == 1:
+                seen.update(listeners(psutil.Process()) - before["listeners"])
+                blas.update(Idle(Allowance())(0))
+
+        assert_same_run(problem.run(tmp_path / "run", device="cpu", workers=3, progress=look), alone["tiles"])
+        assert_on_loopback(seen, at_least=2)
+        assert blas == {1} and settings() == before
+
+
+def test_jobs_that_overlap_give_blas_its_threads_back():
+    with threadpoolctl.threadpool_limits(2, "blas"), Pool(Resources(device="cpu", workers=1)) as pool:
+        with contextlib.ExitStack() as first:
+            assert list(first.enter_context(pool.install(Idle(Allowance()))).spread([0])) == [{1}]
+            with pool.install(Idle(Allowance())) as second:
+                assert list(second.spread([0])) == [{1}]
+                first.close()
+                assert list(second.spread([0])) == [{1}]
+        assert Idle(Allowance())(0) == {2}
+
+
+@without_a_gpu
+def test_cuda_without_a_gpu_is_refused_before_anything_is_written(problem, tmp_path):
+    with pytest.raises(cs.InputError, match="--device cuda cannot run here: no GPU is visible"):
+        problem.run(tmp_path / "run", device="cuda")
+    assert not list(tmp_path.iterdir())
+
+
+@without_a_gpu
+def test_visible_devices_are_read_as_cuda_reads_them_and_hidden_ones_leave_the_cpu(stub_gpus):
+    expected = {
+        "1, 0": ["1", "0"],
+        "1,-1,0": ["1"],
+        "0,2": ["0"],
+        "1,1": ["1"],
+        "GPU-stub-2,MIG-a": ["GPU-stub-2", "MIG-a"],
+        "": [],
+        "NoDevFiles": [],
+    }
+    script = f"""
+import json, os, concap_scale as cs
+from concap_scale.cluster.gpus import visible_gpus
+os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+found = dict(unset=visible_gpus())
+for os.environ["CUDA_VISIBLE_DEVICES"] in {list(expected)}:
+    found[os.environ["CUDA_VISIBLE_DEVICES"]] = visible_gpus()
+print(json.dumps([found, cs.entropy(matrix=[[1.0, 0], [0, 1]]).bits]))
+"""
+    done = python("-c", script, env=stub_gpus)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [{"unset": ["0", "1"]} | expected, pytest.approx(1)]
+
+
+@without_a_gpu
+@needs_dask_cuda
+def test_a_script_needs_no_guard_and_a_gpu_without_a_context_stops_the_run(stub_gpus, tmp_path):
+    (tmp_path / "script.py").write_text("""
+import os, concap_scale as cs
+print("began", flush=True)
+try:
+    cs.entropy(labels=[[0, 1], [1, 1]], out="run", workers=1, memory="8GB")
+except cs.InputError as error:
+    print(error)
+print(os.getpid())
+""")
+    done = python("script.py", env=stub_gpus | {"CUDA_VISIBLE_DEVICES": "1,0"}, cwd=tmp_path)
+    began, refusal, driver = done.stdout.splitlines()
+    assert (began, done.returncode) == ("began", 0)
+    touched = set(re.findall(r"cuInit in process (\d+) with devices (\S+)", done.stderr))
+    assert [(process != driver, devices) for process, devices in touched] == [(True, "1")]
+    assert refusal.startswith("Worker 1 at tcp://127.0.0.1:") and "no usable CUDA device" in refusal
+    assert cs.open_run(tmp_path / "run").result is None
+
+
+@without_a_gpu
+@needs_dask_cuda
+def test_a_worker_named_by_uuid_keeps_to_our_cores_and_off_our_stdout(stub_gpus):
+    script = """
+import os
+from concap_scale.cluster.local import cuda_cluster
+os.sched_setaffinity(0, core := {max(os.sched_getaffinity(0))})
+with cuda_cluster(["GPU-stub-2"]) as client:
+    look = lambda: (os.write(1, b"noise"), os.sched_getaffinity(0) == core, os.environ["CUDA_VISIBLE_DEVICES"])
+    print(*client.submit(look).result())
+"""
+    done = python("-c", script, env=stub_gpus)
+    assert done.stdout == "5 True GPU-stub-2\n" and "noise" in done.stderr, done.stderr
+
+
+@needs_dask_cuda
+def test_a_cluster_that_fails_to_start_leaves_nothing_behind():
+    before = settings()
+    with pytest.raises(cs.ConcapError, match="did not start on the devices GPU-none"), cuda_cluster(["GPU-none"]):
+        pass
+    assert settings() == before
+
+
+def emulate_a_gpu_without_int8():
+    from concap_scale.kernels.cuda import backend
+    from tests.kernels.test_cuda_faults import NoInt8
+
+    backend.CupyDevice = NoInt8
+
+
+@without_a_gpu
+@needs_dask_cuda
+class TestDaskCuda:
+    """The workers find two GPUs through NVML. This process finds none."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def client(cls, stub_gpus, alone):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LD_LIBRARY_PATH", stub_gpus["LD_LIBRARY_PATH"])
+            before = settings()
+            with contextlib.ExitStack() as stack:
+                with pytest.warns(UserWarning, match="Cannot get CPU affinity"):
+                    client = stack.enter_context(cuda_cluster(["0", "1"]))
+                workers = [psutil.Process(pid) for pid in client.run(os.getpid).values()]
+                yield client
+            assert settings() == before
+            assert not any(worker.is_running() for worker in workers)
+
+    def test_devices_rotate_and_every_argument_is_honoured(self, client):
+        def look(dask_worker):
+            facts = dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit, type(dask_worker.data)
+            return os.environ["CUDA_VISIBLE_DEVICES"], *facts, signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+
+        assert sorted(client.run(look).values()) == [(order, 2, None, dict, True) for order in ("0,1", "1,0")]
+        assert_on_loopback(listeners(psutil.Process()), at_least=6)
+
+    @pytest.mark.parametrize("route", ROUTES)
+    def test_it_carries_a_whole_run_on_the_cpu_backend(self, client, problem, alone, tmp_path, route):
+        def tasks_done():
+            return client.run(lambda dask_worker: dask_worker.state.executed_count)
+
+        before = tasks_done()
+        assert_same_run(problem.run(tmp_path / "run", route, client=client, device="cpu"), alone[route])
+        assert all(count > before[worker] + 5 for worker, count in tasks_done().items())
+
+    def test_the_doctor_names_each_gpu_that_fails(self, client):
+        with Pool(Resources(client=client)) as pool:
+            reports = examine(pool)
+        assert [(report.worker[:4], report.device, report.route) for report in reports] == [
+            ("0 at", "cuda", None),
+            ("1 at", "cuda", None),
+        ]
+        assert all("no usable CUDA device" in report.error for report in reports)
+
+    def test_a_worker_killed_in_the_solver_comes_back(self, client, alone, tmp_path):
+        victim, killed = min(client.run(os.getpid).values()), []
+
+        def kill(event):
+            if event.stage == "spectrum" and event.done and not killed:
+                killed.append(os.kill(victim, signal.SIGKILL))
+
+        labels = cs.open_run(alone["implicit"].path).array("labels")[:]
+        options = {"similarity": "implicit", "solver": "lanczos", "tol": 0.01, "device": "cpu", "progress": kill}
+        result = cs.entropy(labels=labels, out=tmp_path / "run", client=client, **options)
+        assert killed and result.bits == pytest.approx(alone["implicit"].bits, abs=1e-6)
+        client.wait_for_workers(2, timeout=120)
+        assert victim not in client.run(os.getpid).values()
+        assert sorted(worker["name"] for worker in workers_of(client).values()) == [0, 1]
+
+    def test_a_step_down_on_an_emulated_gpu_reaches_the_user(self, client, problem, tmp_path):
+        client.run(emulate_a_gpu_without_int8)
+        with pytest.warns(cs.ConcapWarning, match=r"worker \d at .*, \d at .*stepped down from count int8") as caught:
+            result = cs.entropy(labels=LABELS, out=tmp_path / "run", client=client, device="cuda")
+        assert len(caught) == 1
+        counts = cs.open_run(result.path).array("similarity")[:]
+        np.testing.assert_array_equal(np.triu(counts), np.triu(naive.counts(LABELS)))
+        assert result.bits == pytest.approx(naive.capacity(LABELS), abs=1e-9)
+
+        with pytest.raises(cs.InputError, match=r"Worker \d at .*: PyTorch .* cannot use the GPU"):
+            problem.run(tmp_path / "model", client=client, device="cuda", memory="16GB")

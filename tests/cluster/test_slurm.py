@@ -1,0 +1,79 @@
+"""Jobs in a real SLURM. It looks at time limits every 30 s, so the first test waits that long for its warning."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import concap_scale as cs
+from concap_scale.cluster.slurm import SlurmJob, SlurmOptions
+from tests.cluster.private_slurm import PATH, private_slurm
+from tests.cluster.support import NETWORK, ODD_NAME, OPTIONS, assert_same_run, wait_for
+
+READY_JOB = Path(__file__).parents[2] / "pipelines" / "tiles-cuda.sbatch"
+SLOW_AT_FIRST = """
+import os, time
+
+def slow_at_first():
+    def dawdle(*_):
+        first_attempt = "SLURM_JOB_ID" in os.environ and "SLURM_RESTART_COUNT" not in os.environ
+        if first_attempt and os.path.exists(os.environ["RUN"] + "/finished/concepts/c/1"):
+            time.sleep(3)
+
+    network = build()
+    network.register_forward_pre_hook(dawdle)
+    return network
+"""
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with private_slurm() as slurm:
+        yield slurm
+
+
+def test_a_submitted_run_finishes_across_a_requeue(problem, alone, slurm, tmp_path):
+    run = tmp_path / ODD_NAME
+    (tmp_path / "slow.py").write_text(NETWORK + SLOW_AT_FIRST)
+    arguments = [*problem.arguments(run), "--model", "slow.py:slow_at_first", "--similarity", "tiles"]
+    arguments += [f"--{name}={value}" for name, value in OPTIONS.items()]
+    queue = ["--gpus", "0", "--workers", "1", "--partition", "main", "--time", "1", "--json"]
+    done = slurm.run(sys.executable, "-m", "concap_scale", "submit", *arguments, *queue, cwd=tmp_path, env={"RUN": run})
+    assert done.returncode == 0, done.stderr
+    job = json.loads(done.stdout)
+
+    def finished_blocks():
+        return {path: path.stat().st_mtime_ns for path in run.glob("finished/*/c/*")}
+
+    log = Path(job["log"])
+    wait_for(lambda: log.exists() and "Requeue 1 of at most 20" in log.read_text())
+    early = finished_blocks()
+
+    state, status, requeues = slurm.ended(job["job_id"])
+    assert (state, status) == ("COMPLETED", 0) and requeues >= 1, log.read_text()
+    assert early.items() < finished_blocks().items()
+    assert_same_run(cs.open_run(run).result, alone["tiles"])
+    assert "Stopped. The finished blocks are kept" in log.read_text()
+    assert slurm.run("squeue", "-h", "-t", "all", "-j", job["job_id"], "-o", "%j").stdout == f"{ODD_NAME}\n"
+
+
+@pytest.mark.parametrize("name", [ODD_NAME, "new\r\nline \\ %j"])
+def test_a_job_asks_for_its_gpus_finds_its_log_and_a_failure_is_final(slurm, tmp_path, name):
+    (folder := tmp_path / name).mkdir()
+    command = ["bash", "-c", "echo failing; exit 1"]
+    job = SlurmJob(name, command, folder, folder, 2, 6, 1 << 30, SlurmOptions(sbatch=[f"--comment={ODD_NAME}"]))
+    (folder / "job").write_text(job.script())
+    job_id = slurm.run("sbatch", "--parsable", folder / "job", cwd=tmp_path).stdout.strip()
+    assert slurm.ended(job_id) == ("FAILED", 1, 0)
+    assert (tmp_path / job.log(job_id)).read_text() == "failing\n"
+    assert slurm.job(job_id)["TresPerNode"].endswith("gpu:2")
+    assert f"Comment={ODD_NAME}" in slurm.run("scontrol", "show", "job", job_id).stdout
+
+
+def test_the_ready_job_reaches_concap(slurm, tmp_path):
+    arguments = ["--model", "none.py:f", "--data", "none.npy", "--out", "run"]
+    env = {"PATH": f"{Path(sys.executable).parent}:{PATH}"}
+    job_id = slurm.run("sbatch", "--parsable", READY_JOB, *arguments, cwd=tmp_path, env=env).stdout.strip()
+    assert slurm.ended(job_id) == ("FAILED", 2, 0)
+    assert (tmp_path / f"concap-{job_id}.log").read_text().startswith("concap: ")

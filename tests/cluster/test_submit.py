@@ -1,0 +1,166 @@
+"""`concap submit` up to the queue, and its script under plain bash. test_slurm.py has the real queue."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from importlib import resources
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import concap_scale as cs
+from concap_scale.cli import app
+from concap_scale.cluster.slurm import SlurmJob, SlurmOptions
+from tests.cluster.support import ODD_NAME, wait_for
+
+READY_JOB = Path(__file__).parents[2] / "pipelines" / "tiles-cuda.sbatch"
+ODDER_NAME = f"{ODD_NAME} \\ $(touch x)\r\n#SBATCH --wrap=x \udcff é"
+
+
+def submit(*arguments):
+    return CliRunner().invoke(app, ["submit", *arguments], catch_exceptions=False).stdout
+
+
+def directives(script):
+    return [line.removeprefix("#SBATCH ") for line in script.splitlines() if line.startswith("#SBATCH")]
+
+
+@pytest.fixture
+def programs(tmp_path, monkeypatch):
+    """Puts a shell script first on the PATH."""
+    (folder := tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+
+    def add(name, text):
+        (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+        (folder / name).chmod(0o755)
+
+    return add
+
+
+def test_a_dry_run_prints_the_script_and_writes_nothing(problem, tmp_path):
+    queue = ["--partition", "big gpu", "--account", "lab", "--gpus", "4", "--time", "2-12", "--sbatch=--qos=long"]
+    script = submit(*problem.arguments(tmp_path / "run"), *queue, "--tol", "0.002", "--dry-run")
+    wanted = ['--partition="big gpu"', "--account=lab", "--gres=gpu:4", "--time=2-12", "--qos=long", "--mem=131072M"]
+    assert {*wanted, "--cpus-per-task=10", "--signal=B:USR1@180", "--requeue"} <= set(directives(script))
+    assert f"-m concap_scale resume {tmp_path / 'run'} " in script
+    assert all(f" {flag}" in script for flag in ("--tol=0.002", "--device=cuda", "--workers=4"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_gpus_is_a_cpu_job(problem, tmp_path):
+    script = submit(*problem.arguments(tmp_path / "run"), "--gpus", "0", "--workers", "3", "--dry-run")
+    assert "--cpus-per-task=3" in directives(script) and "gres" not in script and " --device=cpu" in script
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "missing.npy"], "missing.npy"),
+        (["--input-shape", "2,3"], "model"),
+        (["--gpus", "8", "--memory", "4GB"], "of memory, and the budget is 4 GB"),
+        (["--gpus", "-1"], "--gpus"),
+        (["--gpus", "0", "--device", "cuda"], "contradicts"),
+        (["--gpus", "1", "--device", "cpu"], "contradicts"),
+        (["--gpus", "2", "--workers", "3"], "contradicts"),
+        (["--scheduler", "scheduler.json"], "starts its own workers"),
+        (["--time", "4h"], "--time takes"),
+        (["--time", "0:30"], "--time takes"),
+        (["--max-requeues", "-1"], "--max-requeues"),
+        (["--partition", "a\nb"], "on one line"),
+        (["--sbatch=--qos=a\nb"], "on one line"),
+        (["--sbatch=qos"], "one option of sbatch"),
+        (["--sbatch=--no-requeue"], "Leave it out"),
+        (["--sbatch=-t 5"], "Use --time"),
+    ],
+)
+def test_bad_input_is_refused_before_it_queues(problem, tmp_path, programs, arguments, message):
+    programs("sbatch", f"touch '{tmp_path}/queued'")
+    with pytest.raises(cs.InputError, match=message):
+        submit(*problem.arguments(tmp_path / "run"), *arguments)
+    assert [path.name for path in tmp_path.iterdir()] == ["bin"]
+
+
+def test_without_sbatch_nothing_is_written(problem, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(cs.InputError, match="There is no sbatch here"):
+        submit(*problem.arguments(tmp_path / "run"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_refused_job_keeps_its_run_and_can_be_submitted_again(problem, tmp_path, programs):
+    run = tmp_path / "100%"
+    programs("sbatch", "echo 'sbatch: error: invalid partition' >&2; exit 1")
+    with pytest.raises(cs.InputError, match=r"refused the job \(sbatch: error: invalid partition\)"):
+        submit(*problem.arguments(run))
+    programs("sbatch", "echo 'Welcome to our site'; echo '42;cluster'")
+    job = json.loads(submit(*problem.arguments(run), "--json"))
+    assert (job["job_id"], job["log"]) == ("42", f"{run}/control/job-42.log")
+    assert job["script"] == (run / "control" / "job.sbatch").read_text()
+    assert cs.open_run(run).array("points").shape == (1024, 6)
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"), [("1", 30), ("2:30", 75), ("0:03:00", 90), ("0-0:4", 120), ("1-0", 180), (None, 180)]
+)
+def test_the_warning_comes_within_the_limit(time, seconds):
+    assert SlurmOptions(time=time).warning_seconds == seconds
+
+
+def job(command, folder, **options):
+    return SlurmJob(folder.name, command, folder, folder, 1, 4, 1 << 30, SlurmOptions(**options))
+
+
+def test_the_users_options_replace_ours(tmp_path):
+    extra = ["--gpus=h100:1", "--mem=", "-c 6", "--exclusive", "--comment a # b"]
+    found = directives(job(["true"], tmp_path, sbatch=extra).script())
+    assert found[-4:] == ["--gpus=h100:1", "-c 6", "--exclusive", '--comment="a # b"']
+    assert not [line for line in found if line.startswith(("--gres", "--mem", "--cpus"))]
+
+
+def test_paths_and_arguments_stay_text(tmp_path):
+    (folder := tmp_path / ODDER_NAME).mkdir()
+    show = "import json, os, sys; print(json.dumps([os.getcwd(), *sys.argv[1:]]))"
+    script = job([sys.executable, "-c", show, ODD_NAME, ODDER_NAME, ""], folder).script()
+    done = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, check=True)
+    assert json.loads(done.stdout) == [str(folder), ODD_NAME, ODDER_NAME, ""]
+    assert "\r" not in script and not any(line.startswith("--wrap") for line in directives(script))
+    assert list(tmp_path.rglob("*")) == [folder]
+
+
+@pytest.mark.parametrize(
+    ("on_term", "sent", "restarts", "status", "requeued"),
+    [
+        ("exit 75", "warning", "", 75, True),
+        ("exit 75", "warning", "1", 75, True),
+        ("exit 75", "warning", "2", 75, False),  # the bound
+        ("-", "warning", "", 75, True),  # Python has not set its handlers yet
+        ("", "warning", "", 75, True),  # it is deaf, and must be killed
+        ("exit 0", "warning", "", 0, False),  # it finished just then
+        ("exit 1", "warning", "", 1, False),
+        ("exit 75", "cancel", "", 75, False),
+        ("kill -KILL $$", "cancel", "", 137, False),  # as when memory runs out
+    ],
+)
+def test_only_a_stop_for_the_time_limit_is_requeued(tmp_path, programs, on_term, sent, restarts, status, requeued):
+    programs("scontrol", 'echo "$@" > scontrol')
+    driver = ["bash", "-c", f"trap '{on_term}' TERM; touch began; while :; do sleep 0.05; done"]
+    script = job(driver, tmp_path, max_requeues=2).script()
+    script = script if on_term else script.replace("stop_seconds=120", "stop_seconds=0")
+    env = os.environ | {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": restarts}
+    with subprocess.Popen(["bash", "-c", script], env=env, start_new_session=True) as shell:
+        wait_for((tmp_path / "began").exists)
+        os.kill(shell.pid, signal.SIGUSR1) if sent == "warning" else os.killpg(shell.pid, signal.SIGTERM)
+        assert shell.wait(timeout=60) == status
+    assert [path.read_text() for path in tmp_path.glob("scontrol")] == ["requeue 7\n"] * requeued
+
+
+def test_the_ready_job_is_the_same_script_around_concap_run(programs):
+    assert READY_JOB.read_text().endswith(resources.files("concap_scale.cluster").joinpath("requeue.sh").read_text())
+    programs("concap", "printf '%s\\n' \"$@\"; exit 3")
+    done = subprocess.run(["bash", READY_JOB, "--out", ODD_NAME], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["run", "--similarity", "tiles", "--device", "cuda", "--out", ODD_NAME]
+    assert done.returncode == 3
