@@ -33,6 +33,7 @@ class Reading:
     residuals: np.ndarray  # of the Ritz values that count exactly
     samples: np.ndarray  # Gauss estimates of the entropy in bits, one per probe
     gap: float  # Gauss minus Gauss-Radau: the truth lies between them
+    rounding: float  # bits that rounding may have added, by lifting null eigenvalues above 0
 
 
 class Krylov:
@@ -126,10 +127,13 @@ class Krylov:
             radau = _radau(t, coupling, (g[:, usable] / theta[usable]) @ g[:, usable].T)
         gap = np.mean(entropy_terms(theta) @ weights - entropy_terms(radau[0]) @ self._weights(radau[1]))
 
+        # Rounding scatters null eigenvalues to both sides, and only one side counts. The other shows how far.
+        rounding = float(entropy_terms(-theta) @ weights.mean(axis=1))
+
         head = _count_converged(theta, residuals)
         known = np.concatenate([self._deflation.values, theta[:head]])
         rule = Quadrature(self._operator.size, known, theta[head:].copy(), weights[head:])
-        return Reading(rule, residuals[:head], rule.samples(entropy_terms), float(gap))
+        return Reading(rule, residuals[:head], rule.samples(entropy_terms), float(gap), rounding)
 
     def _weights(self, eigenvectors: np.ndarray) -> np.ndarray:
         return (eigenvectors[:WIDTH].T @ self._columns[0]) ** 2
