@@ -1,0 +1,119 @@
+"""The command as users run it: a process, its two streams and its exit status."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests import naive
+
+FACTORY = """
+import torch
+
+def build():
+    print("building")
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Tanh(), torch.nn.Linear(16, 3))
+"""
+
+
+def concap(folder, line, *python):
+    command = [sys.executable, *python, "-m", "concap_scale", *line.split()]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a folder")
+    x = np.random.default_rng(0).integers(0, 256, (200, 2, 2), np.uint8)
+    (folder / "net.py").write_text(FACTORY)
+    np.save(folder / "x.npy", x)
+    np.save(folder / "nan.npy", np.where(np.arange(200)[:, None] == 150, np.nan, x.reshape(200, 4)))
+    np.save(folder / "labels.npy", naive.smooth_labels(900, 300))
+    np.save(folder / "skew.npy", np.array([[1, 0.5], [0.1, 1]]))
+    np.save(folder / "indefinite.npy", np.array([[1, 0.9, -0.9], [0.9, 1, 0.9], [-0.9, 0.9, 1]]))
+    return folder
+
+
+def test_run_prints_one_json_object_and_status_reads_it_back(folder):
+    run = concap(
+        folder, "run --model net.py:build --data x.npy --input-shape 4 --scale 0.0625 --shift -8 --out run --json"
+    )
+    assert run.returncode == 0, run.stderr
+    result, scope = json.loads(run.stdout), {}
+    exec(FACTORY, scope)
+    x = np.load(folder / "x.npy").reshape(200, 4) / 16 - 8
+    assert result["bits"] == pytest.approx(naive.capacity(naive.labels(scope["build"](), x)), abs=1e-4)
+    assert (len(result["eigenvalues"]), result["solver"], result["converged"]) == (100, "exact", True)
+    assert "labels: 4/4" in run.stderr
+
+    status = concap(folder, "status run", "-X", "importtime")
+    assert "finished" in status.stdout
+    assert f"{result['bits']:.4f} bits" in status.stdout
+    assert " torch\n" not in status.stderr
+
+
+def test_missing_the_tolerance_is_status_3_with_the_result_and_a_resume_reaches_it(folder):
+    short = concap(
+        folder, "entropy --labels labels.npy --solver lanczos --max-passes 2 --out short", "-X", "importtime"
+    )
+    assert short.returncode == 3
+    assert "tolerance not reached" in short.stdout
+    assert " torch\n" not in short.stderr
+    assert " numba\n" in short.stderr
+    resumed = concap(folder, "resume short --max-passes 40 --json")
+    assert (resumed.returncode, json.loads(resumed.stdout)["solver"]) == (0, "lanczos")
+
+
+def test_help_imports_nothing_heavy(folder):
+    shown = concap(folder, "--help", "-X", "importtime")
+    assert "entropy" in shown.stdout
+    assert not [name for name in ("torch", "numba", "distributed", "matplotlib") if f" {name}\n" in shown.stderr]
+
+
+def test_plan_shows_each_stage_and_marks_its_times_as_a_projection(folder):
+    shown = concap(folder, "plan --labels labels.npy --solver lanczos --similarity tiles").stdout
+    assert [line.split()[0] for line in shown.splitlines()[4:7]] == ["labels", "similarity", "spectrum"]
+    assert "projection" in shown
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run --model net.py:build --data absent.npy --out bad", "absent.npy does not exist"),
+        ("run --model net.py:build --data x.npy --out bad", "--input-shape"),
+        ("run --model net.py:build --data nan.npy --out bad", "NaN in row 150"),
+        ("run --model net.py:build --data x.npy --input-shape four --out bad", "--input-shape takes numbers"),
+        ("entropy --matrix skew.npy --out bad", "not symmetric"),
+        ("entropy --matrix indefinite.npy --out bad", "not positive semi-definite"),
+        ("entropy --labels labels.npy --out .", "not a run"),
+        ("entropy --labels labels.npy --memory 50MB --out bad", "the budget is 50 MB"),
+        ("status bad", "no run at bad"),
+    ],
+)
+def test_bad_input_is_one_message_and_status_2(folder, line, cause):
+    done = concap(folder, line)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "Traceback" not in done.stderr
+    assert cause in done.stderr.splitlines()[-1]
+    assert not (folder / "bad").exists()
+
+
+def test_the_demo_runs_from_a_wheel_and_random_labels_need_more_concepts(tmp_path):
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-m", "build", "-wn", "-o", tmp_path, root], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path)  # the working directory comes first on the path of `python -m`
+        shipped = set(wheel.namelist())
+    files = [path for path in root.glob("concap_scale/**/*") if path.is_file() and "__pycache__" not in path.parts]
+    assert {path.relative_to(root).as_posix() for path in files} <= shipped
+    demo = concap(tmp_path, "demo --json")
+    true, random = json.loads(demo.stdout).values()
+    assert list((tmp_path / "concap_scale").rglob("*.nbi")) or "NUMBA_CACHE_DIR" in os.environ
+    assert min(true["accuracy"], random["accuracy"]) > 0.99
+    assert random["interval"][0] > true["interval"][1] + 3
