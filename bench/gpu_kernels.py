@@ -4,7 +4,6 @@ Our times are of whole backend calls on device-resident inputs, so they include 
 ceilings leave theirs on the device.
 """
 
-import json
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -153,7 +152,3 @@ class _Bench:
         counts = self.cuda.count([(packed, packed)])
         matrix = self.cuda.put(counts / np.trace(counts))
         return {"seconds": self.seconds(lambda: self.device.xp.linalg.eigvalsh(matrix))}
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))

@@ -1,10 +1,8 @@
 """The figures in docs/weightspace.md: thresholds with their seed spread, and the finite-size experiment."""
 
-import json
 import platform
 import time
 from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 
@@ -24,8 +22,8 @@ def threshold_row(kind: str, hidden: int) -> dict[str, object]:
     return {"machine": kind, "hidden": hidden, **runs[0], "seed_range": spread, "cpu_seconds": seconds}
 
 
-def main() -> None:
-    results = {
+def measure():
+    return {
         "platform": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
         "thresholds": [threshold_row(*machine) for machine in MACHINES],
         "experiment": {
@@ -33,10 +31,3 @@ def main() -> None:
             for kind in ("parity", "committee")
         },
     }
-    out = Path(__file__).parent / "results" / "weightspace.json"
-    out.parent.mkdir(exist_ok=True)
-    out.write_text(json.dumps(results, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -54,7 +54,7 @@ class CupyDevice:
         except ImportError as error:
             raise InputError(
                 f"the CUDA backend needs CuPy, which did not import ({error}). "
-                "Install concap-scale[cuda13] or concap-scale[cuda12], or use --device cpu."
+                "Run `concap doctor` for the command that installs it, or use --device cpu."
             ) from error
         if os.environ.get("CUPY_TF32", "0") != "0":  # it would round every float32 product to 11 bits
             cupy._core.set_compute_type(np.float32, cupy._core._routines_linalg.COMPUTE_TYPE_DEFAULT)

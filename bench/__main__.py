@@ -1,0 +1,41 @@
+"""python -m bench [PART...]: measure, write bench/results/PART.json, and draw the plots from those files."""
+
+import argparse
+import importlib
+import inspect
+import sys
+
+from bench import harness
+
+PARTS = ["kernels", "whole", "sizes", "fewer_points", "coverage", "peers", "scaling", "budgets", "huge", "projection"]
+PARTS += ["kills", "divergence", "weightspace", "gpu"]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}, or plots; all by default")
+    parser.add_argument("--model", help="for 1 x 28 x 28 inputs in [-1, 1]; by default a 2CONV is trained")
+    parser.add_argument("--weights")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - {*PARTS, "plots"}:
+        parser.error(f"there is no part {unknown.pop()}")
+
+    def network():
+        from bench import networks
+
+        return harness.Network(options.model, options.weights) if options.model else networks.trained(networks.conv)
+
+    for part in options.parts or [*PARTS, "plots"]:
+        print(f"== {part}", file=sys.stderr)
+        module = importlib.import_module(f"bench.{part}")
+        if part == "plots":
+            module.draw()
+            continue
+        if reason := getattr(module, "unavailable", lambda: None)():
+            print(f"skipped: {reason}", file=sys.stderr)
+            continue
+        takes_network = "network" in inspect.signature(module.measure).parameters
+        harness.save(part, module.measure(network()) if takes_network else module.measure())
+
+
+main()
