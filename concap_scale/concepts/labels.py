@@ -33,6 +33,8 @@ class LabelBands(ModelJob):
 
     def __call__(self, block: int) -> int:
         """Returns how many concepts give their own point another class than the network does."""
+        if self.store.is_finished("labels", block):
+            return 0
         stored, blocks = self.store.array("labels"), self.store.manifest.blocks
         with self.store.block("labels", block) as (band,):
             labels = np.empty((band.stop - band.start, stored.shape[1]), stored.dtype)

@@ -74,6 +74,8 @@ class ModelJob(Job):
 
 class WriteConcepts(ModelJob):
     def __call__(self, block: int) -> None:
+        if self.store.is_finished("concepts", block):
+            return
         with self.store.block("concepts", block) as (rows,):
             weights, bias = self.concepts(rows)
             self.store.array("concepts/weights").write(weights, rows)
@@ -84,6 +86,8 @@ class WriteFeatures(ModelJob):
     """The activations of `--layer`, which stand in for the points when concepts are labelled."""
 
     def __call__(self, block: int) -> None:
+        if self.store.is_finished("features", block):
+            return
         with self.store.block("features", block) as (rows,):
             points = self.store.array("points").read(rows)
             parts = spans(len(points), self.store.manifest.blocks.model)

@@ -35,5 +35,7 @@ class CountTiles(Job):
 
 class WriteTiles(CountTiles):
     def __call__(self, block: int) -> None:  # type: ignore[override]
+        if self.view.store.is_finished("similarity", block):
+            return
         with self.view.store.block("similarity", block) as (rows, columns):
             self.view.store.array("similarity").write(super().__call__((rows, columns)), rows, columns)

@@ -190,6 +190,10 @@ class RunStore:
             return set()
         return {int(name) for name in names if name.isdecimal()}.intersection(range(self.layout.n_blocks(stage)))
 
+    def is_finished(self, stage: str, block: int) -> bool:
+        """Tasks ask, because Dask runs one again when the worker that held its result dies."""
+        return self.array(f"finished/{stage}").chunk_path((block,)).exists()
+
     def missing(self, stage: str) -> list[int]:
         return sorted(set(range(self.layout.n_blocks(stage))) - self.finished(stage))
 
