@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 from concap_scale import spectrum
 from concap_scale.analysis.workspace import Workspace
 from concap_scale.cluster import Pool, Resources
+from concap_scale.cluster.resources import available_cores
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.jobs import Allowance
 from concap_scale.pipeline.needs import basis_block_bytes
@@ -21,9 +22,10 @@ from concap_scale.pipeline.plan import USABLE, Planner, human_bytes
 from concap_scale.pipeline.rates import assumed_rates
 from concap_scale.pipeline.request import Request
 from concap_scale.pipeline.scratch import folder_or_scratch
+from concap_scale.pipeline.solve import ALGEBRA_THREADS
 from concap_scale.pipeline.spectra import load_spectrum
 from concap_scale.similarity import Implicit, LabelView, Mixture, Tiled
-from concap_scale.spectrum import MAX_DEPTH, WIDTH, Estimate, Operator, Step, Term
+from concap_scale.spectrum import WIDTH, Estimate, Operator, Step, Term, max_depth
 from concap_scale.store import Damaged, Problem, RunStore
 
 OnStep = Callable[[Step], None]
@@ -111,11 +113,10 @@ class Solver(contextlib.ExitStack):
             return found
         with self._operators([matrix], request, on_step) as ((operator,), options):
             if request.solver_for(matrix.size) == "exact":
-                found = spectrum.exact(operator).entropy
+                found = self._exact(operator)
             else:
-                with threadpool_limits(1, "blas"):
-                    solved = spectrum.lanczos(operator, self._checkpoint(matrix, request), **options)
-                found = solved.entropy
+                with spectrum.threads(min(self._cores, ALGEBRA_THREADS)):
+                    found = spectrum.lanczos(operator, self._checkpoint(matrix, request), **options).entropy
         workspace.keep(key, found, request)
         if found.converged and not matrix.is_whole:  # a whole run's steps serve each of its divergences
             workspace.drop_steps(key)
@@ -129,9 +130,9 @@ class Solver(contextlib.ExitStack):
         with self._operators([a, b], request, on_step) as (parts, options):
             if request.solver_for(a.size) != "exact":
                 terms = [Term(part, self._checkpoint(m, request), -0.5) for part, m in zip(parts, (a, b), strict=True)]
-                with threadpool_limits(1, "blas"):
+                with spectrum.threads(min(self._cores, ALGEBRA_THREADS)):
                     found = spectrum.combination([Term(Mixture(parts), workspace.records(key)), *terms], **options)
-            mixed = found or spectrum.exact(Mixture(parts)).entropy
+            mixed = found or self._exact(Mixture(parts))
         if found is None:
             own = [self._capacity(matrix, replace(request, solver="exact"), on_step) for matrix in (a, b)]
             bits = mixed.bits - (own[0].bits + own[1].bits) / 2
@@ -141,6 +142,15 @@ class Solver(contextlib.ExitStack):
         if found.converged:
             workspace.drop_steps(key)
         return found
+
+    @property
+    def _cores(self) -> int:
+        topology = self._pool.topology
+        return available_cores() if topology.processes else topology.workers
+
+    def _exact(self, operator: Operator) -> Estimate:
+        with threadpool_limits(self._cores, "blas"):
+            return spectrum.exact(operator).entropy
 
     def _key(self, request: Request, *matrices: Matrix) -> str:
         return f"{_digest(*(matrix.identity for matrix in matrices))}-{request.key(matrices[0].size)}"
@@ -189,7 +199,7 @@ class Solver(contextlib.ExitStack):
         """Each operator's allowance and the bytes of basis to keep: the planner's, less what a mixture adds."""
         topology, size, count = self._pool.topology, matrices[0].size, len(matrices)
         exact = request.solver_for(size) == "exact"
-        depth = min(size, (min(MAX_DEPTH, request.max_passes) + 1) * WIDTH)
+        depth = min(size, (min(max_depth(size, request.tol), request.max_passes) + 1) * WIDTH)
         # A second dense matrix; or the newest block and the coefficients of two more bases, and a second product.
         added = (count - 1) * (8 * size**2 if exact else 4 * basis_block_bytes(size) + 8 * depth**2) / USABLE
         left = replace(topology, memory=max(1, int(topology.memory - added)))

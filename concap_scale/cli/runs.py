@@ -72,7 +72,7 @@ def plan(
     )
     print(f"{topology.workers} {topology.device} worker(s), {human_bytes(topology.memory)} of memory\n")
     rows = [(name, s.peak_memory, s.disk, s.seconds) for name, s in found.stages.items()]
-    rows.append(("in all", found.peak_memory, found.disk, found.seconds))
+    rows.append(("with start-up", found.peak_memory, found.disk, found.seconds))
     cells = [(name, human_bytes(memory), human_bytes(disk), duration(seconds)) for name, memory, disk, seconds in rows]
     print_table([("stage", "memory", "disk", "time"), *cells])
     source = "rates measured on this machine" if found.calibrated else "assumed rates, since no such device is here"

@@ -11,7 +11,7 @@ from concap_scale.kernels.cpu.bitplanes import n_planes
 from concap_scale.kernels.cpu.tables import points_per_code
 from concap_scale.pipeline.request import Request
 from concap_scale.similarity import SLAB_POINTS
-from concap_scale.spectrum import MAX_DEPTH, WIDTH, subspace_width
+from concap_scale.spectrum import WIDTH, max_depth, subspace_width
 from concap_scale.store import Blocks, Problem
 
 MB = 1_000_000
@@ -78,8 +78,8 @@ def spectrum_need(problem: Problem, blocks: Blocks, request: Request, route: str
     if request.solver_for(n) == "exact":
         return Need(counting.per_task, 8 * n * (n + 4 * WIDTH) + 24 * tile**2, counting.cacheable, 16 * n)
 
-    depth = min(n, (min(MAX_DEPTH, request.max_passes) + 1) * WIDTH)
-    shared = 13 * block + 9 * 8 * depth**2
+    depth = min(n, (min(max_depth(n, request.tol), request.max_passes) + 1) * WIDTH)
+    shared = 13 * block + 7 * 8 * depth**2
     disk = (request.expected_passes(n) + 2) * block
     if request.solver == "randomized":
         subspace = subspace_width(request.rank) // WIDTH * block

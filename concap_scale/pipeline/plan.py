@@ -11,19 +11,18 @@ import psutil
 from concap_scale.cluster import Topology
 from concap_scale.errors import InputError
 from concap_scale.jobs import Allowance
-from concap_scale.kernels import label_dtype
+from concap_scale.pipeline.forecast import Forecast, start_seconds
 from concap_scale.pipeline.needs import MB, Need, basis_block_bytes, spectrum_need, stage_needs
 from concap_scale.pipeline.rates import Rates
 from concap_scale.pipeline.request import Request
-from concap_scale.spectrum import MAX_DEPTH, WIDTH
+from concap_scale.spectrum import max_depth
 from concap_scale.store import Blocks, Manifest, Problem
 from concap_scale.store.layout import Layout
 
 USABLE = 0.92  # of the budget; the rest is for what the allocator holds back
-LIBRARY_BYTES = 420 * MB  # Python, NumPy, Dask, zarr and Numba while it compiles
-TORCH_BYTES = 280 * MB
+LIBRARY_BYTES = 380 * MB  # Python, NumPy, Dask, zarr and Numba while it compiles
+TORCH_BYTES = 240 * MB
 CUDA_BYTES = 1500 * MB  # of host memory, for a context and its libraries
-TASK_SECONDS = 0.01
 FREEZING_THREADS = 4
 
 
@@ -63,8 +62,12 @@ class Plan:
         return sum(stage.disk for stage in self.stages.values())
 
     @property
+    def start_seconds(self) -> float:
+        return start_seconds(self.problem, self.topology)
+
+    @property
     def seconds(self) -> float:
-        return sum(stage.seconds for stage in self.stages.values())
+        return self.start_seconds + sum(stage.seconds for stage in self.stages.values())
 
     @property
     def peak_memory(self) -> int:
@@ -108,31 +111,29 @@ class Planner:
 
     def _plan(self, route: str, remaining: dict[str, float]) -> Plan:
         layout = Layout(Manifest(self.problem, self.blocks, {}))
+        forecast = Forecast(self.problem, self.blocks, self.topology, self.rates)
         needs, stages = stage_needs(self.problem, self.blocks), {}
         for name in layout.stages:
             if name != "similarity" or route == "tiles":
-                frozen = name in layout.frozen
-                tasks = min(layout.n_blocks(name), FREEZING_THREADS if frozen else self.topology.slots)
+                frozen, n_blocks = name in layout.frozen, layout.n_blocks(name)
+                tasks = min(n_blocks, FREEZING_THREADS) if frozen else n_blocks
                 stage = self._fit(name, needs[name], tasks, remaining.get(name, 1.0))
-                seconds = self._block_seconds(stage, needs[name], frozen) + TASK_SECONDS * layout.n_blocks(name) / tasks
+                seconds = forecast.stage(name, needs[name], stage.allowance, n_blocks, frozen=frozen)
                 stages[name] = replace(stage, seconds=seconds * stage.remaining)
 
         need = spectrum_need(self.problem, self.blocks, self.request, route)
         n, m = self.problem.n_concepts, self.problem.n_points
-        tasks = (
-            math.ceil(m / self.blocks.stripe)
-            if route == "implicit"
-            else math.comb(math.ceil(n / self.blocks.tile) + 1, 2)
-        )
+        n_tiles = math.comb(math.ceil(n / self.blocks.tile) + 1, 2)
+        tasks = math.ceil(m / self.blocks.stripe) if route == "implicit" else n_tiles
         stage = self._fit("spectrum", need, tasks, 1.0)
         basis = 0
         if self.request.solver_for(n) != "exact":
-            # The basis is read three times per step and the labels once, so it has the first claim on the room.
+            # The basis is read twice per step and the labels once, so it has the first claim on the room.
             spare = stage.allowance.cache_bytes * max(1, self.topology.processes)
-            wanted = (min(MAX_DEPTH, self.request.expected_passes(n)) + 4) * basis_block_bytes(n)
-            basis = min(wanted, max(spare // 3, spare - need.cacheable // self.topology.nodes))
+            blocks = min(max_depth(n, self.request.tol), self.request.expected_passes(n) + 3) + 1
+            basis = min(blocks * basis_block_bytes(n), max(spare // 3, spare - need.cacheable // self.topology.nodes))
             stage = self._fit("spectrum", replace(need, shared=need.shared + basis), tasks, 1.0, stage.least_memory)
-        stages["spectrum"] = replace(stage, seconds=self._solver_seconds(stage, need, route))
+        stages["spectrum"] = replace(stage, seconds=forecast.solver(self.request, route, need, stage.allowance))
         return Plan(self.problem, self.blocks, self.topology, self.request, route, stages, basis, self.rates.measured)
 
     def _base_bytes(self) -> int:
@@ -165,64 +166,6 @@ class Planner:
             fixed + per_node * need.per_task + kept,
             int(need.disk * remaining),
             0.0,
-        )
-
-    def _parallel(self, stage: StagePlan) -> int:
-        return min(stage.allowance.at_once, self.topology.workers)
-
-    def _uncached(self, stage: StagePlan, need: Need, *, owned: bool) -> float:
-        """The share of the blocks that is read again each time. Owned blocks are kept by one process only."""
-        topology, room = self.topology, stage.allowance.cache_bytes
-        if topology.device == "cuda":
-            room = (self.device_memory or 80_000 * MB) // 2
-        keepers = max(1, topology.processes) * topology.nodes if owned else 1
-        return max(0.0, 1 - room * keepers / max(1, need.cacheable))
-
-    def _label_bytes(self) -> int:
-        return self.problem.n_concepts * self.problem.n_points * label_dtype(self.problem.n_classes).itemsize
-
-    def _block_seconds(self, stage: StagePlan, need: Need, frozen: bool) -> float:
-        problem, rates = self.problem, self.rates
-        n, m = problem.n_concepts, problem.n_points
-        seconds = need.disk * rates.disk + (stage.name == "labels") * self._label_bytes() * rates.codec
-        if frozen:  # read once to check it and once to copy it, on one thread
-            return 3 * seconds
-        if need.uses_model:
-            seconds += n * rates.tangent / (problem.n_outputs + 1 if stage.name == "features" else 1)
-        if stage.name == "labels":
-            seconds += 2 * n * m * problem.n_features * (problem.n_classes - 1) * rates.flop
-            seconds += n / self.blocks.batch * self._uncached(stage, need, owned=False) * need.cacheable * rates.disk
-        if stage.name == "similarity":
-            seconds += self._counting_seconds(stage, need)
-        return seconds / self._parallel(stage)
-
-    def _counting_seconds(self, stage: StagePlan, need: Need) -> float:
-        n, tile = self.problem.n_concepts, min(self.blocks.tile, self.problem.n_concepts)
-        reads = 1 + n / tile * self._uncached(stage, need, owned=False)
-        return (
-            n * (n + tile) / 2 * self.problem.n_points * self.rates.count
-            + reads * self._label_bytes() * self.rates.codec
-        )
-
-    def _solver_seconds(self, stage: StagePlan, need: Need, route: str) -> float:
-        n, m, rates = self.problem.n_concepts, self.problem.n_points, self.rates
-        passes = self.request.expected_passes(n)
-        if self.request.solver_for(n) == "exact":
-            counting = self._counting_seconds(stage, need) / self._parallel(stage) if route == "implicit" else 0
-            return counting + 7 * n**3 * rates.host_flop / math.sqrt(self.topology.workers)
-        if route == "implicit":
-            product, read = n * m * rates.implicit, self._label_bytes() * rates.codec
-        else:
-            product, read = n * n * rates.tiled, need.cacheable * rates.disk
-        shared = passes * product + (1 + (passes - 1) * self._uncached(stage, need, owned=True)) * read
-        # Three projections on a growing basis, two QRs in float64, and two small eigenproblems, per step.
-        depth = min(passes, MAX_DEPTH)
-        own = passes * (n * WIDTH**2 * (10 * depth + 120) + 12 * (depth * WIDTH) ** 3) * rates.host_flop
-        if self.problem.has_targets:  # each class reads the labels once and is solved by itself
-            shared += max(2, self.problem.n_classes) * self._label_bytes() * rates.codec
-            own *= 2
-        return (shared / self._parallel(stage) + own + 5 * TASK_SECONDS * passes) * (
-            1.6 if m < n and self.problem.n_outputs else 1
         )
 
 

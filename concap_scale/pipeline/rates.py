@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,8 +37,8 @@ class Rates:
 def assumed_rates(problem: Problem, device: str) -> Rates:
     """A 2021 server core, or an H100 at 40 TFLOP/s in float32 and 900 TOP/s in int8, fed by two host threads."""
     classes = max(2, problem.n_classes)
-    # Each weight is used about 100 times in a small convolutional network.
-    tangent_flops = 2 * 100 * problem.parameter_bytes / 4 * (problem.n_outputs + 1) / 10
+    # One forward and U backward passes; a small convolutional network does about 20 flops per weight in each.
+    tangent_flops = 20 * problem.parameter_bytes / 4 * (problem.n_outputs + 1)
     if device == "cuda":
         return Rates(1 / 40e12, 2 * min(classes, 128) / 900e12, 1e-10, 5e-12, 0.45e-9, tangent_flops / 5e12)
     size = points_per_code(classes)
@@ -76,20 +76,19 @@ class Calibrate(Job):
         stripe = backend.pack_stripe([labels[:n_rows]], (n_rows, side), classes)
         tile = Tile(0, 2 * side, backend.put(np.ones((2 * side, 2 * side), np.uint16)))
         encoded = BLOSC.encode(labels)
-        rates = Rates(
+
+        def decode_and_pack() -> None:
+            backend.pack_rows(np.frombuffer(BLOSC.decode(encoded), labels.dtype).reshape(side, -1), classes)
+
+        return Rates(
             flop=_seconds(lambda: backend.label(slopes, offsets, [points])) / (2 * len(square) ** 3),
             count=_seconds(lambda: backend.count([(rows, rows)])) / (side * labels.size),
             implicit=_seconds(lambda: backend.multiply_stripes([stripe], vectors[:n_rows])) / (n_rows * side),
             tiled=_seconds(lambda: backend.multiply_tiles([tile], vectors)) / (2 * square.size),
-            codec=_seconds(
-                lambda: backend.pack_rows(np.frombuffer(BLOSC.decode(encoded), labels.dtype).reshape(side, -1), classes)
-            )
-            / labels.nbytes,
+            codec=_seconds(decode_and_pack) / labels.nbytes,
             tangent=self._tangent_seconds(),
+            host_flop=_seconds(lambda: square[:1024] @ square[:, :1024]) / (2 * 1024**2 * len(square)),
             measured=True,
-        )
-        return replace(
-            rates, host_flop=_seconds(lambda: square[:1024] @ square[:, :1024]) / (2 * 1024**2 * len(square))
         )
 
     def _tangent_seconds(self) -> float:

@@ -6,7 +6,7 @@ from numbers import Real
 
 from concap_scale.data.selection import whole_number
 from concap_scale.errors import InputError
-from concap_scale.spectrum import MIN_TOL, WIDTH, subspace_width
+from concap_scale.spectrum import MIN_TOL, WIDTH, subspace_width, typical_depth
 
 SOLVERS = ("auto", "exact", "lanczos", "randomized")
 ROUTES = ("auto", "tiles", "implicit")
@@ -57,8 +57,7 @@ class Request:
         return "-".join(filter(None, parts))
 
     def expected_passes(self, size: int) -> int:
-        """A rule of thumb from trained networks: 10 passes at N = 8,000 and 16 at 60,000, to 0.001 bits."""
-        passes = max(6.0, 3 * math.log(size) - 17) * (1e-3 / max(self.tol, MIN_TOL)) ** 0.4
+        passes = typical_depth(size, self.tol)
         if self.solver == "randomized":
             passes += 10 * subspace_width(self.rank) / WIDTH
         return min(self.max_passes, max(2, round(passes)))

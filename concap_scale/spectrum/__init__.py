@@ -1,6 +1,6 @@
 """Stage 3: the entropy of a density matrix. Solvers know an `Operator` and a `Checkpoint`, nothing else."""
 
-from concap_scale.spectrum.estimate import MAX_DEPTH, MIN_TOL, Term, combination, lanczos
+from concap_scale.spectrum.estimate import MIN_TOL, Term, combination, lanczos, max_depth, typical_depth
 from concap_scale.spectrum.exact import exact
 from concap_scale.spectrum.krylov import WIDTH
 from concap_scale.spectrum.protocols import Checkpoint, Operator
@@ -10,7 +10,6 @@ from concap_scale.spectrum.results import Estimate, Spectrum, Step
 from concap_scale.spectrum.tall import threads
 
 __all__ = [
-    "MAX_DEPTH",
     "MIN_TOL",
     "WIDTH",
     "Checkpoint",
@@ -23,7 +22,9 @@ __all__ = [
     "combination",
     "exact",
     "lanczos",
+    "max_depth",
     "randomized",
     "subspace_width",
     "threads",
+    "typical_depth",
 ]

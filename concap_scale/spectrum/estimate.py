@@ -1,5 +1,6 @@
 """Stochastic Lanczos quadrature to a tolerance: when to step, when to add probes and when to stop."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,9 +13,18 @@ from concap_scale.spectrum.quadrature import ROUNDING_BITS, sampling_error
 from concap_scale.spectrum.results import Estimate, Spectrum, Step
 
 MIN_TOL = 2 * ROUNDING_BITS
-MAX_DEPTH = 40  # beyond this the small eigenproblems cost more than fresh probes. Not a matter of memory.
 
 OnStep = Callable[[Step], None]
+
+
+def typical_depth(size: int, tol: float) -> float:
+    """A rule of thumb from trained networks: 10 steps at N = 8,000 and 16 at 60,000, to 0.001 bits."""
+    return max(6.0, 3 * math.log(size) - 17) * (1e-3 / max(tol, MIN_TOL)) ** 0.4
+
+
+def max_depth(size: int, tol: float) -> int:
+    """Beyond this the small eigenproblems cost more than fresh probes. The memory budget has no say in it."""
+    return min(64, max(32, round(2 * typical_depth(size, tol))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +65,7 @@ class _Sampler:
         """Step the first batch for as long as that pays, and return its depth."""
         noise: list[float] = []
         spaces: list[Krylov] = []
+        deepest = max_depth(self._terms[0].operator.size, tol)
         while True:
             if (len(noise) + 2) * WIDTH > self._room:
                 raise _BasisFull
@@ -67,7 +78,7 @@ class _Sampler:
             # Fresh probes only help if the gap leaves them a fair part of the tolerance.
             if stalled and self._floor - ROUNDING_BITS < (tol - ROUNDING_BITS) / 4:
                 return len(noise)
-            if self.history[-1].half_width <= tol or len(noise) == MAX_DEPTH or self.passes >= max_passes:
+            if self.history[-1].half_width <= tol or len(noise) == deepest or self.passes >= max_passes:
                 return len(noise)
 
     def _add_batch(self, depth: int) -> None:

@@ -13,6 +13,7 @@ from concap_scale.spectrum.tall import cholesky_q, column_norms, gram, project_o
 WIDTH = 64  # probes in a batch
 RESIDUAL = 1e-3  # relative, for a Ritz value to count exactly; 5e-2 biases the estimate by five standard errors
 SEPARATION = 0.95
+SIDE_BY_SIDE_DEPTH = 24  # deeper, two eigenproblems at once would set the run's peak memory
 BLOCKS_AT_ONCE = 4  # of the basis in one projection, and so in memory even without a cache
 
 
@@ -116,7 +117,10 @@ class Krylov:
             t[: index * WIDTH, (index - 1) * WIDTH : index * WIDTH] = column[:-WIDTH]
         t = np.triu(t) + np.triu(t, 1).T
         coupling = self._columns[-1][-WIDTH:]
-        gauss, radau = side_by_side(lambda: np.linalg.eigh(t), lambda: _radau_if_definite(t, coupling))
+        if self.depth <= SIDE_BY_SIDE_DEPTH:
+            gauss, radau = side_by_side(lambda: np.linalg.eigh(t), lambda: _radau_if_definite(t, coupling))
+        else:
+            gauss, radau = np.linalg.eigh(t), None
         theta, y = gauss[0][::-1], gauss[1][:, ::-1]
         g = coupling @ y[-WIDTH:]  # rho u - theta u, for each Ritz vector u, in the next block's terms
         residuals = np.linalg.norm(g, axis=0)
