@@ -13,7 +13,7 @@ from concap_scale.analysis.derived import Matrix, Solver
 from concap_scale.analysis.mds import embed, stress
 from concap_scale.analysis.steps import following
 from concap_scale.analysis.subjects import RunLike, names_of, one_each, open_stores, require_same_points
-from concap_scale.analysis.tables import Table
+from concap_scale.analysis.tables import HALF_WIDTH, Table
 from concap_scale.errors import InputError
 from concap_scale.pipeline.events import OnProgress
 from concap_scale.pipeline.result import INTERVAL
@@ -82,7 +82,7 @@ class Comparison:
         found = [
             Table(
                 "map",
-                ("run", "group", "capacity", "half-width", "map x", "map y"),
+                ("run", "group", "capacity", HALF_WIDTH, "map x", "map y"),
                 [
                     (name, self.groups and self.groups[i], self.capacity[i], self.capacity_half_width[i], *point)
                     for i, (name, point) in enumerate(zip(names, self.coordinates, strict=True))
@@ -90,7 +90,7 @@ class Comparison:
             ),
             Table(
                 "divergence",
-                ("run", "other run", "divergence", "half-width"),
+                ("run", "other run", "divergence", HALF_WIDTH),
                 [(names[i], names[j], self.divergence[i, j], self.half_width[i, j]) for i, j in pairs],
             ),
         ]

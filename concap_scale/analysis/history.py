@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from concap_scale.analysis.tables import Table
+from concap_scale.analysis.tables import LOW_HIGH, Table
 from concap_scale.errors import InputError
 from concap_scale.pipeline.result import INTERVAL, Result
 from concap_scale.pipeline.run import Run
 from concap_scale.store import Damaged
 from concap_scale.store.files import read_document, write_group
 
-MARKER = {"history": 1}
+# Each writer keeps to its own kind of folder, or it would replace the other's index.
+OF_CHECKPOINTS, OF_A_LOOP = {"checkpoints": 1}, {"tracker": 1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class History:
         return all(result.converged for result in self.results)
 
     def tables(self) -> list[Table]:
-        header = ("checkpoint", "step", "capacity", "low", "high", "accuracy", "separation", "complexity")
+        header = ("checkpoint", "step", "capacity", *LOW_HIGH, "accuracy", "separation", "complexity")
         rows = [
             (entry.name, entry.step, found.bits, *found.interval, found.accuracy, found.separation, found.complexity)
             for entry, found in zip(self.measurements, self.results, strict=True)
@@ -69,10 +70,10 @@ class History:
         return self.tables()[0].html()
 
 
-def write_index(folder: Path, measurements: Sequence[Measurement]) -> None:
+def write_index(folder: Path, marker: dict[str, int], measurements: Sequence[Measurement]) -> None:
     entries = [{"name": m.name, "step": m.step, "run": m.result.path.name} for m in measurements if m.result.path]
     try:
-        write_group(folder, MARKER | {"measurements": entries}, durable=True)
+        write_group(folder, marker | {"measurements": entries}, durable=True)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
 

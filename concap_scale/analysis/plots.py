@@ -33,9 +33,9 @@ def plain(name: str) -> str:
     return (text if len(text) <= LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}").replace("$", r"\$")
 
 
-def series(index: int) -> dict[str, Any]:
+def series(index: int, size: float = 4.5) -> dict[str, Any]:
     """The colour and marker of a series. Markers differ too, for print in grey."""
-    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)], "markersize": 4.5}
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)], "markersize": size}
 
 
 def style(axes: Axes, xlabel: str = "", ylabel: str = "") -> Axes:
@@ -80,7 +80,7 @@ def mds_map(comparison: "Comparison", *, trail: bool = False) -> Figure:
         axes.plot(*points.T, "--", color=GREY, linewidth=0.8)
     members = {group: [i for i, other in enumerate(groups) if other == group] for group in groups}
     handles = [
-        axes.plot(*points[rows].T, linestyle="", **series(index) | {"markersize": 7})[0]
+        axes.plot(*points[rows].T, linestyle="", **series(index, size=7))[0]
         for index, rows in enumerate(members.values())
     ]
     span = np.ptp(points, axis=0).max() or 1.0
@@ -155,9 +155,9 @@ def training_curves(history: "History") -> Figure:
 def pattern_entropies(patterns: "Patterns") -> Figure:
     """A bar for each layer and one for all, against the capacity and the ceiling."""
     counts = [*patterns.layers, patterns.overall]
-    figure, axes = new_figure("entropy of the activation patterns (bits)", size=(6.4, 1.4 + 0.3 * len(counts)))
+    figure, axes = new_figure("entropy of the activation patterns (bits)", "layer", (6.4, 1.4 + 0.3 * len(counts)))
     keys: dict[str, Any] = {}
-    for at_ceiling, name, colour in ((False, "pattern entropy", COLOURS[0]), (True, "at the ceiling", "#bbbbbb")):
+    for at_ceiling, name, colour in ((False, "pattern entropy", COLOURS[0]), (True, "uninformative", "#bbbbbb")):
         if rows := [row for row, count in enumerate(counts) if count.at_ceiling == at_ceiling]:
             keys[name] = axes.barh(rows, [counts[row].bits for row in rows], 0.6, color=colour)
     if patterns.overall.bits_given_target is not None:

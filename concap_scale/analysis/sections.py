@@ -12,7 +12,7 @@ from concap_scale.analysis.history import History
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.run_plots import RENYI_ORDERS, Named
 from concap_scale.analysis.sweeps import Sweep
-from concap_scale.analysis.tables import Table
+from concap_scale.analysis.tables import HALF_WIDTH, LOW_HIGH, Table
 from concap_scale.pipeline.journal import Journal
 from concap_scale.pipeline.run import Run
 from concap_scale.spectrum.quadrature import entropy_terms
@@ -39,7 +39,7 @@ class Section:
 
 
 def results(runs: Named) -> Section:
-    header = ("run", "capacity", "low", "high", "effective concepts", "concepts", "points", "solver", "passes")
+    header = ("run", "capacity", *LOW_HIGH, "effective concepts", "concepts", "points", "solver", "passes")
     rows = [
         (name, r.bits, *r.interval, r.effective_concepts, r.n_concepts, r.n_points, r.solver, r.passes or None)
         for name, r in runs
@@ -81,7 +81,7 @@ def convergence(runs: Named) -> Section:
         "Convergence",
         "A pass is one product with the similarity matrix. Runs that were solved exactly take none.",
         [Picture("convergence", figure, "The estimate and its numerical interval after each pass.")],
-        downloads=[Table("convergence", ("run", "passes", "capacity", "half-width"), rows)],
+        downloads=[Table("convergence", ("run", "passes", "capacity", HALF_WIDTH), rows)],
     )
 
 
@@ -101,7 +101,7 @@ def classes(runs: Named) -> Iterator[Section]:
         "size. Complexity is capacity / (capacity - separation), and is left blank where that is undefined.",
         [Picture("classes", figure, "Capacity per class. A dotted line is the run's separation.")],
         [Table("separation", header, rows)],
-        [Table("classes", ("run", "class", "points", "capacity", "low", "high"), each)],
+        [Table("classes", ("run", "class", "points", "capacity", *LOW_HIGH), each)],
     )
 
 
@@ -115,7 +115,7 @@ def renyi(runs: Named) -> Section:
         "eigenvalue.",
         [Picture("renyi", run_plots.renyi(runs), "Rényi entropy against its order.")],
         [Table("renyi", ("run", *titles), [(name, *(e.bits for e in row)) for name, row in found])],
-        [Table("renyi-intervals", ("run", "order", "entropy", "low", "high"), each)],
+        [Table("renyi-intervals", ("run", "order", "entropy", *LOW_HIGH), each)],
     )
 
 

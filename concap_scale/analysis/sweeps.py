@@ -12,7 +12,7 @@ from concap_scale.analysis.comparison import Spread
 from concap_scale.analysis.derived import Matrix, Solver
 from concap_scale.analysis.steps import following
 from concap_scale.analysis.subjects import RunLike, names_of, open_stores, require_same_points
-from concap_scale.analysis.tables import Table
+from concap_scale.analysis.tables import HALF_WIDTH, Table
 from concap_scale.data.selection import whole_number
 from concap_scale.errors import InputError
 from concap_scale.pipeline.events import OnProgress
@@ -49,7 +49,7 @@ class Sweep:
             samples += [(name, size, k, value, self.half_width[r, s, k]) for k, value in enumerate(bits)]
         return [
             Table("sweep", ("run", "points", "samples", "mean capacity", "standard deviation"), summary),
-            Table("sweep-samples", ("run", "points", "repeat", "capacity", "half-width"), samples),
+            Table("sweep-samples", ("run", "points", "repeat", "capacity", HALF_WIDTH), samples),
         ]
 
     def to_dict(self) -> dict[str, Any]:

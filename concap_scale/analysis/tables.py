@@ -12,6 +12,8 @@ import numpy as np
 
 from concap_scale.analysis.files import write_output
 
+HALF_WIDTH = "numerical half-width"
+LOW_HIGH = ("numerical low", "numerical high")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 

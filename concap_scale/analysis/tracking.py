@@ -4,14 +4,14 @@ import contextlib
 import itertools
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from concap_scale.analysis.checkpoints import Checkpoints, find_checkpoints, steps_of
-from concap_scale.analysis.history import MARKER, History, Measurement, open_history, write_index
+from concap_scale.analysis.history import OF_A_LOOP, OF_CHECKPOINTS, History, Measurement, open_history, write_index
 from concap_scale.analysis.workspace import require_own_folder
 from concap_scale.data.selection import whole_number
 from concap_scale.errors import ConcapError, InputError
@@ -33,13 +33,14 @@ def _checked_options(data: Any, options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _claim(out: str | os.PathLike[str] | None) -> Path | None:
+def _claim(out: str | os.PathLike[str] | None, marker: dict[str, int]) -> tuple[Path | None, Sequence[Measurement]]:
+    """The folder, and what it holds already."""
     if out is None:
-        return None
-    folder = require_own_folder(out, MARKER)
+        return None, ()
+    folder = require_own_folder(out, marker)
     if not (folder / METADATA).exists():
-        write_index(folder, [])
-    return folder
+        write_index(folder, marker, [])
+    return folder, open_history(folder).measurements
 
 
 def track(
@@ -59,7 +60,7 @@ def track(
     the same call continues, taking in any new checkpoints.
     """
     files, options = find_checkpoints(checkpoints, pattern), _checked_options(data, options)
-    folder, report = _claim(out), progress or ignore
+    (folder, earlier), report = _claim(out, OF_CHECKPOINTS), progress or ignore
     measurements: list[Measurement] = []
     for (name, file), step in zip(files.items(), steps_of(list(files)), strict=True):
 
@@ -76,7 +77,8 @@ def track(
             raise
         measurements.append(Measurement(name, step, result))
         if folder:
-            write_index(folder, measurements)
+            ahead = list(files)[len(measurements) :]  # so that a stop while resuming shortens nothing
+            write_index(folder, OF_CHECKPOINTS, measurements + [entry for entry in earlier if entry.name in ahead])
     report(Progress("checkpoints", len(files), len(files)))
     return History(measurements)
 
@@ -102,8 +104,7 @@ class Tracker:
 
     def __init__(self, data: Any, out: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self._data, self._options = data, _checked_options(data, options)
-        self._folder = _claim(out)
-        earlier = open_history(self._folder).measurements if self._folder else ()
+        self._folder, earlier = _claim(out, OF_A_LOOP)
         self._by_step = {entry.step: entry for entry in earlier}
 
     @property
@@ -117,7 +118,7 @@ class Tracker:
             result = capacity(model, self._data, self._new_run(step), **self._options)
         self._by_step[step] = Measurement(f"step {step}", step, result)
         if self._folder:
-            write_index(self._folder, self.history.measurements)
+            write_index(self._folder, OF_A_LOOP, self.history.measurements)
         return result
 
     def _new_run(self, step: int) -> Path | None:

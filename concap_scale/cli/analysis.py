@@ -144,6 +144,8 @@ def patterns(
     with progress() as show:
         found = analysis.activation_patterns(run, model=model, progress=show)
     _present(found, json, 0 if csv else None, plot, "pattern_entropies")
+    for note in found.notes if csv else ():
+        complain(note, "note")
 
 
 @with_flags(ANALYSIS_SOLVER, RESOURCES)
@@ -175,7 +177,7 @@ def report(
     compare = compare and len(runs) > 1
     notes = [f"There is no comparison. {reason}"] if compare and (reason := mismatch(stores)) else []
     with progress() as show:
-        shared = {"names": names, "out": work, "progress": show} | options
+        shared: dict[str, Any] = {"names": names, "out": work, "progress": show} | options
         counted = [analysis.activation_patterns(run, progress=show) for run in runs if patterns]
         swept = analysis.sweep(runs, chosen, repeats=repeats, **shared) if sweep or sizes else None
         compared = analysis.compare(runs, groups=group or None, **shared) if compare and not notes else None

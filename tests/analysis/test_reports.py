@@ -15,7 +15,7 @@ from matplotlib.text import Text
 import concap_scale as cs
 from concap_scale import analysis
 from concap_scale.analysis import plots, run_plots
-from concap_scale.analysis.history import Measurement, write_index
+from concap_scale.analysis.history import OF_A_LOOP, Measurement, write_index
 from concap_scale.analysis.tables import write_csv
 from concap_scale.spectrum.quadrature import entropy_terms
 
@@ -116,7 +116,7 @@ def test_the_drawn_tail_adds_up_to_the_capacity(iterated):
 
 def test_report_command_on_runs_that_cannot_be_compared(concap, trained, iterated, tmp_path):
     one = cs.entropy(labels=[[0]], out=tmp_path / "history/one", workers=1)
-    write_index(tmp_path / "history", [Measurement("only", 3, one)])
+    write_index(tmp_path / "history", OF_A_LOOP, [Measurement("only", 3, one)])
     flags = ["--out", tmp_path / "r.html", "--export", tmp_path, "--format", "pdf", "--track", tmp_path / "history"]
     status, out, error = concap("report", iterated.paths[0], one.path, *flags)
     assert (status, out) == (0, f"{tmp_path / 'r.html'}\n")
@@ -130,7 +130,10 @@ def test_report_command_on_runs_that_cannot_be_compared(concap, trained, iterate
 def test_report_command_makes_the_analyses(concap, trained, tmp_path):
     flags = ["--sizes", 30, "--repeats", 1, "--patterns", "--name", "a", "--name", "b", "--workers", 1]
     assert concap("report", *trained.paths[:2], "--out", tmp_path / "r.html", "--export", tmp_path, *flags)[0] == 0
-    assert float(rows_of(tmp_path / "divergence.csv")[0]["divergence"]) == cs.divergence(*trained.paths[:2]).bits
+    assert (
+        float(rows_of(tmp_path / "divergence.csv")[0]["divergence"])
+        == cs.divergence(*trained.paths[:2], workers=1).bits
+    )
     assert [row["run"] for row in rows_of(tmp_path / "sweep.csv")] == ["a", "b"]
     assert [row["run"] for row in rows_of(tmp_path / "patterns.csv")] == list("aaabbb")
 

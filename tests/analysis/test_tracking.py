@@ -49,7 +49,12 @@ def test_track_continues_and_takes_in_new_checkpoints(trained, tmp_path, concap)
     assert json.loads(out)["bits"] == pytest.approx([naive.capacity(labels) for labels in trained.labels])
     assert written
     assert {path: path.stat().st_mtime_ns for path in written} == written
+
+    (tmp_path / "in/step-100/model.pt").write_bytes(b"cut short")
+    assert concap("track", tmp_path / "in", *flags, "--pattern", "*/*.pt")[0] == 2
     assert analysis.open_history(tmp_path / "out").steps == [20, 100, 300]
+    with pytest.raises(cs.InputError, match="holds something other"):
+        cs.Tracker(trained.x, out=tmp_path / "out")
 
 
 def test_a_bad_checkpoint_is_named_and_loses_nothing(trained, tmp_path):
