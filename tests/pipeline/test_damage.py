@@ -67,7 +67,7 @@ def test_verify_names_any_file_however_it_is_harmed(copy_of, kind):
         for harm in harms:
             HARMS[harm](run / name)
             if name.endswith("zarr.json") and harm == "flipped":
-                flip(run / name, 0)  # too: indentation aside, every bit of one is tested with the arrays
+                flip(run / name, 0)  # as well: a float's last digit can change without changing the float
             assert faults(run) == [name], harm
             (run / name).write_bytes(sound[name])
 
