@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from threadpoolctl import threadpool_limits
 
 from concap_scale import spectrum
 from concap_scale.analysis.workspace import Workspace
 from concap_scale.cluster import Pool, Resources
-from concap_scale.cluster.resources import available_cores
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.jobs import Allowance
 from concap_scale.pipeline.needs import basis_block_bytes
@@ -22,7 +20,7 @@ from concap_scale.pipeline.plan import USABLE, Planner, human_bytes
 from concap_scale.pipeline.rates import assumed_rates
 from concap_scale.pipeline.request import Request
 from concap_scale.pipeline.scratch import folder_or_scratch
-from concap_scale.pipeline.solve import ALGEBRA_THREADS
+from concap_scale.pipeline.solve import algebra_threads, lapack_threads
 from concap_scale.pipeline.spectra import load_spectrum
 from concap_scale.similarity import Implicit, LabelView, Mixture, Tiled
 from concap_scale.spectrum import WIDTH, Estimate, Operator, Step, Term, max_depth
@@ -115,7 +113,7 @@ class Solver(contextlib.ExitStack):
             if request.solver_for(matrix.size) == "exact":
                 found = self._exact(operator)
             else:
-                with spectrum.threads(min(self._cores, ALGEBRA_THREADS)):
+                with algebra_threads(self._pool.topology):
                     found = spectrum.lanczos(operator, self._checkpoint(matrix, request), **options).entropy
         workspace.keep(key, found, request)
         if found.converged and not matrix.is_whole:  # a whole run's steps serve each of its divergences
@@ -130,7 +128,7 @@ class Solver(contextlib.ExitStack):
         with self._operators([a, b], request, on_step) as (parts, options):
             if request.solver_for(a.size) != "exact":
                 terms = [Term(part, self._checkpoint(m, request), -0.5) for part, m in zip(parts, (a, b), strict=True)]
-                with spectrum.threads(min(self._cores, ALGEBRA_THREADS)):
+                with algebra_threads(self._pool.topology):
                     found = spectrum.combination([Term(Mixture(parts), workspace.records(key)), *terms], **options)
             mixed = found or self._exact(Mixture(parts))
         if found is None:
@@ -143,13 +141,8 @@ class Solver(contextlib.ExitStack):
             workspace.drop_steps(key)
         return found
 
-    @property
-    def _cores(self) -> int:
-        topology = self._pool.topology
-        return available_cores() if topology.processes else topology.workers
-
     def _exact(self, operator: Operator) -> Estimate:
-        with threadpool_limits(self._cores, "blas"):
+        with lapack_threads(self._pool.topology):
             return spectrum.exact(operator).entropy
 
     def _key(self, request: Request, *matrices: Matrix) -> str:

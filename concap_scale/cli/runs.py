@@ -67,9 +67,8 @@ def plan(
         print_json(found.to_dict())
         return
     problem, topology = found.problem, found.topology
-    print(
-        f"{problem.n_concepts:,} concepts x {problem.n_points:,} points; {found.similarity} route, {found.solver} solver"
-    )
+    size = f"{problem.n_concepts:,} concepts x {problem.n_points:,} points"
+    print(f"{size}; {found.similarity} route, {found.solver} solver")
     print(f"{topology.workers} {topology.device} worker(s), {human_bytes(topology.memory)} of memory\n")
     rows = [(name, s.peak_memory, s.disk, s.seconds) for name, s in found.stages.items()]
     rows.append(("with start-up", found.peak_memory, found.disk, found.seconds))

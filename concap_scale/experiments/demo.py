@@ -32,10 +32,5 @@ def run_demo(progress: OnProgress) -> dict[str, Result]:
         with seeded(0):
             classes = true if name == "true" else true[torch.randperm(len(true))]
             network = _train(images, classes, f"train {name}", progress)
-
-        def whole_only(event: Progress) -> None:
-            if not event.stage.startswith("class"):
-                progress(event)
-
-        results[name] = capacity(network, images, targets=classes, solver="lanczos", progress=whole_only)
+        results[name] = capacity(network, images, targets=classes, solver="lanczos", progress=progress)
     return results

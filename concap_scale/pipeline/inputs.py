@@ -10,6 +10,7 @@ from concap_scale.data import Preprocessing, Selection, reference
 from concap_scale.data.selection import whole_number
 from concap_scale.errors import InputError
 from concap_scale.factories import Factory
+from concap_scale.store.files import from_known
 
 IN_MEMORY = {"in_memory": True}
 _SOURCES = ("model", "weights", "data", "targets", "labels", "matrix", "concepts")
@@ -74,8 +75,11 @@ class Inputs:
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> "Inputs":
-        selection, preprocessing = Selection(**document["selection"]), Preprocessing(**document["preprocessing"])
-        return cls(**document | {"selection": selection, "preprocessing": preprocessing})
+        settings: dict[str, Any] = {
+            "selection": from_known(Selection, document["selection"]),
+            "preprocessing": from_known(Preprocessing, document["preprocessing"]),
+        }
+        return from_known(cls, document | settings)
 
 
 def _reference(name: str, source: Any) -> Any:

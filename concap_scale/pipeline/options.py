@@ -25,7 +25,7 @@ def refuse_leftovers(options: dict[str, Any]) -> None:
 def split(options: dict[str, Any]) -> tuple[Inputs, Request, Resources]:
     options = dict(options)
     request, resources = take(Request(), options), take(Resources(), options)
-    nested = {"selection": take(Selection(), options), "preprocessing": take(Preprocessing(), options)}
+    nested: dict[str, Any] = {"selection": take(Selection(), options), "preprocessing": take(Preprocessing(), options)}
     given = {f.name: options.pop(f.name) for f in fields(Inputs) if f.name in options and f.name not in nested}
     refuse_leftovers(options)
     return Inputs(**nested | {name: value for name, value in given.items() if value is not None}), request, resources

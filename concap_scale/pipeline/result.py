@@ -137,9 +137,9 @@ def load_result(store: RunStore, request: Request) -> Result | None:
         return None
     parts: dict[str, Estimate] = {}
     for name, view in subsets(store).items():
-        if (part := load_spectrum(store, request.key(view.shape[0], name), request)) is None:
+        if (found := load_spectrum(store, request.key(view.shape[0], name), request)) is None:
             return None
-        parts[name] = part.entropy
+        parts[name] = found.entropy
 
     extras: dict[str, Any] = {}
     notes = []
@@ -152,11 +152,10 @@ def load_result(store: RunStore, request: Request) -> Result | None:
         notes[-1] += f" On half as many the capacity is {half:.4f} bits."
     if problem.has_targets:
         targets = store.array("targets").read()
-        classes = [
-            (*pair, parts.get(class_subset(pair[0]))) for pair in np.transpose(np.unique_counts(targets)).tolist()
-        ]
         per_class = tuple(
-            ClassCapacity(target, size, part.bits, part.interval) for target, size, part in classes if part
+            ClassCapacity(int(target), int(size), part.bits, part.interval)
+            for target, size in zip(*np.unique(targets, return_counts=True), strict=True)
+            if (part := parts.get(class_subset(target))) is not None
         )
         if per_class:
             extras |= _separation(whole.entropy, per_class)

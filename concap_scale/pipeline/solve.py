@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from threadpoolctl import ThreadpoolController
 
 from concap_scale import spectrum
+from concap_scale.cluster import Topology
 from concap_scale.cluster.resources import available_cores
 from concap_scale.pipeline.events import OnProgress, Progress
 from concap_scale.pipeline.plan import Plan
@@ -13,6 +15,21 @@ from concap_scale.pipeline.request import Request
 from concap_scale.spectrum import Checkpoint, Operator, Spectrum, Step
 
 ALGEBRA_THREADS = 8  # the solver's own work is bound by memory beyond this
+
+
+def _driver_cores(topology: Topology) -> int:
+    """Workers that are threads of the driver lend it their cores between passes."""
+    return available_cores() if topology.processes else topology.workers
+
+
+def algebra_threads(topology: Topology) -> AbstractContextManager[None]:
+    return spectrum.threads(min(_driver_cores(topology), ALGEBRA_THREADS))
+
+
+def lapack_threads(topology: Topology) -> AbstractContextManager[object]:
+    """Never more than the caller's own limit."""
+    blas = ThreadpoolController().select(user_api="blas")
+    return blas.limit(limits=min([_driver_cores(topology), *(library["num_threads"] for library in blas.info())]))
 
 
 def step_reporter(stage: str, request: Request, size: int, on_progress: OnProgress) -> Callable[[Step], None]:
@@ -31,11 +48,9 @@ def step_reporter(stage: str, request: Request, size: int, on_progress: OnProgre
 def solve(operator: Operator, checkpoint: Checkpoint, plan: Plan, on_progress: OnProgress) -> Spectrum:
     request, stage = plan.request, "spectrum"
     solver = request.solver_for(operator.size)
-    cores = available_cores() if plan.topology.processes else plan.topology.workers
     if solver == "exact":
         on_progress(Progress(stage, 0, 1))
-        blas = ThreadpoolController().select(user_api="blas")
-        with blas.limit(limits=min([cores, *(library["num_threads"] for library in blas.info())])):
+        with lapack_threads(plan.topology):
             found = spectrum.exact(operator)
     else:
         options = {"tol": request.tol, "seed": request.seed, "max_passes": request.max_passes}
@@ -43,7 +58,7 @@ def solve(operator: Operator, checkpoint: Checkpoint, plan: Plan, on_progress: O
         if solver == "randomized":
             iterate, options["rank"] = spectrum.randomized, request.rank
         on_step = step_reporter(stage, request, operator.size, on_progress)
-        with spectrum.threads(min(cores, ALGEBRA_THREADS)):
+        with algebra_threads(plan.topology):
             found = iterate(operator, checkpoint, cache_bytes=plan.basis_cache_bytes, on_step=on_step, **options)
     passes = max(1, found.entropy.passes)
     on_progress(Progress(stage, passes, passes, f"{found.entropy.bits:.4f} ± {found.entropy.half_width:.4f} bits"))

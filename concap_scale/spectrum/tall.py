@@ -60,7 +60,7 @@ def project_out(w: np.ndarray, blocks: Sequence[np.ndarray]) -> np.ndarray:
     """Take out of `w`, in place, its part along orthonormal `blocks`, and return that part's coefficients."""
     shape = (len(blocks), blocks[0].shape[1], w.shape[1])
     coefficients = sum(_by_slab(lambda rows: [q[rows].T @ w[rows] for q in blocks], len(w)), np.zeros(shape))
-    rounded = coefficients.astype(np.float32)
+    rounded = np.asarray(coefficients, np.float32)
 
     def subtract(rows: slice) -> None:
         for q, small in zip(blocks, rounded, strict=True):
