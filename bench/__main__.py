@@ -7,7 +7,19 @@ import sys
 
 from bench import harness
 
-PARTS = ["kernels", "whole", "sizes", "fewer_points", "coverage", "peers", "scaling", "budgets", "huge", "projection"]
+PARTS = [
+    "kernels",
+    "whole",
+    "sizes",
+    "fewer_points",
+    "coverage",
+    "peers",
+    "scaling",
+    "workers",
+    "budgets",
+    "huge",
+    "projection",
+]
 PARTS += ["kills", "divergence", "weightspace", "gpu"]
 
 
@@ -38,4 +50,5 @@ def main():
         harness.save(part, module.measure(network()) if takes_network else module.measure())
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,13 +1,13 @@
 """How often the 95% interval holds the exact value, on trained networks' labels at the default tolerance."""
 
 import functools
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from bench import networks
+from bench.harness import CORES
 from bench.sizes import labels_of
 from concap_scale import spectrum
 from concap_scale.kernels import get_backend
@@ -42,7 +42,7 @@ def trial(operator, solve, exact, seeds):
         found = solve(operator, MemoryCheckpoint(), tol=1e-3, seed=seed, max_passes=200, cache_bytes=1 << 30)
         return found.entropy, found.bounds
 
-    with threadpool_limits(1), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with threadpool_limits(1), ThreadPoolExecutor(CORES) as pool:
         estimates, bounds = zip(*pool.map(one, range(seeds)), strict=True)
     errors = np.array([estimate.bits - exact for estimate in estimates])
     return {

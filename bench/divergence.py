@@ -54,7 +54,3 @@ def measure():
         "largest_relative_error": float(np.abs(errors).max() / dense),
         "covered": sum(found.interval[0] <= dense <= found.interval[1] for found in solved),
     }
-
-
-if __name__ == "__main__":
-    harness.save("divergence", measure())

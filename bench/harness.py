@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+CORES = len(os.sched_getaffinity(0))
 BENCH = Path(__file__).parent
 RESULTS, WORK = BENCH / "results", BENCH / "work"
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
@@ -104,7 +105,7 @@ def machine():
         for line in Path("/proc/cpuinfo").read_text().splitlines()
         if "model name" in line
     ]
-    return {"cpu": names[0] if names else platform.machine(), "cores": len(os.sched_getaffinity(0))}
+    return {"cpu": names[0] if names else platform.machine(), "cores": CORES}
 
 
 def save(name, document):

@@ -284,9 +284,3 @@ def measure(cases=CASES, n=1100, most=None, seed=0) -> dict:
         "bits_apart": max(row["bits_apart"] for row in runs),
         "runs": runs,
     }
-
-
-if __name__ == "__main__":
-    from bench import harness, kills  # under its own name, which the forked processes know
-
-    harness.save("kills", kills.measure())

@@ -14,14 +14,23 @@ from concap_scale.kernels import dense
 from concap_scale.spectrum import WIDTH
 from concap_scale.spectrum.quadrature import entropy_terms
 
-N, SEEDS = 8000, 12
-DEGREES = (3, 4, 6, 8, 10, 16, 20, 32)
+N, SEEDS = 8000, 10
+DEGREES = (4, 6, 8, 12, 16, 24, 32)
 
 
 def dense_route(labels):
-    one_hot = dense.one_hot(np, labels, 10, np.float32)
-    similarity = one_hot @ one_hot.T / np.float32(labels.shape[1])
-    return float(np.log2(vendi.score_K(similarity))), similarity
+    """Seconds and bits with vendi-score in each precision, after one float32 product, which counts exactly."""
+
+    def counts():
+        one_hot = dense.one_hot(np, labels, 10, np.float32)
+        return one_hot @ one_hot.T
+
+    counting, found = timed(counts)
+    routes = {}
+    for dtype in ("float32", "float64"):
+        seconds, score = timed(lambda dtype=dtype: vendi.score_K(found.astype(dtype) / labels.shape[1]))
+        routes[dtype] = {"seconds": counting + seconds, "bits": float(np.log2(score))}
+    return routes, found
 
 
 def primate(matrix, degree, products, seed):
@@ -30,9 +39,15 @@ def primate(matrix, degree, products, seed):
     counted = LinearOperator(matrix.shape, lambda x: calls.append(1) or matrix @ x, dtype=float)
     samples = -(-products // (2 * degree))
     function = MatrixFunction(counted, fun=entropy_terms, deg=degree, orth=0)
-    bits = xtrace(function, batch=samples, converge="count", count=samples, seed=seed)
-    assert products <= len(calls) < 1.2 * products, len(calls)
-    return float(bits)
+
+    def stop(result):  # xtrace overwrites its `converge` argument, and would go on to N samples
+        raise StopIteration(float(result.estimate))
+
+    try:
+        xtrace(function, batch=samples, seed=seed, callback=stop)
+    except StopIteration as first_batch:
+        assert products <= len(calls) < 1.2 * products, len(calls)
+        return first_batch.value
 
 
 def rms(values, exact):
@@ -47,23 +62,23 @@ def measure(network):
     seconds, results = zip(
         *(timed(lambda s=s: cs.entropy(labels=labels, seed=s, device="cpu")) for s in range(SEEDS)), strict=True
     )
-    dense_seconds, (vendi_bits, similarity) = timed(lambda: dense_route(labels))
+    routes, counts = dense_route(labels)
 
     # XTrace's probes are spherical, so its best degree can be found cheaply on the diagonalised matrix.
     products, diagonal = (
         int(np.mean([result.passes for result in results]) * WIDTH),
         scipy.sparse.diags(exact.eigenvalues),
     )
-    by_degree = {d: rms([primate(diagonal, d, products, seed) for seed in range(20)], exact.bits) for d in DEGREES}
-    degree, rho = min(by_degree, key=by_degree.get), similarity.astype(float) / N
-    on_matrix = rms([primate(rho, degree, products, seed) for seed in range(3)], exact.bits)
+    by_degree = {d: rms([primate(diagonal, d, products, seed) for seed in range(12)], exact.bits) for d in DEGREES}
+    degree, rho = min(by_degree, key=by_degree.get), counts.astype(float) / labels.size
+    on_matrix = rms([primate(rho, degree, products, 0)], exact.bits)
     ours = rms([result.bits for result in results], exact.bits)
     return {
         "exact_bits": exact.bits,
-        "vendi_bits": vendi_bits,
-        "seconds": {"ours_median": float(np.median(seconds)), "ours_cold": cold["seconds"], "vendi": dense_seconds},
-        "times_faster": dense_seconds / float(np.median(seconds)),
+        "vendi": routes,
+        "seconds": {"ours_median": float(np.median(seconds)), "ours_cold": cold["seconds"]},
+        "times_faster": {dtype: route["seconds"] / float(np.median(seconds)) for dtype, route in routes.items()},
         "products": products,
-        "rms_error": {"ours": ours, "primate_by_degree": by_degree, "primate_on_the_matrix_itself": on_matrix},
+        "rms_error": {"ours": ours, "primate_by_degree": by_degree, "primate_once_on_the_matrix_itself": on_matrix},
         "times_less_error": by_degree[degree] / ours,
     }

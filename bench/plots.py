@@ -11,9 +11,12 @@ COLOURS = {"concepts": "#0072b2", "labels": "#009e73", "similarity": "#d55e00", 
 LINES = {"implicit": "o-", "tiles": "s--"}
 
 
+def load(part):
+    return json.loads((RESULTS / f"{part}.json").read_text())
+
+
 def draw():
-    cases = json.loads((RESULTS / "budgets.json").read_text())["cases"]
-    scaling = json.loads((RESULTS / "scaling.json").read_text())
+    cases, scaling, speeds = load("budgets")["cases"], load("scaling"), load("workers")["workers"]
     figure = Figure(figsize=(10, 7), layout="constrained")
     (memory, seconds), (passes, workers) = figure.subplots(2, 2)
     for route, line in LINES.items():
@@ -41,8 +44,8 @@ def draw():
         for axis, pattern in ((axes.xaxis, "{x:,.0f}"), (axes.yaxis, "{x:g}")):
             axis.set(major_formatter=StrMethodFormatter(pattern), minor_formatter=NullFormatter())
 
-    counts = [row["workers"] for row in scaling["workers"]]
-    workers.plot(counts, [row["speed_up"] for row in scaling["workers"]], "o-", label="whole run, N = 10,000")
+    counts = [row["workers"] for row in speeds]
+    workers.plot(counts, [row["speed_up"] for row in speeds], "o-", label="whole run, N = 10,000")
     workers.plot(counts, counts, ":", color="grey", label="ideal")
     workers.set(title="Strong scaling", xlabel="workers", ylabel="speed-up", xticks=counts)
     workers.legend()

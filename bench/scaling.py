@@ -1,13 +1,12 @@
-"""Time per implicit pass against N, and a whole run against the number of workers. Needs the `whole` part's run."""
+"""Time per implicit pass against N. Needs the `whole` part's run."""
 
-import os
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import concap_scale as cs
-from bench.harness import IMAGES, WORK, best_seconds, timed
+from bench.harness import CORES, WORK, best_seconds
 from bench.whole import RUN
 from concap_scale import spectrum
 from concap_scale.cluster import Pool, Resources
@@ -16,42 +15,30 @@ from concap_scale.similarity import Implicit, LabelView
 from concap_scale.store import RunStore
 from tests.naive import MemoryCheckpoint
 
-CORES = len(os.sched_getaffinity(0))
-
 
 def one_size(store, pool, n):
     """Through Dask and with the labels cached, beside NumPy's product with as many float32 entries."""
     view, vectors = LabelView(store, np.arange(n), np.arange(n)), np.ones((n, 64), np.float32)
     band = np.ones((n // 10, n), np.float32)  # a tenth of the rows: the whole matrix would not fit
+    (tenth,) = best_seconds(lambda: band @ vectors)  # first: while an operator is open, BLAS has one thread
     allowance = Allowance(at_once=CORES, cache_bytes=4 << 30)
     with tempfile.TemporaryDirectory(dir=WORK) as folder, Implicit(view, pool, allowance, Path(folder)) as operator:
-        ours, tenth = best_seconds(lambda: operator.multiply(vectors), lambda: band @ vectors, repeats=2)
+        (ours,) = best_seconds(lambda: operator.multiply(vectors), repeats=2)
         found = cs.open_run(RUN).result.spectrum
         if n < found.size:
-            found = spectrum.lanczos(
-                operator, MemoryCheckpoint(), tol=1e-3, seed=0, max_passes=200, cache_bytes=1 << 30
-            )
-    entropy = found.entropy
+            options = {"tol": 1e-3, "seed": 0, "max_passes": 200, "cache_bytes": 1 << 30}
+            found = spectrum.lanczos(operator, MemoryCheckpoint(), **options)
     return {
         "n": n,
         "seconds_per_pass": ours,
         "over_dense": ours / tenth / 10,
-        "passes": entropy.passes,
-        "bits": entropy.bits,
+        "passes": found.entropy.passes,
+        "bits": found.entropy.bits,
     }
 
 
-def measure(network):
+def measure():
     with Pool(Resources(device="cpu")) as pool:
         sizes = [one_size(RunStore.open(RUN), pool, n) for n in (15_000, 30_000, 60_000)]
     exponent = np.polyfit(*np.log([[size["n"], size["seconds_per_pass"]] for size in sizes]).T, 1)[0]
-
-    def run(n, workers):
-        cs.capacity(
-            network.model, IMAGES, limit=n, workers=workers, device="cpu", solver="lanczos", **network.options()
-        )
-
-    run(700, CORES)  # warm
-    seconds = {k: timed(lambda k=k: run(10_000, k))[0] for k in (1, 2, 4, 8, 16, 32, 64) if k <= CORES}
-    workers = [{"workers": k, "seconds": value, "speed_up": seconds[1] / value} for k, value in seconds.items()]
-    return {"passes": sizes, "exponent": float(exponent), "workers": workers}
+    return {"passes": sizes, "exponent": float(exponent)}

@@ -1,6 +1,5 @@
 """All 60,000 points under a 3 GB budget, against the floor that torch and SGEMM set."""
 
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 import concap_scale as cs
-from bench.harness import WORK, best_seconds, concap, disk_bytes
+from bench.harness import CORES, WORK, best_seconds, concap, disk_bytes
 from bench.networks import load_images
 from concap_scale.models import open_model
 
@@ -18,7 +17,7 @@ RUN = WORK / "whole.zarr"
 
 def floor_seconds(network):
     """Plain torch on a sample of the points, at its best batch size and threading, and NumPy's SGEMM."""
-    module, cores = open_model(network.model, network.weights).build().module, len(os.sched_getaffinity(0))
+    module = open_model(network.model, network.weights).build().module
     images = load_images(network, SAMPLE)[0]
 
     def backward_passes(batch, threads):
@@ -28,10 +27,10 @@ def floor_seconds(network):
         return [torch.autograd.grad(column.sum(), batch, retain_graph=True) for column in logits.T]
 
     def all_points(size, threads):
-        with ThreadPoolExecutor(cores // threads) as pool:
+        with ThreadPoolExecutor(CORES // threads) as pool:
             list(pool.map(lambda batch: len(backward_passes(batch, threads)), images.split(size)))
 
-    ways = [lambda s=size, t=threads: all_points(s, t) for size, threads in ((32, 1), (32, cores), (128, cores))]
+    ways = [lambda s=size, t=threads: all_points(s, t) for size, threads in ((32, 1), (32, CORES), (128, CORES))]
     a, b = np.ones((2, 4096, 4096), np.float32)
     flops = 2 * N * N * images[0].numel() * module(images[:1]).shape[1]
     rate = 2 * 4096**3 / best_seconds(lambda: a @ b.T, repeats=3)[0]
