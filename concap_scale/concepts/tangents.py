@@ -44,8 +44,20 @@ class ModelJob(Job):
         self.stop_if_withdrawn()
         thread = threading.get_ident()
         if thread not in self._networks:
-            self._networks[thread] = self.model.build(self.allowance.device)
+            self._networks[thread] = self._checked(self.model.build(self.allowance.device))
         return self._networks[thread]
+
+    def _checked(self, network: "Network") -> "Network":
+        """Each copy is built from the factory's file, which may have been edited, or differ on another node."""
+        manifest = self.store.manifest
+        n_rows, n_outputs = np.shape(manifest.probe_logits)
+        logits, _ = network.forward(self.store.array("points").read(slice(0, n_rows)))
+        if not manifest.has_logits(logits[:, :n_outputs], rounding=1e-2):  # wide: a GPU's convolutions round more
+            raise InputError(
+                "A worker's copy of the model gives other outputs than the run began with. "
+                "Restore the model's file, on every node, and resume."
+            )
+        return network
 
     def concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         """The (B, U, D) weights and (B, U) bias of one batch. Writes its predictions on the way."""

@@ -8,7 +8,7 @@ from concap_scale.concepts import ModelJob
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.pipeline.events import OnProgress, Progress
 from concap_scale.pipeline.plan import Plan
-from concap_scale.store import RunStore
+from concap_scale.store import Damaged, RunStore
 from concap_scale.store.files import partial_name
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class CheckWorker(ModelJob):
             )
         try:
             self.network()
+        except Damaged:
+            raise
         except Exception as error:
             raise InputError(
                 f"Cannot load the model ({str(error).rstrip('.')}). Make its file and its imports available on "

@@ -91,15 +91,15 @@ class Manifest:
             elif then != now:
                 found.append(f"the {name}")
         # A hash of the weights misses a changed activation function.
-        if probe_logits and not found and not _same_logits(np.array(self.probe_logits), np.array(probe_logits)):
+        if probe_logits and not found and not self.has_logits(np.array(probe_logits), 1e-4):
             found.append("the model (it has the same weights but gives other outputs)")
         return found
 
-
-def _same_logits(then: np.ndarray, now: np.ndarray) -> bool:
-    """Up to the rounding of another machine. An output that is masked with -1e9 must not set the others' scale."""
-    if then.shape != now.shape:
-        return False
-    sizes = np.abs(then).max(axis=0)
-    ordinary = sizes[sizes < MASKED]
-    return bool((np.abs(then - now) <= 1e-4 * np.maximum(sizes, ordinary.max(initial=0))).all())
+    def has_logits(self, now: np.ndarray, rounding: float) -> bool:
+        """Whether these are the probe logits. An output that is masked with -1e9 must not set the others' scale."""
+        then = np.array(self.probe_logits)
+        if then.shape != now.shape:
+            return False
+        sizes = np.abs(then).max(axis=0)
+        ordinary = sizes[sizes < MASKED]
+        return bool((np.abs(then - now) <= rounding * np.maximum(sizes, ordinary.max(initial=0))).all())

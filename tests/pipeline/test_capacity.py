@@ -166,3 +166,21 @@ def test_the_caller_is_left_as_it_was(tmp_path, monkeypatch):
     assert all(parameter.grad is None for parameter in model.parameters())
     assert result.path is None
     assert not list(tmp_path.glob("concap-*"))
+
+
+def test_a_model_file_that_changes_under_a_live_run_is_caught(tmp_path):
+    (tmp_path / "kind").write_text("Tanh")
+    (tmp_path / "net.py").write_text(
+        "import pathlib, torch\n"
+        "def build():\n"
+        "    torch.manual_seed(0)\n"
+        "    bend = getattr(torch.nn, pathlib.Path(__file__).with_name('kind').read_text())()\n"
+        "    return torch.nn.Sequential(torch.nn.Linear(6, 9), bend, torch.nn.Linear(9, 3))\n"
+    )
+
+    def edit(event):
+        (tmp_path / "kind").write_text("ReLU")
+
+    with pytest.raises(cs.InputError, match="other outputs than the run began with"):
+        cs.capacity(f"{tmp_path}/net.py:build", points(50), tmp_path / "run", progress=edit)
+    assert {stage.name: stage.done for stage in cs.open_run(tmp_path / "run").stages()}["concepts"] == 0
