@@ -8,8 +8,9 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(VENV)/.product
 	$(BIN)/concap demo
 
+# Two processes share the cores, so idle BLAS and OpenMP threads must sleep instead of spinning.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
