@@ -98,6 +98,11 @@ def _trained(trial: Trial, splits: Splits, weights: Path) -> nn.Module:
     return network.eval()
 
 
+def _note_tolerance(converged: bool, what: str) -> None:
+    if not converged:
+        warnings.warn(f"{what} did not reach the solver's tolerance. Its estimate is used.", ConcapWarning, 3)
+
+
 def _readings(
     trial: Trial, snapshot: Snapshot, network: nn.Module, splits: Splits, folder: Path, options: dict[str, Any]
 ) -> Iterator[Reading]:
@@ -106,10 +111,10 @@ def _readings(
         run = folder / f"{snapshot.name}-{trial.n_points}-of-{trial.data.train}-sample-{sample}.zarr"
         chosen: dict[str, Any] = {} if whole else {"samples": trial.n_points, "sample_seed": sample}
         result = capacity(network, points, run, keep_concepts=False, **chosen, **options)
-        if not result.converged:
-            warnings.warn(f"{run} did not reach its tolerance. `concap resume` can narrow it.", ConcapWarning, 2)
+        _note_tolerance(result.converged, f"The run {run}")
         if sizes := [size for size in trial.measure.sizes if size < trial.n_points]:
             cuts = sweep([run], sizes, repeats=trial.measure.repeats, out=folder / ANALYSES, **options)
+            _note_tolerance(cuts.converged, f"A sample cut from {run}")
             for size, repeats in zip(cuts.sizes, cuts.bits[0], strict=True):
                 for repeat, bits in enumerate(repeats, sample * trial.measure.repeats):
                     yield Reading(trial, snapshot, run, int(size), repeat, float(bits))
@@ -130,6 +135,7 @@ def _maps(experiment: Experiment, readings: list[Reading], options: dict[str, An
         with_seed = len({reading.trial.seed for reading in own}) > 1
         names, groups = [_name(reading, with_seed) for reading in own], [reading.trial.series for reading in own]
         maps[panel] = compare(runs, names=names, groups=groups if all(groups) else None, **options)
+        _note_tolerance(maps[panel].converged, f"A divergence in {panel or 'the map'}")
     return maps
 
 
