@@ -26,7 +26,7 @@ def trained(folder, data, settings, network, points, progress=training.ignore):
         (CONV, Training(batch=8, epochs=6, decay=0.5, decay_every=2, snapshots=(0, 2, 6))),
         (CONV, Training("sgd", 0.05, batch=8, epochs=6, keep="best-validation")),
         (CONV, Training(batch=8, epochs=3, keep="zero-error", attempts=2)),
-        (Network("resnet101", scale=1 / 64), Training("sgd", batch=40, epochs=6)),  # BatchNorm; a last batch of one
+        (Network("resnet101", scale=1 / 64), Training(batch=40, epochs=6)),  # BatchNorm; a last batch of one
     ],
 )
 def test_an_interrupted_training_ends_with_the_same_weights(tmp_path, data, monkeypatch, network, settings):
