@@ -38,7 +38,7 @@ def step_reporter(stage: str, request: Request, size: int, on_progress: OnProgre
     on_progress(Progress(stage, 0, expected))
 
     def report(step: Step) -> None:
-        guess = step.passes * (step.half_width / request.tol) ** (1 / 3) if step.passes > expected / 2 else expected
+        guess = step.passes * (step.half_width / request.tol) ** (1 / 3) if step.passes > 2 else expected
         total = max(step.passes + 1, min(math.ceil(guess), request.max_passes))
         on_progress(Progress(stage, step.passes, total, f"{step.bits:.4f} ± {step.half_width:.4f} bits"))
 

@@ -211,7 +211,7 @@ def test_the_cache_leaves_working_room(capacity, device_memory, cache):
 
 def test_without_cupy_it_imports_and_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(InputError, match=r"Install concap-scale\[cuda13\]"):
+    with pytest.raises(InputError, match="`concap doctor` for the command that installs it"):
         CudaBackend()
 
 

@@ -14,6 +14,12 @@ SOLVERS = {"lanczos": sp.lanczos, "randomized": functools.partial(sp.randomized,
 iterative = pytest.mark.parametrize("solve", SOLVERS.values(), ids=SOLVERS)
 
 
+@pytest.fixture(autouse=True)
+def serial_blas():
+    with sp.threads(1):  # as in a run
+        yield
+
+
 class Interrupted(Exception):
     pass
 
@@ -104,6 +110,12 @@ def test_running_out_of_passes_still_gives_an_interval_that_holds(solve):
     entropy = solve(operator, Memory(), **OPTIONS | {"max_passes": 4}).entropy
     assert (entropy.converged, entropy.passes, operator.passes) == (False, 4, 4)
     assert entropy.interval[0] < naive.bits(operator.eigenvalues) < entropy.interval[1]
+
+
+def test_threads_change_no_bit():
+    serial = sp.lanczos(Diagonal(POWER_LAW), Memory(), **OPTIONS | {"max_passes": 4})
+    with sp.threads(3):
+        assert sp.lanczos(Diagonal(POWER_LAW), Memory(), **OPTIONS | {"max_passes": 4}).entropy == serial.entropy
 
 
 def test_plateaus_wider_than_the_block_converge_slowly_and_say_so():
