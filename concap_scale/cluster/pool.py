@@ -153,7 +153,7 @@ class Installed:
         """Dask waits for ever, and in silence, when every worker has gone or is paused."""
         last_seen = time.monotonic()
         while True:
-            with contextlib.suppress(TimeoutError, queue.Empty):
+            with contextlib.suppress(queue.Empty):
                 return wait(timeout=LOOK_SECONDS)
             if any(worker["status"] == "running" for worker in workers_of(self._client).values()):
                 last_seen = time.monotonic()
@@ -165,7 +165,10 @@ class Installed:
 
     def _wait(self, future: Any) -> None:
         if not future.done():
-            self._patiently(future.exception)
+            # Not Dask's own time-outs: when one expires, a stray "exception was never retrieved" can be logged.
+            finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            future.add_done_callback(finished.put)
+            self._patiently(finished.get)
 
     def _result(self, future: Any, others: Iterable[Any]) -> Any:
         from distributed import KilledWorker
