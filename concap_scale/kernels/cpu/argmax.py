@@ -1,10 +1,11 @@
-"""Labelling: one SGEMM, with a running argmax taken while its result is still in cache."""
+"""Labelling: by the integer screen where that pays, or else by SGEMM with a running argmax."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
 from concap_scale.kernels.backend import label_dtype
+from concap_scale.kernels.cpu import screen
 from concap_scale.kernels.cpu.simd import kernel
 
 SCORE_ROWS = 1280  # (concept, class) pairs per product: enough to hide the cost of packing the points
@@ -12,10 +13,15 @@ SCORE_ROWS = 1280  # (concept, class) pairs per product: enough to hide the cost
 
 def label(slopes: np.ndarray, offsets: np.ndarray, blocks: Iterable[np.ndarray]) -> np.ndarray:
     labels, scratch = [], np.empty(0, np.float32)
+    rounded = screen.Screen(slopes, offsets) if screen.pays(slopes) else None
     for points in blocks:
-        if len(scratch) < SCORE_ROWS * len(points):  # one buffer for all: fresh pages cost a tenth of the time
-            scratch = np.empty(SCORE_ROWS * len(points), np.float32)
-        labels.append(_label_block(slopes, offsets, points, scratch))
+        found = rounded.label(points) if rounded else None
+        if found is None:
+            rounded = None
+            if len(scratch) < SCORE_ROWS * len(points):  # one buffer for all: fresh pages cost a tenth of the time
+                scratch = np.empty(SCORE_ROWS * len(points), np.float32)
+            found = _label_block(slopes, offsets, points, scratch)
+        labels.append(found)
     return np.hstack(labels)
 
 

@@ -15,17 +15,28 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 CACHE_LINE = 64
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile a serial kernel that releases the GIL: Dask's threads supply the parallelism."""
     try:
-        return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+        return numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)
     except RuntimeError:  # no writable folder for the cache
-        return numba.njit(nogil=True, error_model="numpy")(function)
+        return numba.njit(nogil=True, error_model="numpy", **options)(function)
+
+
+def reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel whose float sums may be taken in any order, so that they vectorise."""
+    return kernel(function, fastmath={"reassoc", "contract"})
+
+
+def has(feature: str) -> bool:
+    """Whether kernels are compiled for a processor with this LLVM feature. Numba's cache is keyed on the same."""
+    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -130,6 +141,22 @@ def bit_of_each(_: Any, vector: Any, bit: Any) -> Any:
         return builder.bitcast(is_set, ir.IntType(32))
 
     return types.uint32(vector, types.intp), generate
+
+
+@intrinsic
+def multiply_pairs(_: Any, vector: Any, word: Any) -> Any:
+    """Each int32 lane, and `word`, is a pair of int16: the dot product of each lane's pair with the word's."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind, lanes = args[0].type, vector.lanes
+        words = builder.insert_element(ir.Constant(kind, None), args[1], ir.Constant(ir.IntType(32), 0))
+        words = builder.shuffle_vector(words, words, ir.Constant(kind, None))
+        halves, wide = (ir.VectorType(ir.IntType(bits), 2 * lanes) for bits in (16, 32))
+        products = builder.mul(*(builder.sext(builder.bitcast(pairs, halves), wide) for pairs in (args[0], words)))
+        even, odd = (ir.Constant(kind, list(range(first, 2 * lanes, 2))) for first in (0, 1))
+        return builder.add(*(builder.shuffle_vector(products, products, pick) for pick in (even, odd)))
+
+    return vector(vector, types.int32), generate
 
 
 def _lanewise(symbols: tuple[Any, ...], on_integers: str, on_floats: str = "") -> None:
