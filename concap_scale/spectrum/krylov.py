@@ -8,11 +8,12 @@ import numpy as np
 from concap_scale.errors import ConcapError
 from concap_scale.spectrum.protocols import Checkpoint, Operator
 from concap_scale.spectrum.quadrature import Quadrature, entropy_terms, refuse_if_indefinite
-from concap_scale.spectrum.tall import cholesky_q, column_norms, gram, project_out, side_by_side, with_noise
+from concap_scale.spectrum.tall import cholesky_q, column_norms, gram, project_out, side_by_side, times, with_noise
 
 WIDTH = 64  # probes in a batch
 RESIDUAL = 1e-3  # relative, for a Ritz value to count exactly; 5e-2 biases the estimate by five standard errors
 SEPARATION = 0.95
+HEALTHY = 1 / 16  # a product that keeps this much in every direction is far from breakdown, and needs only one QR
 SIDE_BY_SIDE_DEPTH = 24  # deeper, two eigenproblems at once would set the run's peak memory
 BLOCKS_AT_ONCE = 4  # of the basis in one projection, and so in memory even without a cache
 
@@ -85,10 +86,16 @@ class Krylov:
             raise ConcapError("a product with the similarity matrix was not finite; check it with `concap verify`")
         # All but rounding lies along the last two blocks, so only the second projection needs the whole basis.
         coefficients = self._project(w, first=max(0, index - 2)) + self._project(w)
-        block = cholesky_q(with_noise(w, scale, rng))
-        self._project(block)
-        block = cholesky_q(block)
-        return {"basis": block, "coefficients": np.vstack([coefficients, gram(block, w)])}
+        products = gram(w, w)
+        if np.linalg.eigvalsh(products)[0] > (HEALTHY * scale) ** 2:
+            coupling = np.linalg.cholesky(products).T
+            block = times(w, np.linalg.inv(coupling))
+        else:
+            block = cholesky_q(with_noise(w, scale, rng))
+            self._project(block)
+            block = cholesky_q(block)
+            coupling = gram(block, w)
+        return {"basis": block, "coefficients": np.vstack([coefficients, coupling])}
 
     def _block(self, index: int) -> np.ndarray:
         if index < len(self._kept):
