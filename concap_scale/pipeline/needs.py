@@ -8,7 +8,7 @@ import numpy as np
 from concap_scale.kernels import label_dtype
 from concap_scale.kernels.cpu.argmax import SCORE_ROWS
 from concap_scale.kernels.cpu.bitplanes import n_planes
-from concap_scale.kernels.cpu.tables import points_per_code
+from concap_scale.kernels.cpu.tables import points_per_code, sweeps_at_once
 from concap_scale.pipeline.request import Request
 from concap_scale.similarity import SLAB_POINTS
 from concap_scale.spectrum import WIDTH, max_depth, subspace_width
@@ -85,7 +85,7 @@ def spectrum_need(problem: Problem, blocks: Blocks, request: Request, route: str
         subspace = subspace_width(request.rank) // WIDTH * block
         shared, disk = shared + 7 * subspace, (Request(tol=request.tol).expected_passes(n) + 2) * block + 3 * subspace
     size, label_bytes = points_per_code(problem.n_classes), label_dtype(problem.n_classes).itemsize
-    tables = 8 * 32 * 16 * max(2, problem.n_classes) ** size
+    tables = sweeps_at_once(n, problem.n_classes) * 8 * 32 * 16 * max(2, problem.n_classes) ** size
     stripes = 2 * n * min(m, blocks.stripe) * label_bytes // size + 4 * blocks.band * blocks.stripe + tables
     if route == "implicit":
         return Need(5 * block + stripes, shared, n * m * label_bytes // size, disk)

@@ -49,6 +49,14 @@ def test_implicit_product_equals_the_dense_one(n_classes, n, m, width, seed):
     np.testing.assert_allclose(cpu.multiply_stripes(stripes, vectors), expected, atol=2e-6 * abs(expected).max())
 
 
+@pytest.mark.parametrize(("n_classes", "m"), [(2, 700), (10, 1100), (300, 70)])
+def test_implicit_product_holds_over_several_blocks_of_rows(n_classes, m):
+    labels, vectors = random_labels(0, (9001, m), n_classes), np.random.default_rng(0).normal(size=(9001, 33))
+    product = cpu.multiply_stripes([cpu.pack_stripe([labels], labels.shape, n_classes)], vectors.astype(np.float32))
+    expected = naive.counts(labels[::100], labels) @ vectors
+    np.testing.assert_allclose(product[::100], expected, atol=2e-6 * abs(expected).max())
+
+
 def test_long_sums_keep_their_precision():
     n = 200_000
     vectors = np.full((n, 1), 0.1, np.float32)

@@ -20,6 +20,11 @@ FLUSH_SWEEPS = 64
 PACK_ROWS = 32
 
 
+def sweeps_at_once(n_rows: int, n_classes: int) -> int:
+    """They share each block of FLUSH_ROWS rows while it is in cache, so that V seldom comes from main memory."""
+    return 8 if n_rows > 2 * FLUSH_ROWS and n_classes <= 256 else 1
+
+
 def points_per_code(n_classes: int) -> int:
     return max([1] + [size for size in range(2, 9) if max(n_classes, 2) ** size <= 256])
 
@@ -78,11 +83,11 @@ def multiply(stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
         size = points_per_code(stripe.n_classes)
         entries = np.arange(stripe.n_classes**size)
         digits = entries[:, None] // stripe.n_classes ** np.arange(size) % stripe.n_classes
-        table = aligned_zeros((TABLES, len(entries), LANES), np.float32)
-        sums = aligned_zeros(table.shape, np.float64)
+        tables = aligned_zeros((sweeps_at_once(n_rows, stripe.n_classes), TABLES, len(entries), LANES), np.float32)
+        sums = aligned_zeros(tables.shape, np.float64)
         by_point = aligned_zeros((size, stripe.n_classes, LANES), np.float64)
         for p, panel in enumerate(panels):
-            _multiply(stripe.data, stripe.n_points, digits, panel, table, sums, by_point, recent, product, p)
+            _multiply(stripe.data, stripe.n_points, digits, panel, tables, sums, by_point, recent, product, p)
     return product[:, :width]
 
 
@@ -92,25 +97,39 @@ def _multiply(
     n_points: int,
     digits: np.ndarray,
     panel: np.ndarray,
-    table: np.ndarray,
+    tables: np.ndarray,
     sums: np.ndarray,
     by_point: np.ndarray,
     recent: np.ndarray,
     product: np.ndarray,
     p: int,
 ) -> None:
-    sweeps = len(codes)
-    n_codes = sweeps * TABLES
-    for sweep in range(sweeps):
-        _scatter(codes[sweep], panel, table, sums)
-        for t in range(TABLES):
-            # The last codes of a stripe have digits that stand for no point.
-            real_digits = max(0, -(-(n_points - sweep * TABLES - t) // n_codes))
-            _fold_and_unfold(sums[t], digits, real_digits, by_point, table[t])
-        _gather(codes[sweep], table, recent)
-        if (sweep + 1) % FLUSH_SWEEPS == 0 or sweep + 1 == sweeps:
-            for i in range(len(recent)):
+    sweeps, n_rows, _ = codes.shape
+    for first in range(0, sweeps, len(tables)):
+        group = codes[first : first + len(tables)]
+        _clear(sums)
+        _clear(tables[0])
+        for start in range(0, n_rows, FLUSH_ROWS):
+            for s in range(len(group)):
+                _scatter(group[s, start : start + FLUSH_ROWS], panel[start:], tables[0], sums[s])
+        for s in range(len(group)):
+            for t in range(TABLES):
+                # The last codes of a stripe have digits that stand for no point.
+                real_digits = max(0, -(-(n_points - (first + s) * TABLES - t) // (sweeps * TABLES)))
+                _fold_and_unfold(sums[s, t], digits, real_digits, by_point, tables[s, t])
+        for start in range(0, n_rows, FLUSH_ROWS):
+            for s in range(len(group)):
+                _gather(group[s, start : start + FLUSH_ROWS], tables[s], recent[start:])
+        done = first + len(group)
+        if done % FLUSH_SWEEPS == 0 or done == sweeps:
+            for i in range(n_rows):
                 _flush(recent, i * LANES, product, i * product.shape[1] + p * LANES)
+
+
+@kernel
+def _clear(array: np.ndarray) -> None:
+    for at in range(0, array.size, LANES):
+        store(array, at, zeros(array, LANES))
 
 
 @kernel
@@ -121,19 +140,15 @@ def _flush(source: np.ndarray, at: int, target: np.ndarray, to: int) -> None:
 
 @kernel
 def _scatter(codes: np.ndarray, panel: np.ndarray, table: np.ndarray, sums: np.ndarray) -> None:
+    """Adds each row to the sums of its codes. `table` starts and ends as zeros."""
     entries = table.shape[1]
+    for i in range(len(codes)):
+        row = load(panel, i * LANES, LANES)
+        for t in range(TABLES):
+            at = (t * entries + codes[i, t]) * LANES
+            store(table, at, load(table, at, LANES) + row)
     for at in range(0, table.size, LANES):
-        store(table, at, zeros(table, LANES))
-        store(sums, at, zeros(sums, LANES))
-    for start in range(0, len(codes), FLUSH_ROWS):
-        block = codes[start : start + FLUSH_ROWS]
-        for i in range(len(block)):
-            row = load(panel, (start + i) * LANES, LANES)
-            for t in range(TABLES):
-                at = (t * entries + block[i, t]) * LANES
-                store(table, at, load(table, at, LANES) + row)
-        for at in range(0, table.size, LANES):
-            _flush(table, at, sums, at)
+        _flush(table, at, sums, at)
 
 
 @kernel
@@ -142,8 +157,7 @@ def _fold_and_unfold(
 ) -> None:
     """Turn "the sum of the rows with this code" into "the sum, over its points, of the rows that agree"."""
     n_classes = by_point.shape[1]
-    for at in range(0, by_point.size, LANES):
-        store(by_point, at, zeros(by_point, LANES))
+    _clear(by_point)
     for entry in range(len(digits)):
         for k in range(real_digits):
             at = (k * n_classes + digits[entry, k]) * LANES
