@@ -13,6 +13,7 @@ from concap_scale.spectrum.quadrature import ROUNDING_BITS, sampling_error
 from concap_scale.spectrum.results import Estimate, Spectrum, Step
 
 MIN_TOL = 2 * ROUNDING_BITS
+LONGEST_STRIDE = 3  # steps between readings, so a sudden convergence costs at most two passes more
 
 OnStep = Callable[[Step], None]
 
@@ -48,6 +49,7 @@ class _Sampler:
         self._terms, self._seed, self._on_step = terms, seed, on_step
         self._cache_bytes = cache_bytes // len(terms)
         self._weights = np.array([term.weight for term in terms])
+        self._size = terms[0].operator.size
         self._room = min(t.operator.size - (len(t.deflation.values) if t.deflation else 0) for t in terms)
         self.passes = spent
         self.batches: list[list[Reading]] = []  # [batch][term]
@@ -63,30 +65,35 @@ class _Sampler:
 
     def _deepen(self, tol: float, max_passes: int) -> int:
         """Step the first batch for as long as that pays, and return its depth."""
-        noise: list[float] = []
+        noise: dict[int, float] = {}  # by the depths that were read
         spaces: list[Krylov] = []
-        deepest = max_depth(self._terms[0].operator.size, tol)
-        while True:
-            if (len(noise) + 2) * WIDTH > self._room:
-                raise _BasisFull
+        depth, fitting = 0, self._room // WIDTH - 1
+        deepest = min(max_depth(self._size, tol), max(1, max_passes - self.passes))
+        while depth < fitting:
             spaces = spaces or self._start(batch=0)
-            self._step(spaces)
-            self.batches = [[space.read() for space in spaces]]
+            steps = min(self._stride(depth, tol), deepest - depth, fitting - depth)
+            self.batches = [self._read_after(steps, spaces)]
             self._record()
-            noise.append(self._noise)
-            stalled = len(noise) > 3 and noise[-1] > 0.9 * noise[-4]
+            depth += steps
+            noise[depth] = self._noise
+            before = [value for at, value in noise.items() if at <= depth - 3]
+            stalled = bool(before) and self._noise > 0.9 * before[-1]
             # Fresh probes only help if the gap leaves them a fair part of the tolerance.
             if stalled and self._floor - ROUNDING_BITS < (tol - ROUNDING_BITS) / 4:
-                return len(noise)
-            if self.history[-1].half_width <= tol or len(noise) == deepest or self.passes >= max_passes:
-                return len(noise)
+                return depth
+            if self.history[-1].half_width <= tol or depth == deepest:
+                return depth
+        raise _BasisFull
+
+    def _stride(self, depth: int, tol: float) -> int:
+        """Steps to the next reading. Once readings cost a fair part of a pass, hopeless ones are left out."""
+        if 4 * (WIDTH * depth) ** 3 < self._size**2:
+            return 1
+        earliest = depth * (self.history[-1].half_width / tol) ** (1 / 4)  # the error falls more slowly, as a rule
+        return max(1, min(LONGEST_STRIDE, round(earliest) - depth))
 
     def _add_batch(self, depth: int) -> None:
-        spaces = self._start(batch=len(self.batches))
-        for _ in range(depth):
-            self._step(spaces)
-            self._on_step(self.history[-1]._replace(passes=self.passes))
-        self.batches.append([space.read() for space in spaces])
+        self.batches.append(self._read_after(depth, self._start(batch=len(self.batches))))
         self._record()
 
     def _start(self, batch: int) -> list[Krylov]:
@@ -95,10 +102,14 @@ class _Sampler:
             for term in self._terms
         ]
 
-    def _step(self, spaces: list[Krylov]) -> None:
-        for space in spaces:
-            space.step()
-        self.passes += 1
+    def _read_after(self, steps: int, spaces: list[Krylov]) -> list[Reading]:
+        for step in range(1, steps + 1):
+            for space in spaces:
+                space.step()
+            self.passes += 1
+            if step < steps:
+                self._on_step(self.history[-1]._replace(passes=self.passes))
+        return [space.read() for space in spaces]
 
     def _record(self) -> None:
         samples = np.concatenate([self._weights @ [term.samples for term in batch] for batch in self.batches])

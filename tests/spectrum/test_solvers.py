@@ -112,6 +112,14 @@ def test_running_out_of_passes_still_gives_an_interval_that_holds(solve):
     assert entropy.interval[0] < naive.bits(operator.eigenvalues) < entropy.interval[1]
 
 
+@pytest.mark.parametrize("max_passes", [5, 6, 200])
+def test_every_pass_is_reported_and_the_last_is_read_though_some_are_not(max_passes):
+    operator, steps = Diagonal(POWER_LAW), []
+    found = sp.lanczos(operator, Memory(), **OPTIONS | {"max_passes": max_passes}, on_step=steps.append)
+    assert [step.passes for step in steps] == list(range(1, operator.passes + 1))
+    assert len(found.entropy.history) < found.entropy.passes == operator.passes <= max_passes
+
+
 def test_threads_change_no_bit():
     serial = sp.lanczos(Diagonal(POWER_LAW), Memory(), **OPTIONS | {"max_passes": 4})
     with sp.threads(3):
