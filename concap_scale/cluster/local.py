@@ -20,6 +20,7 @@ from concap_scale.cluster.resources import THREADS_PER_GPU, Topology
 from concap_scale.errors import ConcapError, ConcapWarning
 
 SHUTDOWN_SECONDS = 15  # closing can hang after a worker was killed
+WORKER_LOG = logging.getLogger("distributed.worker")
 
 LOOPBACK: dict[str, Any] = {
     "host": "127.0.0.1",
@@ -47,6 +48,13 @@ FOR_GPUS = {
 }
 
 
+class _NotAHeartbeat(logging.Filter):
+    """A worker that closes with a heartbeat under way logs a traceback, though nothing is wrong."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return "scheduler during heartbeat" not in str(record.msg)
+
+
 class _ChildProcess(WorkerPlugin):
     """Our own workers share the driver's terminal and its allowance of cores."""
 
@@ -56,6 +64,7 @@ class _ChildProcess(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches them all, and the driver stops them
         warnings.filterwarnings("ignore", ".*stepped down", ConcapWarning)  # the driver says it once
+        WORKER_LOG.addFilter(_NotAHeartbeat())
         os.dup2(2, 1)  # what a model prints must not mix with --json
         # Dask-CUDA has moved this worker to the cores nearest its GPU, even those of another SLURM job.
         os.sched_setaffinity(0, os.sched_getaffinity(0) & self._cores or self._cores)
@@ -102,6 +111,8 @@ def _main_stays_here() -> Iterator[None]:
 @contextlib.contextmanager
 def _client_of(cluster: Any) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
+        WORKER_LOG.addFilter(quiet := _NotAHeartbeat())
+        stack.callback(WORKER_LOG.removeFilter, quiet)
         stack.callback(_with_deadline, cluster.close)
         client = Client(cluster, set_as_default=False, direct_to_workers=True)
         stack.callback(_with_deadline, client.close)

@@ -1,5 +1,6 @@
 """The clusters that we start: threads in this process, and a real LocalCUDACluster."""
 
+import asyncio
 import contextlib
 import copy
 import importlib.util
@@ -9,6 +10,7 @@ import os
 import re
 import signal
 import sys
+import threading
 
 import numpy as np
 import psutil
@@ -61,6 +63,24 @@ def test_threads_give_the_same_run_on_loopback_and_leave_no_trace(problem, alone
         assert_same_run(problem.run(tmp_path / "run", device="cpu", workers=3, progress=look), alone["tiles"])
         assert_on_loopback(seen, at_least=2)
         assert blas == {1} and settings() == before
+
+
+def test_closing_during_a_heartbeat_logs_nothing(caplog):
+    beating = threading.Event()
+
+    async def slow_reply(**_):
+        beating.set()
+        await asyncio.sleep(1)
+
+    logger = logging.getLogger("distributed.worker")
+    with contextlib.ExitStack() as stack:
+        logger.addHandler(caplog.handler)
+        stack.callback(logger.removeHandler, caplog.handler)
+        with Pool(Resources(device="cpu", workers=1)) as pool:
+            pool.client.cluster.scheduler.handlers["heartbeat_worker"] = slow_reply
+            assert beating.wait(30)
+    assert [record.message for record in caplog.records if record.levelno >= logging.ERROR] == []
+    assert logger.filters == []
 
 
 def test_jobs_that_overlap_give_blas_its_threads_back():
