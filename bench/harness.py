@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from threadpoolctl import threadpool_info
+
+from concap_scale.kernels.cpu.simd import has
 
 CORES = len(os.sched_getaffinity(0))
 BENCH = Path(__file__).parent
@@ -105,7 +108,12 @@ def machine():
         for line in Path("/proc/cpuinfo").read_text().splitlines()
         if "model name" in line
     ]
-    return {"cpu": names[0] if names else platform.machine(), "cores": CORES}
+    return {
+        "cpu": names[0] if names else platform.machine(),
+        "cores": CORES,
+        "blas_kernels": sorted({library["architecture"] for library in threadpool_info() if "architecture" in library}),
+        "our_kernels": next((feature for feature in ("avx512bw", "avx2") if has(feature)), "other"),
+    }
 
 
 def save(name, document):

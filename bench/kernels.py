@@ -30,15 +30,20 @@ def tile():
     return {"seconds": ours, "times_faster_than_one_hot_sgemm": numpy / ours}
 
 
-def labelling():
+def label_rate(n_features, n_blocks):
     """Only the products that are really computed count as work: nine of ten outputs."""
-    weights, bias = rng.standard_normal((256, CLASSES, 784), np.float32), np.zeros((256, CLASSES))
-    points, (a, b) = rng.standard_normal((16, 1024, 784), np.float32), np.ones((2, 3072, 3072), np.float32)
+    weights, bias = rng.standard_normal((256, CLASSES, n_features), np.float32), np.zeros((256, CLASSES))
+    points = rng.standard_normal((n_blocks, 1024, n_features), np.float32)
+    a, b = np.ones((2, 3072, 3072), np.float32)
     ours, numpy = best_seconds(
-        lambda: cpu.label(*relative_to_first_output(weights, bias, points[0, 0]), points), lambda: a @ b.T
+        lambda: cpu.label(*relative_to_first_output(weights, bias, points[0].mean(axis=0)), points), lambda: a @ b.T
     )
-    rate, ceiling = 2 * weights[:, 1:].size * 16 * 1024 / ours, 2 * 3072**3 / numpy
+    rate, ceiling = 2 * weights[:, 1:].size * n_blocks * 1024 / ours, 2 * 3072**3 / numpy
     return {"gflops": rate / 1e9, "share_of_sgemm": rate / ceiling}
+
+
+def labelling():
+    return {"in_integers": label_rate(784, 16), "by_sgemm": label_rate(8192, 4)}
 
 
 def passes(n=8192):

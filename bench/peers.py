@@ -59,10 +59,13 @@ def measure(network):
     np.save(WORK / "labels.npy", labels)
     cold = concap("entropy", "--labels", WORK / "labels.npy", "--device", "cpu")
     cs.entropy(labels=labels, device="cpu"), dense_route(labels[:1000, :1000])  # warm
-    seconds, results = zip(
-        *(timed(lambda s=s: cs.entropy(labels=labels, seed=s, device="cpu")) for s in range(SEEDS)), strict=True
-    )
-    routes, counts = dense_route(labels)
+
+    def our_runs(seeds):
+        return [timed(lambda s=s: cs.entropy(labels=labels, seed=s, device="cpu")) for s in seeds]
+
+    # Half before the peer and half after, since the machine's speed drifts.
+    before, (routes, counts) = our_runs(range(SEEDS // 2)), dense_route(labels)
+    seconds, results = zip(*before, *our_runs(range(SEEDS // 2, SEEDS)), strict=True)
 
     # XTrace's probes are spherical, so its best degree can be found cheaply on the diagonalised matrix.
     products, diagonal = (

@@ -31,7 +31,7 @@ def draw():
     memory.annotate("dense float64", (sizes[-2], 8 * sizes[-2] ** 2 / 1e9), color="grey", ha="right", va="bottom")
     memory.set(title="Peak memory by stage (budgets of 1.5 to 8 GB)", ylabel="GB")
     seconds.set(title="Time by stage", ylabel="seconds")
-    seconds.legend(fontsize="small", ncols=2)
+    figure.legend(*seconds.get_legend_handles_labels(), loc="outside upper center", fontsize="small", ncols=4)
 
     rows = scaling["passes"]
     passes.plot([row["n"] for row in rows], [row["seconds_per_pass"] for row in rows], "o-", label="implicit pass")

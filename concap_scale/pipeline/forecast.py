@@ -7,13 +7,12 @@ from concap_scale.cluster import Topology
 from concap_scale.jobs import Allowance
 from concap_scale.kernels import label_dtype
 from concap_scale.pipeline.needs import Need
-from concap_scale.pipeline.rates import Rates
+from concap_scale.pipeline.rates import SCORE_FLOPS, Rates
 from concap_scale.pipeline.request import Request
 from concap_scale.spectrum import WIDTH, max_depth
 from concap_scale.store import Blocks, Problem
 
 TASK_SECONDS = 0.01
-SCORE_FLOPS = 50  # what storing and comparing one score costs, which counts when D is small
 DEVICE_CACHE_BYTES = 40 * 10**9  # assumed of a GPU whose memory is not given
 
 
@@ -57,9 +56,9 @@ class Forecast:
             product, read = n * n * rates.tiled, need.cacheable * rates.disk
         owners = max(1, self.topology.processes) * self.topology.nodes
         on_workers = passes * product + (1 + (passes - 1) * self._uncached(need, allowance, owners)) * read
-        # Per step: two projections on a growing basis, two QRs in float64, and two small eigenproblems.
+        # Per step: a projection on a growing basis, a QR in float64, and two small eigenproblems.
         depth = min(passes, max_depth(n, request.tol))
-        on_driver = passes * (n * WIDTH**2 * (6 * depth + 120) + 12 * (depth * WIDTH) ** 3) * host_flop
+        on_driver = passes * (n * WIDTH**2 * (3 * depth + 80) + 12 * (depth * WIDTH) ** 3) * host_flop
         if problem.n_outputs and m < n:  # solved again on half the points
             on_workers, on_driver = 1.5 * on_workers, 2 * on_driver
         if problem.has_targets:  # each class reads the labels once, and is solved by itself

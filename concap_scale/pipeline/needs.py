@@ -8,6 +8,7 @@ import numpy as np
 from concap_scale.kernels import label_dtype
 from concap_scale.kernels.cpu.argmax import SCORE_ROWS
 from concap_scale.kernels.cpu.bitplanes import n_planes
+from concap_scale.kernels.cpu.screen import PANEL
 from concap_scale.kernels.cpu.tables import points_per_code, sweeps_at_once
 from concap_scale.pipeline.request import Request
 from concap_scale.similarity import SLAB_POINTS
@@ -40,7 +41,7 @@ def stage_needs(problem: Problem, blocks: Blocks) -> dict[str, Need]:
     # The model is in the driver, in the scheduler, pickled and unpickled on the worker, and once per thread.
     model_shared = 5 * problem.parameter_bytes
     model_task = 2 * problem.parameter_bytes + blocks.model * (problem.activation_bytes + 8 * u * d) + 2 * points
-    scores = 4 * SCORE_ROWS * min(n, blocks.points)
+    scores = 4 * SCORE_ROWS * min(n, blocks.points) + 8 * PANEL * u
     labelling = 3 * batch + band + 2 * min(n, blocks.batch) * m * label_bytes + 3 * points + scores
     fused = problem.kind == "model" and not problem.keep_concepts
 

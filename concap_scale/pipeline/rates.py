@@ -9,6 +9,7 @@ import numpy as np
 
 from concap_scale.jobs import Allowance, Job
 from concap_scale.kernels import Tile, label_dtype
+from concap_scale.kernels.cpu import screen
 from concap_scale.kernels.cpu.bitplanes import n_planes
 from concap_scale.kernels.cpu.tables import points_per_code
 from concap_scale.spectrum import WIDTH
@@ -17,6 +18,8 @@ from concap_scale.store.arrays import BLOSC
 
 if TYPE_CHECKING:
     from concap_scale.models import Model
+
+SCORE_FLOPS = 50  # what storing and comparing one score costs, which counts when D is small
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,6 @@ class Calibrate(Job):
         vectors = rng.random((8 * side, WIDTH), np.float32)
 
         square = rng.random((2 * side, 2 * side), np.float32)
-        slopes, offsets, points = square.reshape(-1, 8, 2 * side), np.zeros((side // 4, 9), "f4"), backend.put(square)
         rows = backend.pack_rows(labels.reshape(side, -1), classes)
         stripe = backend.pack_stripe([labels[:n_rows]], (n_rows, side), classes)
         tile = Tile(0, 2 * side, backend.put(np.ones((2 * side, 2 * side), np.uint16)))
@@ -81,7 +83,7 @@ class Calibrate(Job):
             backend.pack_rows(np.frombuffer(BLOSC.decode(encoded), labels.dtype).reshape(side, -1), classes)
 
         return Rates(
-            flop=_seconds(lambda: backend.label(slopes, offsets, [points])) / (2 * len(square) ** 3),
+            flop=self._flop_seconds(2 * side, rng),
             count=_seconds(lambda: backend.count([(rows, rows)])) / (side * labels.size),
             implicit=_seconds(lambda: backend.multiply_stripes([stripe], vectors[:n_rows])) / (n_rows * side),
             tiled=_seconds(lambda: backend.multiply_tiles([tile], vectors)) / (2 * square.size),
@@ -90,6 +92,17 @@ class Calibrate(Job):
             host_flop=_seconds(lambda: square[:1024] @ square[:, :1024]) / (2 * 1024**2 * len(square)),
             measured=True,
         )
+
+    def _flop_seconds(self, size: int, rng: np.random.Generator) -> float:
+        """On about `size` slopes and points, shaped like the problem's: the shape picks the kernel."""
+        if not self._problem.n_outputs:
+            return 0.0
+        n_slopes, width = min(size, self._problem.n_classes - 1), min(self._problem.n_features, screen.FEATURES.stop)
+        slopes = rng.standard_normal((size // n_slopes, n_slopes, width), np.float32)
+        offsets = np.zeros((len(slopes), n_slopes + 1), np.float32)
+        points = self.backend.put(rng.standard_normal((size, width), np.float32))
+        flops = len(slopes) * n_slopes * size * (2 * width + SCORE_FLOPS)
+        return _seconds(lambda: self.backend.label(slopes, offsets, [points])) / flops
 
     def _tangent_seconds(self) -> float:
         if self._sample is None:
