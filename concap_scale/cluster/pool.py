@@ -100,12 +100,14 @@ class Installed:
 
     def map(self, items: Iterable[Any], at_once: int) -> Iterator[tuple[Any, Any]]:
         """Each item with its result, as they finish. After a failure, the tasks in flight still finish."""
+        from concap_scale.cluster.worker import run_task
+
         waiting, running = iter(items), {}
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
         def start(count: int) -> None:
             for item in itertools.islice(waiting, count):
-                running[future := self._submit(item)] = item
+                running[future := self._submit(run_task, item)] = item
                 future.add_done_callback(finished.put)
 
         start(at_once)
@@ -117,7 +119,9 @@ class Installed:
             yield item, result
 
     def spread(self, items: Sequence[Any]) -> Iterator[Any]:
-        """The results in order. Item k goes to the same worker on every call, where its cache is."""
+        """Each worker's sum of its results. Item k goes to the same worker on every call, where its cache is."""
+        from concap_scale.cluster.worker import run_and_add
+
         # A worker that restarts keeps its name and changes its address. Dask cannot be given the name itself:
         # Dask-CUDA's are integers, which it refuses while that worker is down.
         workers = workers_of(self._client)
@@ -125,10 +129,13 @@ class Installed:
         if not self._owners:
             threads = sorted((k, str(worker["name"])) for worker in workers.values() for k in range(worker["nthreads"]))
             self._owners = [name for _, name in threads]
-        futures = []
+        by_owner: dict[str, list[Any]] = {}
         for item, owner in zip(items, itertools.cycle(self._owners or [""])):
+            by_owner.setdefault(owner, []).append(item)
+        futures = []
+        for owner, owned in by_owner.items():
             placement = {"workers": [addresses[owner]], "allow_other_workers": True} if owner in addresses else {}
-            futures.append(self._submit(item, **placement))
+            futures.append(self._submit(run_and_add, owned, **placement))
         while futures:
             yield self._result(futures.pop(0), futures)
 
@@ -143,11 +150,9 @@ class Installed:
             for address, result in results.items()
         }
 
-    def _submit(self, item: Any, **placement: Any) -> Any:
-        from concap_scale.cluster.worker import run_task
-
+    def _submit(self, task: Callable[..., Any], item: Any, **placement: Any) -> Any:
         key = f"{self._token.split('/')[-2]}-{uuid.uuid4().hex}"
-        return self._client.submit(run_task, self._token, item, key=key, **placement)
+        return self._client.submit(task, self._token, item, key=key, **placement)
 
     def _patiently(self, wait: Callable[..., T]) -> T:
         """Dask waits for ever, and in silence, when every worker has gone or is paused."""

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
+import operator
 import pickle
 import threading
 from dataclasses import dataclass
 from typing import Any
 
-from distributed import Worker, WorkerPlugin
+from distributed import Worker, WorkerPlugin, get_worker
 
 from concap_scale.cluster.blas import per_thread_blas, serial_blas
 from concap_scale.cluster.resources import own_version
@@ -87,6 +89,18 @@ def run_task(token: str, item: Any) -> Any:
         return resident.run(item)
     except (ConcapError, OSError, MemoryError) as error:
         return Failure(error)
+
+
+async def run_and_add(token: str, items: list[Any]) -> Any:
+    """Runs the items on the worker's own threads, and adds their results in order: only one sum has to travel."""
+    on_a_thread = functools.partial(asyncio.get_running_loop().run_in_executor, get_worker().executor)
+    results = await asyncio.gather(*(on_a_thread(run_task, token, item) for item in items), return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+        if isinstance(result, Failure):
+            return result
+    return await on_a_thread(functools.reduce, operator.iadd, results)
 
 
 async def run_here(token: str, item: Any) -> Any:

@@ -37,15 +37,12 @@ class _Distributed(contextlib.ExitStack):
         try:
             with path.open("wb") as file:  # not np.save, which hides the cause when the disk is full
                 np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(vectors))
-                file.write(vectors.tobytes("A"))
-            product = np.zeros(vectors.shape)
+                file.write(vectors.ravel("A").data)
             # Partials are float64 sums of per-block results, so how blocks are shared changes only the last bit.
-            for partial in self._installed.spread([Share(path, k, n_shares) for k in range(n_shares)]):
-                product += partial
+            partials = self._installed.spread([Share(path, k, n_shares) for k in range(n_shares)])
+            return functools.reduce(np.add, partials) / self._trace
         finally:
             path.unlink(missing_ok=True)
-        product /= self._trace
-        return product
 
     def _assemble(self, tiles: Iterable[tuple[tuple[slice, slice], np.ndarray]]) -> np.ndarray:
         rho = np.empty((self.size, self.size))

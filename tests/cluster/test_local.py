@@ -65,6 +65,26 @@ def test_threads_give_the_same_run_on_loopback_and_leave_no_trace(problem, alone
         assert blas == {1} and settings() == before
 
 
+class Meeting(Job):
+    """No task ends until three have begun."""
+
+    barrier = threading.Barrier(3, timeout=30)
+
+    def __call__(self, item):
+        self.barrier.wait()
+        if isinstance(item, Exception):
+            raise item
+        return [item]
+
+
+def test_a_worker_runs_its_items_at_once_and_returns_their_sum_or_their_error():
+    with Pool(Resources(device="cpu", workers=3)) as pool, pool.install(Meeting(Allowance())) as job:
+        assert list(job.spread(range(6))) == [[0, 1, 2, 3, 4, 5]]
+        for error in (OSError("expected"), KeyError("unexpected")):
+            with pytest.raises(type(error), match="expected"):
+                list(job.spread([0, error, 2]))
+
+
 def test_closing_during_a_heartbeat_logs_nothing(caplog):
     beating = threading.Event()
 
