@@ -81,13 +81,12 @@ def multiply(stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
         if stripe.n_rows != n_rows:
             raise ValueError(f"cannot multiply {stripe.n_rows} rows of labels by {n_rows} rows")
         size = points_per_code(stripe.n_classes)
-        entries = np.arange(stripe.n_classes**size)
-        digits = entries[:, None] // stripe.n_classes ** np.arange(size) % stripe.n_classes
-        tables = aligned_zeros((sweeps_at_once(n_rows, stripe.n_classes), TABLES, len(entries), LANES), np.float32)
+        sweeps = sweeps_at_once(n_rows, stripe.n_classes)
+        tables = aligned_zeros((sweeps, TABLES, stripe.n_classes**size, LANES), np.float32)
         sums = aligned_zeros(tables.shape, np.float64)
         by_point = aligned_zeros((size, stripe.n_classes, LANES), np.float64)
         for p, panel in enumerate(panels):
-            _multiply(stripe.data, stripe.n_points, digits, panel, tables, sums, by_point, recent, product, p)
+            _multiply(stripe.data, stripe.n_points, panel, tables, sums, by_point, recent, product, p)
     return product[:, :width]
 
 
@@ -95,7 +94,6 @@ def multiply(stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
 def _multiply(
     codes: np.ndarray,
     n_points: int,
-    digits: np.ndarray,
     panel: np.ndarray,
     tables: np.ndarray,
     sums: np.ndarray,
@@ -116,7 +114,9 @@ def _multiply(
             for t in range(TABLES):
                 # The last codes of a stripe have digits that stand for no point.
                 real_digits = max(0, -(-(n_points - (first + s) * TABLES - t) // (sweeps * TABLES)))
-                _fold_and_unfold(sums[s, t], digits, real_digits, by_point, tables[s, t])
+                _fold(sums[s, t], by_point)
+                _clear(by_point[real_digits:])
+                _unfold(by_point, sums[s, t], tables[s, t])
         for start in range(0, n_rows, FLUSH_ROWS):
             for s in range(len(group)):
                 _gather(group[s, start : start + FLUSH_ROWS], tables[s], recent[start:])
@@ -152,21 +152,42 @@ def _scatter(codes: np.ndarray, panel: np.ndarray, table: np.ndarray, sums: np.n
 
 
 @kernel
-def _fold_and_unfold(
-    sums: np.ndarray, digits: np.ndarray, real_digits: int, by_point: np.ndarray, table: np.ndarray
-) -> None:
-    """Turn "the sum of the rows with this code" into "the sum, over its points, of the rows that agree"."""
-    n_classes = by_point.shape[1]
-    _clear(by_point)
-    for entry in range(len(digits)):
-        for k in range(real_digits):
-            at = (k * n_classes + digits[entry, k]) * LANES
-            store(by_point, at, load(by_point, at, LANES) + load(sums, entry * LANES, LANES))
-    for entry in range(len(digits)):
-        agreeing = zeros(by_point, LANES)
-        for k in range(real_digits):
-            agreeing += load(by_point, (k * n_classes + digits[entry, k]) * LANES, LANES)
-        store(table, entry * LANES, narrow(agreeing))
+def _fold(sums: np.ndarray, by_point: np.ndarray) -> None:
+    """From the sum of the rows with each code, the sum of those with each label at each of its points.
+
+    Each round sums out the lowest digit, and leaves the shorter table at the start of `sums`.
+    """
+    size, n_classes, _ = by_point.shape
+    n_rest = len(sums)
+    for k in range(size):
+        n_rest //= n_classes
+        for digit in range(n_classes):
+            total = zeros(sums, LANES)
+            for rest in range(n_rest):
+                total += load(sums, (rest * n_classes + digit) * LANES, LANES)
+            store(by_point, (k * n_classes + digit) * LANES, total)
+        for rest in range(n_rest):
+            total = zeros(sums, LANES)
+            for digit in range(n_classes):
+                total += load(sums, (rest * n_classes + digit) * LANES, LANES)
+            store(sums, rest * LANES, total)
+
+
+@kernel
+def _unfold(by_point: np.ndarray, scratch: np.ndarray, table: np.ndarray) -> None:
+    """For each code, the sum over its points of the rows that agree there. Each round appends a digit."""
+    size, n_classes, _ = by_point.shape
+    store(scratch, 0, zeros(scratch, LANES))
+    for k in range(size - 1, -1, -1):
+        for rest in range(n_classes ** (size - 1 - k) - 1, -1, -1):
+            so_far = load(scratch, rest * LANES, LANES)
+            for digit in range(n_classes):
+                at = (rest * n_classes + digit) * LANES
+                agreeing = so_far + load(by_point, (k * n_classes + digit) * LANES, LANES)
+                if k:
+                    store(scratch, at, agreeing)
+                else:
+                    store(table, at, narrow(agreeing))
 
 
 @kernel
