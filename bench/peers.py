@@ -1,5 +1,7 @@
 """From a label matrix to its capacity at N = 8,000: time against vendi-score, and error against scikit-primate."""
 
+import functools
+
 import numpy as np
 import scipy.sparse
 from primate.operators import MatrixFunction
@@ -14,23 +16,36 @@ from concap_scale.kernels import dense
 from concap_scale.spectrum import WIDTH
 from concap_scale.spectrum.quadrature import entropy_terms
 
-N, SEEDS = 8000, 10
+N, ROUNDS, RUNS_A_TURN = 8000, 2, 4
 DEGREES = (4, 6, 8, 12, 16, 24, 32)
 
 
-def dense_route(labels):
-    """Seconds and bits with vendi-score in each precision, after one float32 product, which counts exactly."""
+def count_densely(labels):
+    """One float32 product, which counts exactly."""
+    one_hot = dense.one_hot(np, labels, 10, np.float32)
+    return one_hot @ one_hot.T
 
-    def counts():
-        one_hot = dense.one_hot(np, labels, 10, np.float32)
-        return one_hot @ one_hot.T
 
-    counting, found = timed(counts)
-    routes = {}
-    for dtype in ("float32", "float64"):
-        seconds, score = timed(lambda dtype=dtype: vendi.score_K(found.astype(dtype) / labels.shape[1]))
-        routes[dtype] = {"seconds": counting + seconds, "bits": float(np.log2(score))}
-    return routes, found
+def vendi_bits(counts, dtype):
+    return float(np.log2(vendi.score_K(counts.astype(dtype) / counts[0, 0])))
+
+
+def race(labels):
+    """Our runs go between the peer's steps, since the machine's speed drifts. Returns ours, theirs and the counts."""
+    ours, theirs = [], {"float32": [], "float64": []}
+
+    def our_turn():
+        for _ in range(RUNS_A_TURN):
+            ours.append(timed(lambda: cs.entropy(labels=labels, seed=len(ours), device="cpu")))
+
+    for _ in range(ROUNDS):
+        our_turn()
+        counting, counts = timed(lambda: count_densely(labels))
+        for dtype, runs in theirs.items():
+            our_turn()
+            seconds, bits = timed(functools.partial(vendi_bits, counts, dtype))
+            runs.append((counting + seconds, bits))
+    return ours, theirs, counts
 
 
 def primate(matrix, degree, products, seed):
@@ -58,14 +73,10 @@ def measure(network):
     labels, exact = labels_of(network, N), run_of(network, N, solver="exact")
     np.save(WORK / "labels.npy", labels)
     cold = concap("entropy", "--labels", WORK / "labels.npy", "--device", "cpu")
-    cs.entropy(labels=labels, device="cpu"), dense_route(labels[:1000, :1000])  # warm
-
-    def our_runs(seeds):
-        return [timed(lambda s=s: cs.entropy(labels=labels, seed=s, device="cpu")) for s in seeds]
-
-    # Half before the peer and half after, since the machine's speed drifts.
-    before, (routes, counts) = our_runs(range(SEEDS // 2)), dense_route(labels)
-    seconds, results = zip(*before, *our_runs(range(SEEDS // 2, SEEDS)), strict=True)
+    cs.entropy(labels=labels, device="cpu"), vendi_bits(count_densely(labels[:1000, :1000]), "float32")  # warm
+    runs, theirs, counts = race(labels)
+    seconds, results = zip(*runs, strict=True)
+    routes = {dtype: {"seconds": float(np.median([t for t, _ in r])), "bits": r[0][1]} for dtype, r in theirs.items()}
 
     # XTrace's probes are spherical, so its best degree can be found cheaply on the diagonalised matrix.
     products, diagonal = (
@@ -79,7 +90,7 @@ def measure(network):
     return {
         "exact_bits": exact.bits,
         "vendi": routes,
-        "seconds": {"ours_median": float(np.median(seconds)), "ours_cold": cold["seconds"]},
+        "seconds": {"ours": seconds, "ours_median": float(np.median(seconds)), "ours_cold": cold["seconds"]},
         "times_faster": {dtype: route["seconds"] / float(np.median(seconds)) for dtype, route in routes.items()},
         "products": products,
         "rms_error": {"ours": ours, "primate_by_degree": by_degree, "primate_once_on_the_matrix_itself": on_matrix},

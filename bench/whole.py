@@ -35,7 +35,7 @@ def floor_seconds(network):
     flops = 2 * N * N * images[0].numel() * module(images[:1]).shape[1]
     rate = 2 * 4096**3 / best_seconds(lambda: a @ b.T, repeats=3)[0]
     return {
-        "backward": min(best_seconds(*ways, repeats=1)) * N / SAMPLE,
+        "backward": min(best_seconds(*ways, repeats=2)) * N / SAMPLE,
         "labelling": flops / rate,
         "sgemm_gflops": rate / 1e9,
     }
@@ -44,8 +44,9 @@ def floor_seconds(network):
 def measure(network):
     shutil.rmtree(RUN, ignore_errors=True)
     flags = [*network.flags(), "--memory", "3GB", "--device", "cpu", "--out", RUN]
-    floor, plan = floor_seconds(network), concap("plan", *flags)
-    run = concap("run", *flags)
+    before, plan = floor_seconds(network), concap("plan", *flags)
+    run, after = concap("run", *flags), floor_seconds(network)
+    floor = {name: (max if name == "sgemm_gflops" else min)(before[name], after[name]) for name in before}
     return {
         "run": run,
         "stage_seconds": {stage.name: stage.seconds for stage in cs.open_run(RUN).stages()},
