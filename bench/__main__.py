@@ -7,20 +7,12 @@ import sys
 
 from bench import harness
 
-PARTS = [
-    "kernels",
-    "whole",
-    "sizes",
-    "fewer_points",
-    "coverage",
-    "peers",
-    "scaling",
-    "workers",
-    "budgets",
-    "huge",
-    "projection",
-]
-PARTS += ["kills", "divergence", "weightspace", "gpu"]
+FIRST = ["kernels", "whole", "sizes"]  # later parts read the runs that these leave
+PARTS = FIRST + sorted(
+    file.stem
+    for file in harness.BENCH.glob("[a-z]*.py")
+    if file.stem not in FIRST and "\ndef measure(" in file.read_text()
+)
 
 
 def main():

@@ -13,8 +13,7 @@ from concap_scale.analysis.derived import Matrix, Solver
 from concap_scale.analysis.steps import following
 from concap_scale.analysis.subjects import RunLike, names_of, open_stores, require_same_points
 from concap_scale.analysis.tables import HALF_WIDTH, Table
-from concap_scale.data.selection import whole_number
-from concap_scale.errors import InputError
+from concap_scale.errors import InputError, whole_number
 from concap_scale.pipeline.events import OnProgress
 from concap_scale.pipeline.result import INTERVAL
 from concap_scale.store import RunStore

@@ -13,8 +13,7 @@ import numpy as np
 from concap_scale.analysis.checkpoints import Checkpoints, find_checkpoints, steps_of
 from concap_scale.analysis.history import OF_A_LOOP, OF_CHECKPOINTS, History, Measurement, open_history, write_index
 from concap_scale.analysis.workspace import require_own_folder
-from concap_scale.data.selection import whole_number
-from concap_scale.errors import ConcapError, InputError
+from concap_scale.errors import ConcapError, InputError, whole_number
 from concap_scale.pipeline.calls import capacity
 from concap_scale.pipeline.events import OnProgress, Progress, ignore
 from concap_scale.pipeline.options import split

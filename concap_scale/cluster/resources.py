@@ -12,8 +12,7 @@ from typing import Any
 import psutil
 
 from concap_scale.cluster.gpus import missing_cuda_packages, visible_gpus
-from concap_scale.data.selection import whole_number
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.errors import ConcapWarning, InputError, whole_number
 
 DEVICES = ("auto", "cpu", "cuda")
 THREADS_PER_GPU = 2  # one reads or writes while the other computes

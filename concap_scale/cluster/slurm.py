@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from concap_scale.data.selection import whole_number
-from concap_scale.errors import ConcapError, InputError
+from concap_scale.errors import ConcapError, InputError, whole_number
 
 WARNING_SECONDS = 180  # before the time limit, or half of a shorter one
 SBATCH_SECONDS = 300

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from concap_scale.data.selection import whole_number
-from concap_scale.errors import InputError
+from concap_scale.errors import InputError, whole_number
 
 Shape = tuple[int, ...]
 _MAX_COLOUR_CHANNELS = 4

@@ -1,17 +1,10 @@
 """Which rows of the data are measured."""
 
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 
-from concap_scale.errors import InputError
-
-
-def whole_number(value: object, flag: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{flag} takes whole numbers of {least} or more, not {value!r}.")
-    return int(value)
+from concap_scale.errors import InputError, whole_number
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from concap_scale.data import Preprocessing, Selection, reference
-from concap_scale.data.selection import whole_number
-from concap_scale.errors import InputError
+from concap_scale.errors import InputError, whole_number
 from concap_scale.factories import Factory
 from concap_scale.store.files import from_known
 

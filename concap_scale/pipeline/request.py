@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from numbers import Real
 
-from concap_scale.data.selection import whole_number
-from concap_scale.errors import InputError
+from concap_scale.errors import InputError, whole_number
 from concap_scale.spectrum import MIN_TOL, WIDTH, subspace_width, typical_depth
 
 SOLVERS = ("auto", "exact", "lanczos", "randomized")

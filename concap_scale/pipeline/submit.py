@@ -9,8 +9,7 @@ from typing import Any
 from concap_scale.cluster import Resources, Topology
 from concap_scale.cluster.resources import gpu_topology
 from concap_scale.cluster.slurm import SlurmJob, SlurmOptions, find_sbatch, sbatch
-from concap_scale.data.selection import whole_number
-from concap_scale.errors import InputError
+from concap_scale.errors import InputError, whole_number
 from concap_scale.pipeline.driver import Driver
 from concap_scale.pipeline.events import OnProgress
 from concap_scale.pipeline.options import split
