@@ -1,4 +1,4 @@
-"""Users' code, named as `file.py:factory` or `package.module:factory`."""
+"""Finds and calls the user's functions, which are named as `file.py:factory` or `package.module:factory`."""
 
 import importlib
 import importlib.util
@@ -24,7 +24,7 @@ _LOCK = threading.RLock()
 
 @dataclass(frozen=True)
 class Factory:
-    """A function of no arguments. `location` is an absolute file or an importable module."""
+    """A user's function that builds a model or data. `location` is an absolute file or an importable module."""
 
     location: Path | str
     name: str
@@ -65,12 +65,12 @@ class Factory:
                 )
             found = getattr(found, part)
         if not callable(found) or (hasattr(found, "state_dict") and not isinstance(found, type)):
-            return lambda: found  # the array or module itself, not a function that makes it
+            return lambda: found  # The name is of the array or module itself, not of a function that makes it.
         return found
 
 
 def _local_file(module: str) -> Path | None:
-    """A module of the working directory is kept as a file, so that it reopens from anywhere."""
+    """The file of a module in the working directory. A run records the file, so that it resumes from any folder."""
     base = Path.cwd().joinpath(*module.split("."))
     return next((p for p in (base.with_suffix(".py"), base / "__init__.py") if p.is_file()), None)
 
@@ -112,7 +112,7 @@ def _import_file(file: Path) -> ModuleType:
     if not file.is_file():
         raise InputError(f"{file} does not exist. Check the path before the colon.")
     source = file.read_bytes()
-    # Named by path and content: two projects' model.py stay apart, and an edited file is read again.
+    # The name depends on path and content, so two projects' model.py stay apart and an edited file is read again.
     name = f"_concap_{xxhash.xxh3_64_hexdigest(bytes(file) + source)}"
     if name not in sys.modules:
         module = ModuleType(name)

@@ -1,4 +1,4 @@
-"""Users' modules, factories and model files, as one checked float32 network."""
+"""Turns the user's module, factory or model file into a checked float32 network that gives tangents."""
 
 from concap_scale.models.checks import ModelInfo, check_model
 from concap_scale.models.model import Model, open_model

@@ -1,4 +1,4 @@
-"""Everything that can be found wrong with a model from a few points."""
+"""Runs a model on the first few points, to find what is wrong with it before a run writes anything."""
 
 import warnings
 from collections.abc import Iterator
@@ -42,6 +42,8 @@ _PROBABILITIES = (
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What a run needs to know of its model, to plan its memory and to recognise the model on a resume."""
+
     n_outputs: int
     n_features: int
     parameter_bytes: int
@@ -73,7 +75,7 @@ def check_model(model: Model, rows: np.ndarray, *, source_dtype: np.dtype | None
 
 
 def _check_batch(network: Network, batch: np.ndarray) -> tuple[np.ndarray, float]:
-    """The batch's logits, and a difference between logits that rounding cannot explain."""
+    """Checks the rows as one batch. Returns their logits, and the largest change in a logit that rounding explains."""
     with network.running(gradients=True):
         logits, features = network.evaluate(batch)
         _require_finite(logits, "output")
@@ -99,7 +101,7 @@ def _check_batch(network: Network, batch: np.ndarray) -> tuple[np.ndarray, float
 
 
 def _check_each(network: Network, rows: np.ndarray) -> tuple[np.ndarray, int, bool]:
-    """Logits at batch size 1, the number of features, and whether every gradient is zero."""
+    """Checks each row alone. Returns the logits, the number of features, and whether every gradient is zero."""
     alone, flat = [], True
     with network.running(gradients=True):
         for row in range(len(rows)):
@@ -118,7 +120,7 @@ def _mixture(logits: Tensor) -> Tensor:
 
 
 def _require_same(together: np.ndarray, alone: np.ndarray, rounding: float) -> None:
-    """Compares outputs, which are continuous at kinks where gradients are not."""
+    """Refuses outputs that depend on the batch. Gradients are not compared, because they jump at a kink."""
     if together.shape != alone.shape:
         raise InputError(_INTERACT.format("the number of outputs changes with the batch size"))
     gaps = np.abs(together - alone).max(axis=1)
@@ -137,7 +139,7 @@ def _require_finite(values: Tensor, what: str, first_row: int = 0) -> None:
 
 
 def _require_logits(network: Network, logits: Tensor, features: Tensor, gradient: Tensor) -> None:
-    """Log-softmax passes: it subtracts one function from every output, which changes no argmax."""
+    """Refuses probabilities. Log-softmax is accepted: it shifts every output alike, which changes no argmax."""
     node = logits.grad_fn
     while node is not None and node.name().startswith(_LAYOUT_NODES):
         node = node.next_functions[0][0]
@@ -153,6 +155,7 @@ def _require_logits(network: Network, logits: Tensor, features: Tensor, gradient
 
 @contextmanager
 def _rejections(shape: tuple[int, ...], source_dtype: np.dtype | None) -> Iterator[None]:
+    """Turns an exception in the model into a refusal, with advice that fits it."""
     try:
         yield
     except (ConcapError, MemoryError, Warning):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from concap_scale.models.network import Network
 from concap_scale.models.recipes import named_tensors
 
-# Alive at once in the widest layer: its input and output, their gradients, and oneDNN's reordered copies.
+# The widest layer holds this many tensors at once: its input and output, their gradients, and oneDNN's two copies.
 _WIDEST_COPIES = 6
 
 
@@ -21,7 +21,7 @@ def parameter_bytes(module: nn.Module) -> int:
 
 
 def weights_fingerprint(module: nn.Module) -> str:
-    """Of the parameters' and buffers' values in order, without names, which wrappers and exports change."""
+    """A hash of the parameters and buffers in order. Their names are left out: wrappers and exports change them."""
     digest = xxhash.xxh3_128()
     for tensor in (*module.parameters(), *module.buffers()):
         if tensor.is_floating_point():  # integer buffers are counters and index tables
@@ -31,7 +31,7 @@ def weights_fingerprint(module: nn.Module) -> str:
 
 
 def activation_bytes(network: Network, rows: np.ndarray) -> int:
-    """Per sample: all that the graph saves for its backward pass, and several copies of the widest tensor."""
+    """The memory that one sample's tangent takes: what its graph saves, plus several copies of the widest tensor."""
     weights = {t.untyped_storage().data_ptr() for t in named_tensors(network.module).values() if not t.is_sparse}
     saved: dict[int, int] = {}
     sizes = [rows.nbytes]
@@ -46,7 +46,7 @@ def activation_bytes(network: Network, rows: np.ndarray) -> int:
         sizes.extend(v.numel() * v.itemsize for v in values if isinstance(v, Tensor))
 
     with network.running(gradients=True), ExitStack() as hooks:
-        for part in network.module.modules():  # layers before --layer are in no graph
+        for part in network.module.modules():  # Layers before --layer are in no graph, so hooks measure them.
             if not isinstance(part, torch.jit.ScriptModule):
                 hooks.enter_context(part.register_forward_hook(lambda _, __, output: measure(output)))
         with torch.autograd.graph.saved_tensors_hooks(on_save, lambda tensor: tensor):

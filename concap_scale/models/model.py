@@ -1,4 +1,4 @@
-"""From whatever the user hands in to a recipe for one network."""
+"""Opens a model in any of the forms that users give, as a recipe from which every worker builds its own copy."""
 
 import io
 import os
@@ -25,7 +25,10 @@ SetWeights = Callable[[nn.Module], None]
 
 @dataclass(frozen=True)
 class Model:
-    """Makes identical private networks, and can be pickled. The references are None for objects in memory."""
+    """Builds identical private networks, and can be pickled to reach a worker.
+
+    The references are the texts from which the model and its weights reopen. They are None for objects in memory.
+    """
 
     recipe: Recipe = field(repr=False)
     reference: str | None = None

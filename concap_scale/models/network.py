@@ -24,7 +24,7 @@ class Tangents(NamedTuple):
 
 
 class Network:
-    """Owns `module`, which is frozen, in float32 and in eval mode. For one thread at a time."""
+    """Runs `module`, a private frozen copy in float32 and eval mode. Only one thread may use it at a time."""
 
     def __init__(self, module: nn.Module, layer: str | None = None, device: str = "cpu") -> None:
         self.module = module
@@ -39,7 +39,7 @@ class Network:
             _find_layer(module, layer).register_forward_hook(_Tap(layer, self._tapped))
 
     def tangents(self, x: np.ndarray) -> Tangents:
-        """One backward pass per output, each over the whole batch: right only if samples do not interact."""
+        """Takes one backward pass per output over the whole batch, which is right only if samples do not interact."""
         with self.running(gradients=True):
             logits, features = self.evaluate(x)
             n_rows, n_outputs = logits.shape
@@ -58,7 +58,7 @@ class Network:
 
     @contextmanager
     def running(self, *, gradients: bool) -> Iterator[None]:
-        """The modes that `evaluate` and `gradient` need, whatever the caller's are."""
+        """Puts torch in the modes that `evaluate` and `gradient` need, whatever modes the caller has set."""
         follow_thread_limit()
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
@@ -72,7 +72,7 @@ class Network:
             yield
 
     def evaluate(self, x: np.ndarray) -> tuple[Tensor, Tensor]:
-        """(B, U) logits, and the leaf of their graph that they are differentiated by."""
+        """The (B, U) logits, and the tensor that tangents are taken at: the input, or the output of the layer."""
         inputs = torch.tensor(np.ascontiguousarray(x), dtype=torch.float32, device=self.device)
         if self.layer is None:
             # The clone lets the first layer work in place.
@@ -94,7 +94,7 @@ class Network:
         return logits, tapped[0]
 
     def gradient(self, logits: Tensor, features: Tensor, along: Tensor, *, keep: bool) -> Tensor:
-        """The gradient of `sum(logits * along)`. `keep` keeps the graph for another one."""
+        """The gradient of `sum(logits * along)` in `features`. With `keep`, the graph stays for another call."""
         if logits.requires_grad:
             (found,) = torch.autograd.grad(logits, features, along, retain_graph=keep, allow_unused=True)
             if found is not None:
@@ -124,7 +124,7 @@ class _Tap:
 
 
 class _TokenGate:
-    """A pre-hook for embeddings. Points travel as float32, which holds token ids below 2^24 exactly."""
+    """Turns float32 points back into token ids as they enter an embedding. Ids below 2^24 are exact in float32."""
 
     def __init__(self, name: str, *, allowed: bool) -> None:
         self._name, self._allowed = name, allowed
@@ -159,7 +159,7 @@ def _find_layer(module: nn.Module, name: str) -> nn.Module:
 
 
 def as_logits(output: Any, n_rows: int) -> Tensor:
-    """(B, U) from a tensor, `.logits`, a dict or the first of a tuple."""
+    """The (B, U) logits in a model's output: a tensor, an object with `.logits`, a dict, or a tuple's first item."""
     if isinstance(output, Tensor):
         shape = tuple(output.shape)
         if not output.is_floating_point():

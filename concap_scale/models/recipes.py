@@ -19,7 +19,8 @@ from concap_scale.errors import InputError
 from concap_scale.factories import seeded
 from concap_scale.models.network import as_logits
 
-Recipe = Callable[[str], nn.Module]  # from a device to a private module on it, frozen and in eval mode
+# A recipe takes a device and returns a private module on it, frozen and in eval mode.
+Recipe = Callable[[str], nn.Module]
 
 _LOAD_LOCK = threading.Lock()
 
@@ -34,7 +35,7 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """What is inside DataParallel and torch.compile."""
+    """The module inside any wrappers from DataParallel and torch.compile."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     inner = module._modules.get("_orig_mod") if not isinstance(module, torch.jit.ScriptModule) else None
@@ -42,7 +43,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def freeze(module: nn.Module, device: str) -> nn.Module:
-    """In place: float32 on `device`, in eval mode, with no gradients for the weights."""
+    """Changes `module` to float32 on `device`, in eval mode, with no gradients for the weights."""
     for name, tensor in named_tensors(module).items():
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise InputError(f"The model's {name} has no values yet. Give --weights, or run the model once.")
@@ -62,7 +63,10 @@ def freeze(module: nn.Module, device: str) -> nn.Module:
 
 
 def _bake_parametrizations(part: Any) -> None:
-    """Parametrized modules cannot be pickled, and torch's own removal edits a class that copies share."""
+    """Replaces parametrized weights by their values, because a parametrized module cannot be pickled.
+
+    Torch's own `remove_parametrizations` would edit a class that the caller's module shares with its copies.
+    """
     values = {name: getattr(part, name).detach() for name in part.parametrizations}
     part.__class__ = parametrize.type_before_parametrizations(part)
     del part.parametrizations
@@ -124,7 +128,7 @@ class _Shared:
 
 
 class FromModule:
-    """Copies of a frozen module that nothing else holds."""
+    """Makes copies of a frozen module, which is itself a private copy of the user's."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = _Shared(module)
@@ -134,7 +138,7 @@ class FromModule:
 
 
 class FromFactory:
-    """Calls the factory again, then gives the result the values of `module`, whatever it drew itself."""
+    """Calls the factory again, then overwrites the new module's weights with those of `module`."""
 
     def __init__(self, factory: Callable[[], Any], module: nn.Module) -> None:
         self._factory = _Shared(factory)

@@ -1,4 +1,4 @@
-"""Torch's process-wide settings, borrowed and given back. Scopes may nest and overlap across threads."""
+"""Changes torch's process-wide settings for a while, then restores them. Scopes may nest and overlap in threads."""
 
 import threading
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import torch
 
 
 class _Borrowed:
-    """Attributes that hold `value` from the first entry until the last exit."""
+    """Sets an attribute of each owner to `value`, from the first entry into the context until the last exit."""
 
     def __init__(self, owners: list[Any], attribute: str, value: object) -> None:
         self._owners, self._attribute, self._value = owners, attribute, value
@@ -49,7 +49,7 @@ _threads_before = 1
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """One torch thread for this thread and for every `Network` call in the process, and TF32 off."""
+    """Limits torch to one thread, here and in every `Network` call in the process, and turns TF32 off."""
     global _scopes, _threads_before
     with _lock:
         first = _scopes == 0
@@ -68,7 +68,7 @@ def single_threaded() -> Iterator[None]:
 
 
 def follow_thread_limit() -> None:
-    """OpenMP and MKL keep a count per thread, and a thread that has used torch before keeps its old one."""
+    """Applies the limit of `single_threaded` to the calling thread, since OpenMP and MKL keep a count per thread."""
     with _lock:
         if _scopes and torch.get_num_threads() != 1:
             torch.set_num_threads(1)

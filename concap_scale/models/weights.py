@@ -1,4 +1,4 @@
-"""Weights files as people save them."""
+"""Reads weights files in the forms that people save them in, and loads them into a module."""
 
 import argparse
 import pickle
@@ -60,11 +60,11 @@ def load_file(path: Path, *, allow_pickle: bool) -> Any:
 
 
 def _plain_data_types() -> list[Any]:
-    """What training scripts leave beside the weights: their arguments, and scores from NumPy."""
+    """The harmless types that training scripts save beside the weights: their arguments, and scores from NumPy."""
     scalar, array = np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
     wanted = [argparse.Namespace, np.ndarray, np.dtype, scalar, array, *dtypes]
-    # Leaving the context removes its entries, so those that the caller has allowed are not among them.
+    # `safe_globals` disallows its entries again on exit, so leave out those that the caller has already allowed.
     return [item for item in wanted if item not in torch.serialization.get_safe_globals()]
 
 
