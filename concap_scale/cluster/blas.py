@@ -23,11 +23,14 @@ _held = _Held()
 
 @contextlib.contextmanager
 def serial_blas() -> Iterator[None]:
-    """Enter and leave on one thread. Jobs overlap and end in any order, so the last one out restores the setting."""
+    """Hold BLAS to one thread. The block must be entered and left on the same thread.
+
+    Jobs overlap and end in any order, so the last one to leave restores the setting.
+    """
     if not _held.jobs:
         blas = ThreadpoolController().select(user_api="blas")
         if all(library["num_threads"] == 1 for library in blas.info()):
-            yield  # whoever set that may put it back before this ends
+            yield  # someone else holds this limit, and is the one to lift it
             return
         _held.limit.enter_context(blas.limit(limits=1))
     _held.jobs += 1

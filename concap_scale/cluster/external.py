@@ -12,8 +12,8 @@ from typing import Any
 
 from distributed import Client
 
-from concap_scale.cluster.pool import worker_name, workers_of
 from concap_scale.cluster.resources import Resources, Topology, own_version
+from concap_scale.cluster.scheduler import worker_name, workers_of
 from concap_scale.errors import ConcapWarning, InputError
 
 CONNECT_SECONDS = 20
@@ -21,7 +21,7 @@ FIRST_WORKER_SECONDS = 120
 
 
 def _address(scheduler: str) -> str:
-    """Given a scheduler file that is missing or empty, Dask itself would wait for ever or misreport it."""
+    """The address that `--scheduler` means. Dask would wait for ever on a scheduler file that is missing."""
     path = Path(scheduler).expanduser()
     if not path.is_file():
         if ":" not in scheduler or scheduler.endswith(".json"):
@@ -52,7 +52,7 @@ def _remove_abandoned_jobs(client: Client) -> None:
 
 @contextlib.contextmanager
 def external_client(resources: Resources) -> Iterator[Client]:
-    """The user's own client stays open."""
+    """A client of the user's cluster. One that we connect is closed afterwards, and the user's own stays open."""
     with contextlib.ExitStack() as stack:
         client = resources.client
         if resources.scheduler is not None:
@@ -74,9 +74,9 @@ def external_client(resources: Resources) -> Iterator[Client]:
 
 
 def survey(client: Client, resources: Resources) -> Topology:
-    """Refuses a cluster unless every worker has this version and, if it is asked for, a GPU."""
+    """Describe the cluster, or refuse it if a worker lacks this version or a GPU that was asked for."""
 
-    # By value again, so that it also runs where this package is missing or different.
+    # This closure travels by value, so it also runs where this package is missing or different.
     def inspect(ours: str, wants_gpu: bool) -> tuple[str | None, int, str | None]:
         try:
             if (version := importlib.metadata.version("concap-scale")) != ours:
@@ -116,7 +116,7 @@ def survey(client: Client, resources: Resources) -> Topology:
 
 
 def _all_on_gpus(gpus: list[tuple[str, str] | None]) -> bool:
-    """Given each worker's host and device 0."""
+    """Whether every worker has a GPU, given each one's host and device 0. Warns of idle or shared GPUs."""
     found = [gpu for gpu in gpus if gpu]
     if 0 < len(found) < len(gpus):
         message = f"Running on the CPU: only {len(found)} of the {len(gpus)} workers have a GPU and CuPy."

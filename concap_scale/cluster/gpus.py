@@ -1,22 +1,18 @@
-"""This node's GPUs, from NVML alone: touching CUDA before the workers start could put them all on GPU 0.
+"""This node's GPUs, found through NVML alone: touching CUDA before the workers start could put them all on GPU 0."""
 
-NVML comes with the driver and is called directly, so that a GPU is noticed when no package for it is installed.
-"""
-
-import ctypes
-import functools
 import importlib.util
 import itertools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-TEXT_BYTES = 96  # NVML's longest name, UUID or version
+import pynvml
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """What NVML does not tell, as of a MIG instance's architecture, is None."""
+    """One device. A fact that NVML does not give, such as the architecture of a MIG instance, is None."""
 
     id: str  # as CUDA_VISIBLE_DEVICES names it
     uuid: str | None = None
@@ -25,38 +21,22 @@ class Gpu:
     capability: tuple[int, int] | None = None
 
 
-@functools.cache
-def _nvml() -> ctypes.CDLL | None:
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    """NVML's answer, or None if there is no driver or the device does not support the query."""
     try:
-        library = ctypes.CDLL("libnvidia-ml.so.1")
-        return library if library.nvmlInitWithFlags(0) == 0 else None
-    except (OSError, AttributeError):
+        pynvml.nvmlInit()
+        return query(*arguments)
+    except pynvml.NVMLError:
         return None
 
 
-def _call(function: str, *arguments: Any) -> bool:
-    """Whether it exists and succeeded."""
-    found = getattr(_nvml(), f"nvml{function}", None)
-    return found is not None and found(*arguments) == 0
-
-
-def _number(function: str) -> int:
-    number = ctypes.c_int()
-    return number.value if _call(function, ctypes.byref(number)) else 0
-
-
-def _text(function: str, *arguments: Any) -> str | None:
-    text = ctypes.create_string_buffer(TEXT_BYTES)
-    return text.value.decode(errors="replace") if _call(function, *arguments, text, TEXT_BYTES) else None
-
-
 def installed_gpus() -> int:
-    """Whatever CUDA_VISIBLE_DEVICES says."""
-    return _number("DeviceGetCount_v2")
+    """How many GPUs the node has, including those that CUDA_VISIBLE_DEVICES hides."""
+    return _ask(pynvml.nvmlDeviceGetCount) or 0
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA reads CUDA_VISIBLE_DEVICES: up to the first entry that names no device, such as -1."""
+    """The devices that CUDA would use. It reads CUDA_VISIBLE_DEVICES up to the first entry that names none."""
     indices = [str(index) for index in range(installed_gpus())]
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None or not indices:
@@ -66,28 +46,28 @@ def visible_gpus() -> list[str]:
 
 
 def describe_gpu(name: str) -> Gpu:
-    handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
-    total_free_used = (ctypes.c_ulonglong * 3)()
-    by, key = ("Index_v2", int(name)) if name.isdigit() else ("UUID", name.encode())
-    if not _call(f"DeviceGetHandleBy{by}", key, ctypes.byref(handle)):
+    if name.isdigit():
+        handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, int(name))
+    else:
+        handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, name)
+    if handle is None:
         return Gpu(name)
-    has_capability = _call("DeviceGetCudaComputeCapability", handle, ctypes.byref(major), ctypes.byref(minor))
     return Gpu(
         name,
-        _text("DeviceGetUUID", handle),
-        _text("DeviceGetName", handle),
-        total_free_used[0] if _call("DeviceGetMemoryInfo", handle, total_free_used) else None,
-        (major.value, minor.value) if has_capability else None,
+        _ask(pynvml.nvmlDeviceGetUUID, handle),
+        _ask(pynvml.nvmlDeviceGetName, handle),
+        _ask(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total),
+        _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
     )
 
 
 def driver_version() -> str | None:
-    return _text("SystemGetDriverVersion")
+    return _ask(pynvml.nvmlSystemGetDriverVersion)
 
 
 def driver_cuda() -> tuple[int, int] | None:
-    """The newest CUDA that the driver runs."""
-    number = _number("SystemGetCudaDriverVersion")
+    """The newest version of CUDA that the driver runs."""
+    number = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
     return (number // 1000, number % 1000 // 10) if number else None
 
 

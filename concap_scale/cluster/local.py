@@ -15,8 +15,8 @@ import dask
 from distributed import Client, LocalCluster, Worker, WorkerPlugin
 
 from concap_scale.cluster.gpus import visible_gpus
-from concap_scale.cluster.pool import PATIENCE_SECONDS
 from concap_scale.cluster.resources import THREADS_PER_GPU, Topology
+from concap_scale.cluster.scheduler import PATIENCE_SECONDS
 from concap_scale.errors import ConcapError, ConcapWarning
 
 SHUTDOWN_SECONDS = 15  # closing can hang after a worker was killed
@@ -82,7 +82,7 @@ def _with_deadline(close: Callable[[], object]) -> None:
 
 @contextlib.contextmanager
 def _restoring_environment() -> Iterator[None]:
-    """A nanny writes OMP_NUM_THREADS=1 and its kin into its parent's environment."""
+    """Undo what a nanny writes into its parent's environment, such as OMP_NUM_THREADS=1."""
     before = dict(os.environ)
     try:
         yield
@@ -124,7 +124,7 @@ def _start_dask_cuda(devices: list[str]) -> Any:
     try:
         from dask_cuda import LocalCUDACluster
 
-        # In two steps, since the scheduler is already listening when the constructor fails at a worker.
+        # The object is made first, so that its scheduler can be closed if the constructor fails at a worker.
         cluster = LocalCUDACluster.__new__(LocalCUDACluster)
         cluster.__init__(
             CUDA_VISIBLE_DEVICES=",".join(devices),
@@ -161,7 +161,7 @@ def cuda_cluster(devices: list[str]) -> Iterator[Client]:
 
 @contextlib.contextmanager
 def _thread_cluster(threads: int) -> Iterator[Client]:
-    """The kernels release the GIL, so threads do, and they start at once."""
+    """One worker inside this process. Threads are enough because the kernels release the GIL."""
     with (
         dask.config.set(QUIET | FOR_CPU),
         _client_of(LocalCluster(processes=False, n_workers=1, threads_per_worker=threads, **LOOPBACK)) as client,

@@ -24,7 +24,7 @@ def _cupy(major: int) -> str:
 
 
 def installed_versions() -> dict[str, str]:
-    """Only of those that are installed. Conda's CuPy is plain `cupy`."""
+    """The version of each relevant package that is installed. Conda's CuPy is named plain `cupy`."""
     found = {}
     for name in (*REPORTED, "cupy", *map(_cupy, CUDA_MAJORS)):
         for distribution in importlib.metadata.distributions(name=name):
@@ -34,20 +34,20 @@ def installed_versions() -> dict[str, str]:
 
 
 def extra(major: int) -> list[str]:
-    """The requirements of our extra `cuda12` or `cuda13`. The project's own name is on no index."""
+    """The requirements of our extra `cuda12` or `cuda13`, spelled out because this project is on no index."""
     requirements = (line.partition(";") for line in importlib.metadata.requires("concap-scale") or [])
     return [wanted.strip() for wanted, _, marker in requirements if re.search(rf"extra == .cuda{major}.", marker)]
 
 
 def usable_majors(driver_cuda: tuple[int, int] | None, gpus: Sequence[Gpu]) -> list[int]:
-    """CUDA 13 needs a driver as new, and drops the V100. What is unknown rules out nothing."""
+    """The CUDA versions that this node can run: CUDA 13 needs a recent driver and a GPU newer than the V100."""
     too_old = any(gpu.capability and gpu.capability < OLDEST_FOR_CUDA_13 for gpu in gpus)
     newest = min(driver_cuda[0] if driver_cuda else 13, 12 if too_old else 13)
     return [major for major in CUDA_MAJORS if major <= newest]
 
 
 def install_commands(usable: Sequence[int], versions: Mapping[str, str], torch_cuda: int | None) -> list[str]:
-    """What makes CuPy, Dask-CUDA and PyTorch fit one of the `usable` CUDA versions, keeping what already does."""
+    """The pip commands that bring CuPy, Dask-CUDA and PyTorch to one of the `usable` CUDA versions."""
     cupys = [major for major in CUDA_MAJORS if _cupy(major) in versions]
     major = next(major for major in (*cupys, torch_cuda, max(usable)) if major in usable)
     assert major is not None

@@ -11,23 +11,13 @@ from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 from concap_scale.cluster.resources import Resources, Topology, local_topology
+from concap_scale.cluster.scheduler import PATIENCE_SECONDS, worker_name, workers_of
 from concap_scale.errors import ConcapError
 
 T = TypeVar("T")
 
-LOOK_SECONDS = 5.0  # while waiting for a task, between looks at whether any worker is left
-PATIENCE_SECONDS = 600.0  # with none at work, for one to come back
+LOOK_SECONDS = 5.0  # while the driver waits for a task, it checks this often that a worker is left
 RESUME = "The finished blocks are kept: resume the run"
-
-
-def workers_of(client: Any) -> dict[str, dict[str, Any]]:
-    """By address. `Client.scheduler_info` lists only the first five."""
-    return dict(client.sync(client.scheduler.identity, n_workers=-1)["workers"])
-
-
-def worker_name(address: str, worker: dict[str, Any]) -> str:
-    """Dask-CUDA names a local worker after its GPU; a worker with no name is named by its address."""
-    return address if worker["name"] == address else f"{worker['name']} at {address}"
 
 
 def _lost_scheduler() -> ConcapError:
@@ -99,7 +89,7 @@ class Installed:
         self._owners: list[str] = []
 
     def map(self, items: Iterable[Any], at_once: int) -> Iterator[tuple[Any, Any]]:
-        """Each item with its result, as they finish. After a failure, the tasks in flight still finish."""
+        """Yield each item with its result, in the order of finishing. A failure waits for the tasks in flight."""
         from concap_scale.cluster.worker import run_task
 
         waiting, running = iter(items), {}
@@ -119,7 +109,7 @@ class Installed:
             yield item, result
 
     def spread(self, items: Sequence[Any]) -> Iterator[Any]:
-        """Each worker's sum of its results. Item k goes to the same worker on every call, where its cache is."""
+        """Yield each worker's sum of its results. Item k always goes to the same worker, which has its cache."""
         from concap_scale.cluster.worker import run_and_add
 
         # A worker that restarts keeps its name and changes its address. Dask cannot be given the name itself:
@@ -140,7 +130,7 @@ class Installed:
             yield self._result(futures.pop(0), futures)
 
     def on_each_worker(self, item: Any) -> dict[str, Any]:
-        """By the worker's name: its result, or the exception that stopped it."""
+        """Run `item` once on every worker. Returns each one's result or exception, by the worker's name."""
         from concap_scale.cluster.worker import Failure, run_here
 
         workers = workers_of(self._client)
@@ -155,7 +145,7 @@ class Installed:
         return self._client.submit(task, self._token, item, key=key, **placement)
 
     def _patiently(self, wait: Callable[..., T]) -> T:
-        """Dask waits for ever, and in silence, when every worker has gone or is paused."""
+        """Wait while some worker is running. Dask itself waits for ever when all have gone or are paused."""
         last_seen = time.monotonic()
         while True:
             with contextlib.suppress(queue.Empty):
@@ -170,7 +160,7 @@ class Installed:
 
     def _wait(self, future: Any) -> None:
         if not future.done():
-            # Not Dask's own time-outs: when one expires, a stray "exception was never retrieved" can be logged.
+            # Dask's own time-outs are avoided, since one that expires can log "exception was never retrieved".
             finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
             future.add_done_callback(finished.put)
             self._patiently(finished.get)

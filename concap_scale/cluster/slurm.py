@@ -22,7 +22,7 @@ _RIVALS |= dict.fromkeys(("gpus", "G", "gpus-per-node", "gpus-per-task"), "gres"
 
 
 def _seconds(time: str) -> int:
-    """SLURM's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Read a time limit in one of SLURM's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
     if match := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", time):
         parts = [int(part) for part in match[2].split(":")]
         units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
@@ -46,7 +46,7 @@ def _option(text: str) -> tuple[str, str | None]:
 
 @dataclass(frozen=True)
 class SlurmOptions:
-    """What the user asks of the queue. What is None is left to the site's defaults."""
+    """What the user asks of the queue. A field that is None is left to the site's default."""
 
     partition: str | None = None
     account: str | None = None
@@ -75,7 +75,7 @@ class SlurmJob:
 
     name: str
     command: Sequence[str]
-    folder: Path  # to run in
+    folder: Path  # the job's working directory
     logs: Path
     gpus: int
     cores: int
@@ -137,7 +137,7 @@ def _directive(name: str, value: str | None) -> str:
 
 
 def _quote(word: str) -> str:
-    """For bash, on one line: sbatch refuses a script with a carriage return before a newline."""
+    """Quote a word for bash on one line, since sbatch refuses a script with a carriage return before a newline."""
     if word.isprintable():
         return shlex.quote(word)
     plain = set(range(32, 127)) - set(b"'\\")
@@ -151,7 +151,7 @@ def find_sbatch() -> str:
 
 
 def sbatch(script: Path) -> str:
-    """The job's id."""
+    """Submit the script and return the job's id."""
     kept = f"The run is ready and its script is {script}"
     try:
         done = subprocess.run(

@@ -17,7 +17,7 @@ from concap_scale.errors import ConcapError, InputError
 
 
 class _Resident:
-    """Unpickled by the first task, so that importing torch does not stall the worker's event loop."""
+    """A job on a worker. The first task unpickles it, so that importing torch does not stall the event loop."""
 
     def __init__(self, pickled: bytes, version: str) -> None:
         self._pickled: bytes | None = pickled
@@ -60,7 +60,7 @@ _residents: dict[str, _Resident] = {}
 
 
 class JobPlugin(WorkerPlugin):
-    """The scheduler keeps it, so a worker that restarts or joins late gets the job too."""
+    """Carries a job to the workers. The scheduler keeps it for any worker that restarts or joins late."""
 
     def __init__(self, token: str, job: Any) -> None:
         self.name = token
@@ -104,5 +104,5 @@ async def run_and_add(token: str, items: list[Any]) -> Any:
 
 
 async def run_here(token: str, item: Any) -> Any:
-    """For `Client.run`, which reaches exactly the workers asked for: the scheduler may move a task."""
+    """Run one item through `Client.run`, which reaches a chosen worker where the scheduler might move a task."""
     return await asyncio.to_thread(run_task, token, item)

@@ -37,7 +37,7 @@ def test_a_wrong_kernel_is_a_problem(monkeypatch):
 
 @without_a_gpu
 def test_a_gpu_without_cupy_is_named_with_what_to_install(stub_gpus):
-    bare = "import sys; sys.modules.update(cupy=None, pynvml=None); from concap_scale.cli import main; main()"
+    bare = "import sys; sys.modules.update(cupy=None); from concap_scale.cli import main; main()"
     done = python("-c", bare, "doctor", env=stub_gpus | {"STUB_CUDA": "12040", "CUDA_VISIBLE_DEVICES": "1"})
     assert done.returncode == 1, done.stderr
     for line in ["580.1, for CUDA up to 12.4", "GPU 1: Stub GPU, 80 GB, sm_90", "no cupy", shlex.join(CUDA_12)]:

@@ -20,7 +20,7 @@ import threadpoolctl
 import concap_scale as cs
 from concap_scale.cluster import Pool, Resources
 from concap_scale.cluster.local import cuda_cluster
-from concap_scale.cluster.pool import workers_of
+from concap_scale.cluster.scheduler import workers_of
 from concap_scale.jobs import Allowance, Job
 from concap_scale.pipeline.doctor import examine
 from tests import naive

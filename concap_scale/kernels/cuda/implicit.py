@@ -25,7 +25,7 @@ def points_per_code(n_classes: int) -> int:
 
 
 def pack(work: Workspace, pieces: Iterable[np.ndarray], shape: tuple[int, int], n_classes: int) -> Packed:
-    """(codes, N) entries, with N padded to a multiple of 16."""
+    """Encode a stripe as a (codes, N) array of table entries, with N padded to a multiple of 16."""
     n_rows, n_points = shape
     layout = ceil_div(n_points, points_per_code(n_classes)), ceil_div(n_rows, GROUP) * GROUP
     codes = work.zeros("a stripe of labels", layout, label_dtype(n_classes))

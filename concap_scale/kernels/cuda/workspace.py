@@ -55,7 +55,7 @@ class Workspace:
         return min(MAX_ROOM, (free if self._limit is None else min(free, self._limit - used)) // 2)
 
     def allocate(self, what: str, make: Callable[[], T]) -> T:
-        """Make something that cannot be split. `make` must be safe to call again."""
+        """Allocate what cannot be split, emptying the memory pools if need be. `make` may be called twice."""
         try:
             return make()
         except MemoryError:
