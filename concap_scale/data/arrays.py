@@ -1,4 +1,4 @@
-"""Anything with a shape and slices: NumPy, torch, Dask, h5py, zarr, pandas, users' own classes."""
+"""Reading any object that has a shape and can be sliced: NumPy, torch, Dask, h5py, zarr or a user's own class."""
 
 import mmap
 import sys
@@ -28,7 +28,7 @@ def is_pair(value: object) -> bool:
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """Without a copy where that is possible. Float types that NumPy lacks widen to float32."""
+    """`value` as a NumPy array, without a copy if possible. Float types that NumPy lacks widen to float32."""
     if is_tensor(value):
         value = value.detach()
         if value.is_floating_point() and value.itemsize <= 2 and str(value.dtype) != "torch.float16":

@@ -15,7 +15,7 @@ def rows_per_block(shape: tuple[int, ...]) -> int:
 
 
 def blocks(dataset: Dataset) -> Iterator[tuple[int, np.ndarray]]:
-    """Every row once, as (first row, block)."""
+    """Yield all the rows in blocks, each with the number of its first row."""
     n_rows, step = dataset.shape[0], rows_per_block(dataset.shape)
     for start in range(0, n_rows, step):
         yield start, dataset.read(start, min(start + step, n_rows))

@@ -1,4 +1,4 @@
-"""What every reader is given and gives back."""
+"""The options that every reader takes, the contents that it returns, and the messages that readers share."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,14 +14,14 @@ _MAX_LISTED = 20
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadOptions:
     """How to open a source. Whatever must be closed afterwards goes on `stack`."""
 
     stack: ExitStack
     allow_pickle: bool = False
     label_column: str | int | None = None
-    resize: tuple[int, ...] | None = None  # for images that differ in size
-    selection: Selection = field(default_factory=Selection)  # for loaders, whose every row costs work
+    resize: tuple[int, ...] | None = None  # the common size for images that differ in size
+    selection: Selection = field(default_factory=Selection)  # loaders apply it, since every row costs them work
     classes: bool = False  # the source holds targets, which may be names
 
 
@@ -32,9 +32,9 @@ class Contents:
     data: Dataset
     targets: Dataset | None = None
     indices: np.ndarray | None = None  # set if the reader has applied the selection: each row's source row
-    n_source_rows: int | None = None  # with `indices`, if it is known
+    n_source_rows: int | None = None  # the rows before that selection, if their number is known
     shuffled: bool = False
-    has_columns: bool = False  # a table, which has taken the label column out
+    has_columns: bool = False  # the source is a table, and its reader has applied the column options
 
 
 def choose_key(file: object, key: str | None, shapes: dict[str, tuple[int, ...]]) -> str:

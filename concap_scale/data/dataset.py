@@ -1,4 +1,4 @@
-"""The one shape that every container is read through."""
+"""The interface through which every kind of file and object is read."""
 
 from typing import Protocol
 

@@ -13,7 +13,7 @@ from concap_scale.errors import InputError
 _N_PROBES = 8
 _N_SUSPECTS = 32
 _SUBMATRIX_ROWS = 1000
-_FLOAT32_SLACK = 64 * 2.0**-23  # what sums and kernel functions in float32 leave between a_ij and a_ji
+_FLOAT32_SLACK = 64 * 2.0**-23  # the difference that float32 arithmetic can leave between a_ij and a_ji
 _CLEARLY = 1e-4  # a matrix printed to four or five digits is still taken as semi-definite
 _NOT_PSD = "The matrix is not positive semi-definite: {}. Give similarities or a kernel, not distances."
 
@@ -103,7 +103,7 @@ def _entry_above_diagonal(block: np.ndarray, start: int, diagonal: np.ndarray, s
 
 
 def _require_symmetric(dataset: Dataset, skew: np.ndarray, diagonal: np.ndarray, slack: float) -> None:
-    """The probes only point at rows. A refusal always rests on two entries that differ."""
+    """Refuse an asymmetric matrix. The probes only suggest rows to read: a refusal names two entries that differ."""
     roots = _roots(diagonal)
     # Row i of `skew` has the mean square sum_j (a_ij - a_ji)^2.
     scores = np.sqrt(np.mean((skew / roots[:, None] / roots.max()) ** 2, axis=1))

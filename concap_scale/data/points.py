@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from concap_scale.data.blocks import gather, rows_per_block
-from concap_scale.data.container import Contents, Request
+from concap_scale.data.container import Contents, ReadOptions
 from concap_scale.data.dataset import Dataset
 from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.data.selection import Selection
@@ -100,7 +100,7 @@ def open_points(
 ) -> Iterator[Points]:
     """The selected rows of `data`. `targets`, one per row of `data`, override any that it holds itself."""
     with ExitStack() as stack:
-        contents = open_contents(data, Request(stack, allow_pickle, label_column, preprocessing.resize, selection))
+        contents = open_contents(data, ReadOptions(stack, allow_pickle, label_column, preprocessing.resize, selection))
         if label_column is not None and not contents.has_columns:
             raise InputError(
                 "--label-column names a column of a CSV or TSV file, and the data is not one. Give the classes "
@@ -124,7 +124,7 @@ def _separate_targets(targets: Any, data: Contents, allow_pickle: bool) -> np.nd
             "Have it yield (x, y) pairs, or turn shuffling off."
         )
     with ExitStack() as stack:
-        found = open_contents(targets, Request(stack, allow_pickle, classes=True)).data
+        found = open_contents(targets, ReadOptions(stack, allow_pickle, classes=True)).data
         n_rows = data.data.shape[0] if data.indices is None else data.n_source_rows
         if found.shape[0] != n_rows and (n_rows is not None or found.shape[0] < data.data.shape[0]):
             raise InputError(

@@ -1,4 +1,4 @@
-"""From stored rows to what the model takes."""
+"""Turning stored rows into the input that the model takes."""
 
 import math
 from dataclasses import dataclass
@@ -15,10 +15,11 @@ _MAX_COLOUR_CHANNELS = 4
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """In float32 and in this order: channels first, resize, `x * scale + shift`, `(x - mean) / std`.
+    """The steps applied to each row, in float32.
 
+    In order, they move the channels first, resize, take `x * scale + shift` and then `(x - mean) / std`.
     `input_shape` is channels first. An image shape with as many values as a stored row is applied before
-    resizing, so that flat rows can be images; any other is applied last.
+    resizing, so that flat rows can be images. Any other shape is applied last.
     """
 
     scale: float = 1.0
@@ -56,7 +57,7 @@ class Preprocessing:
         return self._layout(stored)[2]
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
-        """A new C-contiguous float32 array. Overflow gives infinities, which the caller looks for."""
+        """The rows as a new C-contiguous float32 array. Overflow gives infinities, which the caller looks for."""
         unpacked, image, final = self._layout(rows.shape[1:])
         with np.errstate(all="ignore"):
             x = rows.reshape(len(rows), *unpacked)

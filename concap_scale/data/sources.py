@@ -1,4 +1,4 @@
-"""From whatever the user hands in to the reader for it."""
+"""Choosing the reader for a path, a factory or an object, and checking what it returns."""
 
 import os
 import zipfile
@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from concap_scale.data import binary, cifar, groups, images, loaders, tables, torch_files
 from concap_scale.data.arrays import SlicedArray, is_array, is_pair, to_numpy
-from concap_scale.data.container import Contents, Request, listing, reading
+from concap_scale.data.container import Contents, ReadOptions, listing, reading
 from concap_scale.data.dataset import Dataset
+from concap_scale.data.formats import binary, cifar, groups, images, loaders, tables, torch_files
 from concap_scale.errors import InputError
 from concap_scale.factories import Factory, seeded
 
@@ -23,9 +23,9 @@ _LEGACY_TORCH_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 
 @contextmanager
 def open_array(source: Any, *, allow_pickle: bool = False) -> Iterator[Dataset]:
-    """Any array of numbers, in memory or on disk, as a Dataset."""
+    """Open any array of numbers, in memory or on disk, as a Dataset."""
     with ExitStack() as stack:
-        yield open_contents(source, Request(stack, allow_pickle)).data
+        yield open_contents(source, ReadOptions(stack, allow_pickle)).data
 
 
 def reference(source: Any) -> str | None:
@@ -39,10 +39,10 @@ def reference(source: Any) -> str | None:
     return str(path) if key is None else f"{path}:{key}"
 
 
-def open_contents(source: Any, request: Request) -> Contents:
+def open_contents(source: Any, options: ReadOptions) -> Contents:
     name = "The array"
     if not isinstance(source, str | os.PathLike):
-        contents = _open_object(source, request)
+        contents = _open_object(source, options)
     else:
         name = os.fspath(source)
         with reading(name):
@@ -50,18 +50,18 @@ def open_contents(source: Any, request: Request) -> Contents:
             if isinstance(located, Factory):
                 with seeded(0):
                     made = located()
-                    return open_contents(made, request)
-            contents = _open_path(*located, request)
-    if request.classes and contents.targets is not None:
+                    return open_contents(made, options)
+            contents = _open_path(*located, options)
+    if options.classes and contents.targets is not None:
         contents = Contents(contents.targets)
-    _check(contents.data, name, request)
+    _check(contents.data, name, options)
     return contents
 
 
-def _check(data: Dataset, name: str, request: Request) -> None:
+def _check(data: Dataset, name: str, options: ReadOptions) -> None:
     if not data.shape or 0 in data.shape:
         raise InputError(f"{name} has shape {data.shape}. Expected at least one row of at least one value.")
-    if data.dtype.kind not in ("biufUSOT" if request.classes else "biuf"):
+    if data.dtype.kind not in ("biufUSOT" if options.classes else "biuf"):
         raise InputError(f"{name} holds values of type {data.dtype}. Convert them to real numbers first.")
     if data.shape[0] > MAX_ROWS or np.prod(data.shape[1:], dtype=float) > MAX_ROW_VALUES:
         raise InputError(
@@ -83,32 +83,32 @@ def _locate(spec: str) -> Factory | tuple[Path, str | None]:
     raise InputError(f"{spec} does not exist. Check the path; the working directory is {Path.cwd()}.")
 
 
-def _open_path(path: Path, key: str | None, request: Request) -> Contents:
+def _open_path(path: Path, key: str | None, options: ReadOptions) -> Contents:
     if any((path / marker).is_file() for marker in groups.ZARR_MARKERS):
-        return groups.open_zarr(path, key, request)
+        return groups.open_zarr(path, key, options)
     if path.is_dir():
         _require_no_key(path, key)
         batches = cifar.training_batches(path)
-        return cifar.open_cifar(batches, request) if batches else images.open_images(path, request)
+        return cifar.open_cifar(batches, options) if batches else images.open_images(path, options)
     if not path.is_file():
         raise InputError(f"{path} is a pipe or a device, which can be read only once. Save it to a file first.")
     head = _head(path)
     if not head:
         raise InputError(f"{path} is empty. Save or copy it again.")
     if reader := _keyed_reader(path, head):
-        return reader(path, key, request)
+        return reader(path, key, options)
     _require_no_key(path, key)
     if head.startswith(b"\x93NUMPY"):
-        return binary.open_npy(path, request)
+        return binary.open_npy(path, options)
     if path.suffix == ".bin":
-        return cifar.open_cifar([path], request)
+        return cifar.open_cifar([path], options)
     if len(head) >= 4 and head[:2] == b"\0\0" and head[2] in binary.IDX_TYPES:
-        return binary.open_idx(path, request)
+        return binary.open_idx(path, options)
     raise InputError(f"{path} is in no format that can be read as an array. {_advice(path, head)}")
 
 
-def _keyed_reader(path: Path, head: bytes) -> Callable[[Path, str | None, Request], Contents] | None:
-    """The reader for a format that can hold several arrays. Content decides, and the name where it cannot."""
+def _keyed_reader(path: Path, head: bytes) -> Callable[[Path, str | None, ReadOptions], Contents] | None:
+    """The reader for a format that can hold several arrays. Its first bytes decide, or else its suffix."""
     if head.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
@@ -127,7 +127,7 @@ def _keyed_reader(path: Path, head: bytes) -> Callable[[Path, str | None, Reques
 
 def _head(path: Path) -> bytes:
     with ExitStack() as stack:
-        return binary.open_stream(path, Request(stack))[0].read(4096)
+        return binary.open_stream(path, ReadOptions(stack))[0].read(4096)
 
 
 def _advice(path: Path, head: bytes) -> str:
@@ -149,7 +149,7 @@ def _require_no_key(path: Path, key: str | None) -> None:
         raise InputError(f"{path} holds no named arrays, so it has no {key!r}. Leave the key out.")
 
 
-def _open_object(source: Any, request: Request) -> Contents:
+def _open_object(source: Any, options: ReadOptions) -> Contents:
     if is_array(source):
         return Contents(SlicedArray(source))
     if hasattr(source, "read") and hasattr(source, "shape"):
@@ -164,7 +164,7 @@ def _open_object(source: Any, request: Request) -> Contents:
     if isinstance(source, Mapping):
         raise InputError(f"Found a mapping with the keys {listing(map(str, source))}. Give one array of it.")
     if loaders.is_loader(source):
-        return loaders.open_loader(source, request)
+        return loaders.open_loader(source, options)
     raise InputError(
         f"Found a {type(source).__name__} where data was expected. Give an array, a path, a torch Dataset or "
         "DataLoader, or an iterable of samples."

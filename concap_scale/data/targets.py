@@ -1,4 +1,4 @@
-"""True classes, however they are written, as integers."""
+"""Reading the points' true classes as integers, however they are written."""
 
 import unicodedata
 import warnings
@@ -13,7 +13,7 @@ _SUM_TOLERANCE = 1e-2
 
 
 def read_targets(dataset: Dataset) -> np.ndarray:
-    """(N,) int64 from class numbers, one-hot rows or names. Names are numbered in sorted order."""
+    """The (N,) int64 classes given by class numbers, one-hot rows or names. Names are numbered in sorted order."""
     if len(dataset.shape) > 2:
         raise InputError(f"The targets have shape {dataset.shape}. Expected one class or one-hot row per point.")
     parts = [_one_per_row(block, start) for start, block in blocks(dataset)]
@@ -59,7 +59,7 @@ def _from_text(values: np.ndarray) -> np.ndarray:
 
 
 def _warn_of_respellings(classes: list[str]) -> None:
-    """They are not merged, since 'a' and 'A' are two classes of handwriting."""
+    """Warn of names that differ only in spelling. They are not merged, since 'a' and 'A' may be two classes."""
     spellings: dict[str, str] = {}
     for name in classes:
         first = spellings.setdefault(" ".join(name.casefold().rstrip(".,;").split()), name)

@@ -21,7 +21,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from PIL import Image
 
-from concap_scale.data import Preprocessing, Selection, open_array, open_points, raw, reference
+from concap_scale.data import Preprocessing, Selection, open_array, open_points, reference
+from concap_scale.data.formats import raw
 from concap_scale.errors import ConcapWarning, InputError
 
 X = np.random.default_rng(0).integers(0, 256, (11, 3, 4), dtype=np.uint8)

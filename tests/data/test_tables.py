@@ -140,3 +140,10 @@ def test_targets_from_a_table(tmp_path, text, key):
     (tmp_path / "y.csv").write_text(text)
     with open_points(VALUES, f"{tmp_path}/y.csv{key}") as points:
         assert points.targets.tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_long_file_is_decoded_wherever_its_sample_ends(tmp_path, encoding, padding):
+    text = "x" * padding + "a;Größe\n" + f"1\u00a0400,5;{'é' * 200}\n" * 90
+    assert load(tmp_path, text.encode(encoding), "Größe") == ([[1400.5]] * 90, [0] * 90)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from concap_scale.data.arrays import SlicedArray, is_pair, to_numpy
-from concap_scale.data.container import Contents, Request
-from concap_scale.data.images import pixels
-from concap_scale.data.raw import Spool
+from concap_scale.data.container import Contents, ReadOptions
+from concap_scale.data.formats.images import pixels
+from concap_scale.data.formats.raw import Spool
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.factories import seeded
 
@@ -35,9 +35,12 @@ def holds_samples(items: Sequence[Any]) -> bool:
     return isinstance(first, Mapping) or _is_image(first)
 
 
-def open_loader(source: Any, request: Request) -> Contents:
-    """Random generators are seeded for the pass, so that the same call freezes the same rows again."""
-    selection = request.selection
+def open_loader(source: Any, options: ReadOptions) -> Contents:
+    """Copy the loader's samples to a temporary file in one pass.
+
+    Random generators are seeded for the pass, so that the same call freezes the same rows again.
+    """
+    selection = options.selection
     with _users_code(source):
         shuffled, random = _shuffles(source), _augments(source)
         batch_list = isinstance(source, list | tuple) and is_pair(_parts(source[0]))
@@ -45,10 +48,10 @@ def open_loader(source: Any, request: Request) -> Contents:
             n_rows: int | None = len(source)
             indices = selection.indices(len(source))
             items = (_split(source[int(i)], batched=False) for i in indices)
-            spool, targets = _freeze(items, None, request)
+            spool, targets = _freeze(items, None, options)
         else:
             indices, before = None, _random_state(source)
-            spool, targets = _freeze(_batches(source), selection.limit, request)
+            spool, targets = _freeze(_batches(source), selection.limit, options)
             random |= _random_state(source) != before
             n_rows = None if spool.n_rows == selection.limit else spool.n_rows
     if indices is None and n_rows is None:
@@ -66,12 +69,12 @@ def open_loader(source: Any, request: Request) -> Contents:
 
 
 def _freeze(
-    batches: Iterable[tuple[np.ndarray, np.ndarray | None]], limit: int | None, request: Request
+    batches: Iterable[tuple[np.ndarray, np.ndarray | None]], limit: int | None, options: ReadOptions
 ) -> tuple[Spool, SlicedArray | None]:
-    spool, targets = Spool(request.stack), []
+    spool, targets = Spool(options.stack), []
     for x, y in batches:
         x = x[: limit and limit - spool.n_rows]
-        if x.dtype.kind not in "biuf" and not request.classes:
+        if x.dtype.kind not in "biuf" and not options.classes:
             raise InputError(f"Sample {spool.n_rows:,} holds values of type {x.dtype}. Have it yield numbers.")
         if spool.n_rows and (x.shape[1:] != spool.row_shape or not np.can_cast(x.dtype, spool.dtype)):
             raise InputError(
@@ -127,14 +130,14 @@ def _shuffles(source: Any) -> bool:
     if not _is_torch(source, "DataLoader") or _is_torch(source.dataset, "IterableDataset"):
         return False
     if isinstance(sampler := source.batch_sampler or source.sampler, Iterator):
-        return False  # looking would use it up
+        return False  # Looking at the order would use the sampler up.
     with _generators_restored(source):
         order = np.hstack([[-1], *itertools.islice(sampler, 64)])
     return bool((np.diff(order) < 0).any())
 
 
 def _augments(source: Any) -> bool:
-    """Reads the first few samples twice, under two seeds."""
+    """Whether any of the first few samples changes when it is read again under another seed."""
     source = source.dataset if _is_torch(source, "DataLoader") else source
     if not _is_indexed(source):
         return False
@@ -150,7 +153,10 @@ def _augments(source: Any) -> bool:
 
 
 def _random_state(source: Any) -> bytes:
-    """Shows randomness in a stream, which cannot be read twice. A DataLoader always draws one seed from torch."""
+    """The state of the global generators. A change in it reveals randomness in a stream that is read only once.
+
+    torch's is left out for a DataLoader, which always draws one seed from it.
+    """
     torch = None if _is_torch(source, "DataLoader") else sys.modules.get("torch")
     of_torch = b"" if torch is None else torch.get_rng_state().numpy().tobytes()
     return pickle.dumps((getstate(), np.random.get_state(), of_torch))  # noqa: NPY002

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from concap_scale.data.blocks import clip
-from concap_scale.data.container import Contents, Request
+from concap_scale.data.container import Contents, ReadOptions
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.raw import Layout, RawArray
+from concap_scale.data.formats.raw import ByteLayout, RawArray
 from concap_scale.errors import InputError
 
 _PIXELS = 3 * 32 * 32
@@ -18,19 +18,19 @@ def training_batches(folder: Path) -> list[Path]:
     return sorted(folder.glob("data_batch_[1-5].bin")) or sorted(folder.glob("train.bin"))
 
 
-def open_cifar(paths: list[Path], request: Request) -> Contents:
-    images, labels = zip(*(_open_batch(path, request) for path in paths), strict=True)
+def open_cifar(paths: list[Path], options: ReadOptions) -> Contents:
+    images, labels = zip(*(_open_batch(path, options) for path in paths), strict=True)
     return Contents(_Joined(images), _Joined(labels))
 
 
-def _open_batch(path: Path, request: Request) -> tuple[Dataset, Dataset]:
-    file, size, byte = request.stack.enter_context(path.open("rb")), path.stat().st_size, np.dtype(np.uint8)
+def _open_batch(path: Path, options: ReadOptions) -> tuple[Dataset, Dataset]:
+    file, size, byte = options.stack.enter_context(path.open("rb")), path.stat().st_size, np.dtype(np.uint8)
     for n_labels, n_classes in _CLASSES_BY_LABEL_BYTES.items():
         record = n_labels + _PIXELS
         n_rows, rest = divmod(size, record)
-        labels = RawArray(file, Layout((n_rows,), byte, n_labels - 1, (record,)), path)
+        labels = RawArray(file, ByteLayout((n_rows,), byte, n_labels - 1, (record,)), path)
         if n_rows and not rest and labels.read(0, 1000).max() < n_classes:
-            layout = Layout((n_rows, 3, 32, 32), byte, n_labels, (record, 1024, 32, 1))
+            layout = ByteLayout((n_rows, 3, 32, 32), byte, n_labels, (record, 1024, 32, 1))
             return RawArray(file, layout, path), labels
     raise InputError(
         f"{path} is not a CIFAR batch: its {size:,} bytes are not labelled records of 3,073 or 3,074 bytes. "

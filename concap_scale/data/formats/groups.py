@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from concap_scale.data.arrays import SlicedArray
-from concap_scale.data.container import Contents, Request, choose_key
+from concap_scale.data.container import Contents, ReadOptions, choose_key
 from concap_scale.errors import InputError
 
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
@@ -16,10 +16,10 @@ _LARGE_BYTES = 1 << 30
 _LEAST_WRITTEN_SHARE = 1e-3
 
 
-def open_hdf5(path: Path, key: str | None, request: Request) -> Contents:
+def open_hdf5(path: Path, key: str | None, options: ReadOptions) -> Contents:
     import h5py
 
-    file = request.stack.enter_context(h5py.File(path, "r"))
+    file = options.stack.enter_context(h5py.File(path, "r"))
     array = file.get(key) if key else None
     if not isinstance(array, h5py.Dataset):
         shapes: dict[str, tuple[int, ...]] = {}
@@ -34,7 +34,7 @@ def open_hdf5(path: Path, key: str | None, request: Request) -> Contents:
     return Contents(SlicedArray(array, name))
 
 
-def open_zarr(path: Path, key: str | None, request: Request) -> Contents:
+def open_zarr(path: Path, key: str | None, options: ReadOptions) -> Contents:
     import zarr
 
     node: Any = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")

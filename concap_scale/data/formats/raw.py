@@ -17,7 +17,7 @@ _WINDOW_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
-class Layout:
+class ByteLayout:
     """Where an array's values are. `offset` and `strides` are in bytes; no strides means C order."""
 
     shape: tuple[int, ...]
@@ -48,7 +48,7 @@ class RawArray:
     A compressed stream seeks forward by reading on, so a pass in row order is linear.
     """
 
-    def __init__(self, stream: IO[bytes], layout: Layout, name: object) -> None:
+    def __init__(self, stream: IO[bytes], layout: ByteLayout, name: object) -> None:
         self._stream, self._layout, self._name = stream, layout, name
         self.shape = layout.shape
         self.dtype = np.dtype(np.float32) if layout.bfloat16 else layout.dtype.newbyteorder("=")
@@ -120,7 +120,7 @@ class Spool:
             ) from error
 
     def finish(self) -> RawArray:
-        layout = Layout((self.n_rows, *self.row_shape), self.dtype)
+        layout = ByteLayout((self.n_rows, *self.row_shape), self.dtype)
         return RawArray(self.file, layout, "the temporary copy of the data")
 
 

@@ -1,4 +1,4 @@
-"""Tensors written by `torch.save`: one, an (x, y) pair, or several in dicts and lists."""
+"""Files written by `torch.save`, which hold one tensor, an (x, y) pair, or several tensors in dicts and lists."""
 
 import pickle
 import sys
@@ -11,27 +11,27 @@ from typing import Any
 import numpy as np
 
 from concap_scale.data.arrays import SlicedArray, is_array, is_pair, to_numpy
-from concap_scale.data.binary import seek_member
-from concap_scale.data.container import Contents, Request, choose_key
+from concap_scale.data.container import Contents, ReadOptions, choose_key
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.loaders import is_loader, open_loader
-from concap_scale.data.raw import Layout, RawArray
+from concap_scale.data.formats.binary import seek_member
+from concap_scale.data.formats.loaders import is_loader, open_loader
+from concap_scale.data.formats.raw import ByteLayout, RawArray
 from concap_scale.errors import ConcapWarning, InputError
 
 _LARGE_BYTES = 1 << 28
 
 
-def open_torch_file(path: Path, key: str | None, request: Request) -> Contents:
+def open_torch_file(path: Path, key: str | None, options: ReadOptions) -> Contents:
     # On the meta device a tensor has no values, but knows where in the file they are.
     if _readable_in_place(path):
         try:
-            return _contents(_load(path, "meta", allow_pickle=False), path, key, request)
+            return _contents(_load(path, "meta", allow_pickle=False), path, key, options)
         except (pickle.UnpicklingError, _NeedsValues):
             pass
     try:
-        saved = _load(path, "cpu", allow_pickle=request.allow_pickle)
+        saved = _load(path, "cpu", allow_pickle=options.allow_pickle)
     except pickle.UnpicklingError as error:
-        if request.allow_pickle:
+        if options.allow_pickle:
             raise
         raise InputError(
             f"{path} holds pickled Python objects, and loading them can run code. Save plain tensors, "
@@ -41,8 +41,8 @@ def open_torch_file(path: Path, key: str | None, request: Request) -> Contents:
         message = f"{path} can only be loaded whole, outside the memory budget. Save plain tensors or .npy."
         warnings.warn(message, ConcapWarning, stacklevel=2)
     if not is_array(saved) and is_loader(saved) and not isinstance(saved, Mapping | list | tuple):
-        return open_loader(saved, request)
-    return _contents(saved, path, key, request)
+        return open_loader(saved, options)
+    return _contents(saved, path, key, options)
 
 
 class _NeedsValues(Exception):
@@ -65,12 +65,12 @@ def _load(path: Path, device: str, *, allow_pickle: bool) -> Any:
     return torch.load(path, map_location=device, weights_only=not allow_pickle)
 
 
-def _contents(saved: Any, path: Path, key: str | None, request: Request) -> Contents:
+def _contents(saved: Any, path: Path, key: str | None, options: ReadOptions) -> Contents:
     if key is None and is_pair(saved):
-        return Contents(_dataset(saved[0], path, request), _dataset(saved[1], path, request))
+        return Contents(_dataset(saved[0], path, options), _dataset(saved[1], path, options))
     arrays = _arrays(saved, "")
     key = choose_key(path, key, {name: tuple(array.shape) for name, array in arrays.items()})
-    return Contents(_dataset(arrays[key], path, request))
+    return Contents(_dataset(arrays[key], path, options))
 
 
 def _arrays(value: Any, name: str) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _arrays(value: Any, name: str) -> dict[str, Any]:
     return {k: a for key, item in items for k, a in _arrays(item, f"{name}/{key}".lstrip("/")).items()}
 
 
-def _dataset(tensor: Any, path: Path, request: Request) -> Dataset:
+def _dataset(tensor: Any, path: Path, options: ReadOptions) -> Dataset:
     import torch
 
     if not getattr(tensor, "is_meta", False):
@@ -92,13 +92,13 @@ def _dataset(tensor: Any, path: Path, request: Request) -> Dataset:
         raise _NeedsValues
     dtype = np.dtype(np.uint16) if bfloat16 else to_numpy(torch.empty(0, dtype=tensor.dtype)).dtype
     start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
-    file = request.stack.enter_context(path.open("rb"))
+    file = options.stack.enter_context(path.open("rb"))
     with zipfile.ZipFile(file) as archive:
         sizes = {seek_member(file, member): member.file_size for member in archive.infolist()}
     # Torch works the offset out from how it writes archives, which is wrong for one that was zipped again.
     if start is None or start not in sizes or dtype.itemsize != tensor.itemsize:
         raise _NeedsValues
     strides = None if tensor.is_contiguous() else tuple(n * dtype.itemsize for n in tensor.stride())
-    layout = Layout(tuple(tensor.shape), dtype, start + tensor.storage_offset() * dtype.itemsize, strides, bfloat16)
+    layout = ByteLayout(tuple(tensor.shape), dtype, start + tensor.storage_offset() * dtype.itemsize, strides, bfloat16)
     layout.require(min(start + sizes[start], path.stat().st_size), path)
     return RawArray(file, layout, path)

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from concap_scale.data import numerals
 from concap_scale.data.container import listing
+from concap_scale.data.formats import numerals
 from concap_scale.errors import ConcapWarning, InputError
 
 Row = tuple[int, list[str]]  # a line number, counting from 1, and its cells
@@ -19,7 +19,9 @@ _ID_NAMES = ("id", "index")
 
 @dataclass(frozen=True)
 class TableLayout:
-    first_line: int  # of the data
+    """Which lines and columns of a text file hold what. Columns count from 0."""
+
+    first_line: int  # the line on which the data begin
     header: list[str]
     width: int
     values: list[int]  # columns of numbers
@@ -58,7 +60,7 @@ def find_delimiter(lines: list[str]) -> str:
 
 
 def find_layout(rows: list[Row], label: str | int | None, name: object, *, only_label: bool) -> TableLayout:
-    """`rows` are the first ones. With `only_label`, no column but the label's is read."""
+    """Work out the layout from the first rows of the file. With `only_label`, no other column is read."""
     if not rows:
         raise InputError(f"{name} has no rows. Save or copy it again.")
     rows = [(line, [cell.strip() for cell in cells]) for line, cells in rows]
@@ -107,7 +109,10 @@ def find_layout(rows: list[Row], label: str | int | None, name: object, *, only_
 
 
 def _first_data_row(rows: list[Row], numbers: list[int], label: str | int | None, name: object) -> int:
-    """A row with a fault in it counts as data, so that it is reported and not passed over as a title."""
+    """The position in `rows` at which the data begin, below any titles and headers.
+
+    A row with a fault in it counts as data, so that it is reported and not passed over as a title.
+    """
     if not numbers:  # nothing but class names
         return int(any(cell.lower() in (*_LABEL_NAMES, "y", str(label).lower()) for cell in rows[0][1]))
     last_header = -1
@@ -134,7 +139,7 @@ def _first_data_row(rows: list[Row], numbers: list[int], label: str | int | None
 
 
 def _is_numbered_header(cells: list[str], below: list[Row], label: str | int | None = None) -> bool:
-    """pandas numbers the columns that have no names: `,0,1,2` or `0,1,2,label`."""
+    """Whether `cells` is a header in which pandas has numbered the columns, such as `,0,1,2` or `0,1,2,label`."""
     numbers = [cell for cell in cells if numerals.is_number(cell)]
     others = [(c, cell) for c, cell in enumerate(cells) if not numerals.is_number(cell)]
 
@@ -179,7 +184,7 @@ def is_comment(cells: list[str]) -> bool:
 
 
 def _uncommented(cells: list[str]) -> list[str]:
-    """NumPy's savetxt writes the header as a comment."""
+    """The cells without a leading `#`, since NumPy's savetxt writes the header as a comment."""
     if cells[0] == "#" and len(cells) > 1:
         return cells[1:]
     return [cells[0].removeprefix("#").strip(), *cells[1:]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from concap_scale.data.arrays import SlicedArray
 from concap_scale.data.blocks import clip
-from concap_scale.data.container import Contents, Request, listing, reading
+from concap_scale.data.container import Contents, ReadOptions, listing, reading
 from concap_scale.data.preprocessing import resize_images
 from concap_scale.errors import ConcapWarning, InputError
 
@@ -18,7 +18,7 @@ _GREY_MODES = ("1", "L", "LA")
 _DEEP_MODES = ("F", "I", "I;16", "I;16B", "I;16L", "I;16N")
 
 
-def open_images(folder: Path, request: Request) -> Contents:
+def open_images(folder: Path, options: ReadOptions) -> Contents:
     classes = sorted(p.name for p in folder.iterdir() if p.is_dir() and _visible(p.name))
     by_class = {name: _image_files(folder / name) for name in classes}
     loose = sorted(str(p) for p in folder.iterdir() if p.is_file() and _is_image(p.name))
@@ -34,12 +34,12 @@ def open_images(folder: Path, request: Request) -> Contents:
             "Move those into a class or out of the folder."
         )
     if loose:
-        return Contents(ImageFiles(loose, request.resize))
+        return Contents(ImageFiles(loose, options.resize))
     if empty := [name for name, found in by_class.items() if not found]:
         message = f"These subfolders of {folder} hold no images but keep their class numbers: {listing(empty)}."
         warnings.warn(message, ConcapWarning, stacklevel=2)
     targets = np.repeat(np.arange(len(classes)), [len(found) for found in by_class.values()])
-    return Contents(ImageFiles(files, request.resize), SlicedArray(targets))
+    return Contents(ImageFiles(files, options.resize), SlicedArray(targets))
 
 
 def pixels(image: Any, *, colour: bool | None = None) -> np.ndarray:

@@ -1,21 +1,22 @@
 """CSV and TSV as people save them, parsed once into a temporary file."""
 
-import codecs
 import io
+import math
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from concap_scale.data import numerals
 from concap_scale.data.arrays import SlicedArray
-from concap_scale.data.binary import open_stream
-from concap_scale.data.container import Contents, Request
+from concap_scale.data.container import Contents, ReadOptions
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.raw import Spool
-from concap_scale.data.table_layout import Row, TableLayout, find_delimiter, find_layout, is_comment, split
+from concap_scale.data.formats import numerals
+from concap_scale.data.formats.binary import open_stream
+from concap_scale.data.formats.raw import Spool
+from concap_scale.data.formats.table_layout import Row, TableLayout, find_delimiter, find_layout, is_comment, split
 from concap_scale.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".data")
@@ -26,28 +27,24 @@ _LEAST_SAMPLE_LINES = 8
 _MAX_LINE_CHARACTERS = 1 << 26
 _FLUSH_VALUES = 1 << 17
 _TOTALS = ("total", "totals", "sum", "grand total")
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_SAMPLE_BYTES = 1 << 14
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
 
 
-def open_table(path: Path, key: str | None, request: Request) -> Contents:
-    """`key` picks a single column, for targets."""
-    if key is not None and not request.classes:
+def open_table(path: Path, key: str | None, options: ReadOptions) -> Contents:
+    """Parse the table into a temporary file. For targets, `key` names the one column to read."""
+    if key is not None and not options.classes:
         raise InputError(f"{path}:{key} is one column, which only --targets takes. Leave the key out.")
     sample = _first_lines(path)
     declared = re.match(r'"?sep=(.)"?\s*$', sample[0]) if sample else None  # Excel's own hint
     delimiter = declared[1] if declared else find_delimiter(sample)
     rows = list(split(sample, delimiter))[bool(declared) :]
-    label = key if request.classes else request.label_column
-    one_column = key is not None or (request.classes and _has_one_column(rows))
+    label = key if options.classes else options.label_column
+    one_column = key is not None or (options.classes and _has_one_column(rows))
     layout = find_layout(rows, label, path, only_label=one_column)
     mark = _decimal_mark(path, delimiter, layout)
 
-    spool, pending, names = Spool(request.stack), [], []
+    spool, pending, names = Spool(options.stack), [], []
     whole, line = True, 0
     for line, cells in _data_rows(path, delimiter, layout):
         if layout.label is not None:
@@ -65,17 +62,17 @@ def open_table(path: Path, key: str | None, request: Request) -> Contents:
 
 
 def _has_one_column(rows: list[Row]) -> bool:
-    """Apart from the index that pandas writes under an empty name."""
+    """Whether the table has a single column, apart from the index that pandas writes under an empty name."""
     widths = {len(cells) for _, cells in rows[len(rows) // 2 :]}
     return widths == {1} or (widths == {2} and not rows[0][1][0].strip())
 
 
 def _lines(path: Path) -> Iterator[str]:
     with ExitStack() as stack:
-        stream = open_stream(path, Request(stack))[0]
-        encoding = _encoding(stream.read(4096))
+        stream = open_stream(path, ReadOptions(stack))[0]
+        encoding = _encoding(stream)
         stream.seek(0)
-        # Only names can hold bytes that are not UTF-8, and escaping keeps different names different.
+        # Only names can hold bytes that do not decode, and escaping those keeps different names different.
         text = stack.enter_context(io.TextIOWrapper(stream, encoding, errors="backslashreplace"))
         while line := text.readline(_MAX_LINE_CHARACTERS):
             if len(line) == _MAX_LINE_CHARACTERS or "\0" in line:
@@ -83,16 +80,15 @@ def _lines(path: Path) -> Iterator[str]:
             yield line.lstrip("\ufeff").rstrip("\x1a")
 
 
-def _encoding(head: bytes) -> str:
-    if marked := next((name for bom, name in _BOMS if head.startswith(bom)), None):
-        return marked
-    if head.count(0) > len(head) // 3:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+def _encoding(stream: IO[bytes]) -> str:
+    from charset_normalizer import from_bytes
+
+    # The sample ends with a line, so that it cuts no character in two. In UTF-16 a line end takes two bytes.
+    sample = stream.read(_SAMPLE_BYTES) + stream.readline(_SAMPLE_BYTES)
+    sample = sample.removesuffix(b"\n") if len(sample) % 2 else sample
+    # The library ranks by likeness to prose, which a table lacks, so nothing is rejected and UTF-8 comes first.
+    matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    return min(matches, key=lambda match: match.encoding != "utf_8" or "\0" in str(match)).encoding
 
 
 def _first_lines(path: Path) -> list[str]:
@@ -114,7 +110,7 @@ def _data_rows(path: Path, delimiter: str, layout: TableLayout) -> Iterator[Row]
             continue
         named = layout.header[-1:] == [cells[-1].strip()] and not numerals.is_number(cells[-1])
         if named and [cell.strip() for cell in cells] == layout.header:
-            continue  # files joined end to end
+            continue  # Files that were joined end to end repeat their header.
         if len(cells) > layout.width or any(cells[c].strip() for c in layout.unused if c < len(cells)):
             raise InputError(
                 f"Line {line} of {path} has more values than the {layout.width - len(layout.unused)} of the "
@@ -124,7 +120,7 @@ def _data_rows(path: Path, delimiter: str, layout: TableLayout) -> Iterator[Row]
 
 
 def _decimal_mark(path: Path, delimiter: str, layout: TableLayout) -> str:
-    """Set by the first number that can be read in only one way."""
+    """The file's decimal mark, as shown by the first number that can be read in only one way."""
     doubtful = None
     for line, cells in _data_rows(path, delimiter, layout):
         joined = "".join(cells)
@@ -183,6 +179,8 @@ def _flush(pending: list[list[float]], spool: Spool) -> bool:
 
 
 class _Integers:
+    """A table whose values are all whole, read as integers."""
+
     dtype = np.dtype(np.int64)
 
     def __init__(self, floats: Dataset) -> None:

@@ -12,9 +12,9 @@ from typing import IO, cast
 import numpy as np
 
 from concap_scale.data.arrays import SlicedArray
-from concap_scale.data.container import Contents, Request, choose_key
+from concap_scale.data.container import Contents, ReadOptions, choose_key
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.raw import Layout, RawArray, Spool
+from concap_scale.data.formats.raw import ByteLayout, RawArray, Spool
 from concap_scale.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -26,31 +26,31 @@ _MAX_DEFLATE_RATIO = 1032
 _MAX_SAFETENSORS_HEADER = 100_000_000  # the format's own limit
 
 
-def open_stream(path: Path, request: Request) -> tuple[IO[bytes], int]:
-    """The file's bytes, gunzipped if need be, and the most that there can be of them."""
-    file = request.stack.enter_context(path.open("rb"))
+def open_stream(path: Path, options: ReadOptions) -> tuple[IO[bytes], int]:
+    """A stream of the file's bytes, gunzipped if need be, and an upper bound on its length."""
+    file = options.stack.enter_context(path.open("rb"))
     size = path.stat().st_size
     if file.peek(2)[:2] != GZIP_MAGIC:
         return file, size
-    return cast(IO[bytes], request.stack.enter_context(gzip.GzipFile(fileobj=file))), size * _MAX_DEFLATE_RATIO
+    return cast(IO[bytes], options.stack.enter_context(gzip.GzipFile(fileobj=file))), size * _MAX_DEFLATE_RATIO
 
 
-def open_idx(path: Path, request: Request) -> Contents:
-    stream, available = open_stream(path, request)
+def open_idx(path: Path, options: ReadOptions) -> Contents:
+    stream, available = open_stream(path, options)
     _, code, n_axes = struct.unpack(">HBB", stream.read(4))
     shape = struct.unpack(f">{n_axes}I", stream.read(4 * n_axes))
-    layout = Layout(shape, np.dtype(IDX_TYPES[code]), stream.tell())
+    layout = ByteLayout(shape, np.dtype(IDX_TYPES[code]), stream.tell())
     layout.require(available, path)
     return Contents(RawArray(stream, layout, path))
 
 
-def open_npy(path: Path, request: Request) -> Contents:
-    stream, available = open_stream(path, request)
-    return Contents(_npy(stream, available, path, request, compressed=isinstance(stream, gzip.GzipFile)))
+def open_npy(path: Path, options: ReadOptions) -> Contents:
+    stream, available = open_stream(path, options)
+    return Contents(_npy(stream, available, path, options, compressed=isinstance(stream, gzip.GzipFile)))
 
 
-def open_npz(path: Path, key: str | None, request: Request) -> Contents:
-    archive = request.stack.enter_context(zipfile.ZipFile(path))
+def open_npz(path: Path, key: str | None, options: ReadOptions) -> Contents:
+    archive = options.stack.enter_context(zipfile.ZipFile(path))
     members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
     shapes = {}
     for name, member in members.items():
@@ -59,23 +59,23 @@ def open_npz(path: Path, key: str | None, request: Request) -> Contents:
     key = choose_key(path, key, shapes)
     member, name, size = members[key], f"{path}:{key}", path.stat().st_size
     if member.compress_type != zipfile.ZIP_STORED:
-        stream = request.stack.enter_context(archive.open(member))
+        stream = options.stack.enter_context(archive.open(member))
         available = min(member.file_size, size * _MAX_DEFLATE_RATIO)
-        return Contents(_npy(stream, available, name, request, compressed=True))
-    file = request.stack.enter_context(path.open("rb"))
+        return Contents(_npy(stream, available, name, options, compressed=True))
+    file = options.stack.enter_context(path.open("rb"))
     start = seek_member(file, member)
-    return Contents(_npy(file, min(start + member.file_size, size), name, request, compressed=False))
+    return Contents(_npy(file, min(start + member.file_size, size), name, options, compressed=False))
 
 
 def seek_member(file: IO[bytes], member: zipfile.ZipInfo) -> int:
-    """Goes past a zip member's local header, name and extras to its bytes. zipfile itself seeks by reading."""
+    """Move `file` to the first byte of a zip member's data. This avoids zipfile, which seeks by reading."""
     file.seek(member.header_offset + 26)
     return file.seek(sum(struct.unpack("<HH", file.read(4))), 1)
 
 
-def open_safetensors(path: Path, key: str | None, request: Request) -> Contents:
+def open_safetensors(path: Path, key: str | None, options: ReadOptions) -> Contents:
     """Reads the header itself, since the library maps the whole file for as long as it is open."""
-    file, size = request.stack.enter_context(path.open("rb")), path.stat().st_size
+    file, size = options.stack.enter_context(path.open("rb")), path.stat().st_size
     (length,) = struct.unpack("<Q", file.read(8))
     if length > min(size, _MAX_SAFETENSORS_HEADER):
         raise ValueError(f"a safetensors header of {length:,} bytes in a file of {size:,}")
@@ -86,26 +86,26 @@ def open_safetensors(path: Path, key: str | None, request: Request) -> Contents:
     if kind not in _SAFETENSORS_TYPES:
         raise InputError(f"{path}:{key} holds {kind} values, which are not supported. Save them as float32.")
     start = 8 + length
-    layout = Layout(tuple(shape), np.dtype(_SAFETENSORS_TYPES[kind]), start + begin, bfloat16=kind == "BF16")
+    layout = ByteLayout(tuple(shape), np.dtype(_SAFETENSORS_TYPES[kind]), start + begin, bfloat16=kind == "BF16")
     layout.require(min(size, start + end), path)
     return Contents(RawArray(file, layout, path))
 
 
-def _npy_layout(stream: IO[bytes]) -> Layout:
+def _npy_layout(stream: IO[bytes]) -> ByteLayout:
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read_header(stream)
-    layout = Layout(shape, dtype, stream.tell())
+    layout = ByteLayout(shape, dtype, stream.tell())
     if not fortran:
         return layout
     return replace(layout, strides=tuple(dtype.itemsize * math.prod(shape[:a]) for a in range(len(shape))))
 
 
-def _npy(stream: IO[bytes], available: int, name: object, request: Request, *, compressed: bool) -> Dataset:
+def _npy(stream: IO[bytes], available: int, name: object, options: ReadOptions, *, compressed: bool) -> Dataset:
     start = stream.tell()
     layout = _npy_layout(stream)
     if layout.dtype.hasobject:
-        if not request.allow_pickle:
+        if not options.allow_pickle:
             raise InputError(
                 f"{name} holds pickled Python objects, and loading them can run code. Save it as an array "
                 "of numbers, or add --allow-pickle if you trust it."
@@ -115,7 +115,7 @@ def _npy(stream: IO[bytes], available: int, name: object, request: Request, *, c
     layout.require(available, name)
     if compressed and layout.strides is not None:
         # In Fortran order each row is spread over the whole stream, so it is unpacked once.
-        spool = Spool(request.stack)
+        spool = Spool(options.stack)
         while piece := stream.read(1 << 22):
             spool.write(piece)
         stream, layout = spool.file, replace(layout, offset=0)

@@ -1,0 +1,1 @@
+"""One reader for each kind of file or object. `concap_scale.data.sources` chooses among them."""
