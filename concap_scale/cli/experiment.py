@@ -10,7 +10,7 @@ from concap_scale.cli.flags import RESOURCES, Json, with_flags
 from concap_scale.cli.output import complain, print_json, print_table, progress
 
 if TYPE_CHECKING:
-    from concap_scale.experiments.results import Outcome
+    from concap_scale.experiments.results import ExperimentResult
 
 Name = Annotated[str | None, typer.Argument(metavar="NAME_OR_FILE", help="A preset or a TOML file. None lists them.")]
 Out = Annotated[Path, typer.Option(metavar="FOLDER", help="Experiments in one folder share networks and runs.")]
@@ -54,7 +54,7 @@ def experiment(
     complain(f"The tables and figures are in {outcome.folder}.")
 
 
-def _print_cells(outcome: "Outcome") -> None:
+def _print_cells(outcome: "ExperimentResult") -> None:
     against = outcome.experiment.against
     header = ("", "epoch" if against == "map" else against, "bits", "sd over seeds", "training error", "test error")
     rows = [

@@ -43,7 +43,7 @@ class Examples:
 
 @dataclass(frozen=True, eq=False)
 class Splits:
-    """Preprocessed. The training set begins with the `data.train` points that capacity is measured on."""
+    """A trial's preprocessed points. The training set begins with those that capacity is measured on."""
 
     train: Examples
     validation: Examples
@@ -80,7 +80,7 @@ def _locate(name: str, folder: Path | None) -> list[Path]:
 
 
 def _read(images: Path, labels: Path | None = None) -> Examples:
-    """A whole file as stored, with a channel axis."""
+    """Read a whole file of images without scaling them, and give grey images a channel axis."""
     with open_array(images) as array:
         pixels = array.read(0, array.shape[0])
     with open_points(images, targets=labels) as opened:
@@ -91,7 +91,7 @@ def _read(images: Path, labels: Path | None = None) -> Examples:
 
 
 class Library:
-    """Data sets under `folder`, each read once."""
+    """The data sets under `folder`. Each is read once and kept in memory."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
@@ -99,7 +99,7 @@ class Library:
         self._latest: tuple[object, Splits] | None = None
 
     def stored(self, data: Data) -> tuple[Examples, Examples]:
-        """The training and test files, once it is clear that they are large enough."""
+        """Return the whole training and test files, and refuse them if they are too small for `data`."""
         needed = data.train + data.n_extra + data.validation
         if data.name in TOYS:
             return Examples(*toy(data.name, needed, 0)), Examples(*toy(data.name, data.test, 1))
@@ -117,10 +117,10 @@ class Library:
         return train, test
 
     def splits(self, data: Data, seed: int) -> Splits:
-        """The seed draws the random labels and the confusion set. All else is the same for every seed."""
+        """Split the data for one trial. The seed draws only the random labels and the confusion set."""
         key = (data, seed if data.random_labels or data.n_extra else None)
         if self._latest is None or self._latest[0] != key:
-            self._latest = None  # at the paper's scale a split takes gigabytes
+            self._latest = None  # Free the last split first: at the paper's scale it takes gigabytes.
             self._latest = key, self._split(data, seed)
         return self._latest[1]
 

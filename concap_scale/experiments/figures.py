@@ -16,7 +16,7 @@ from torch import nn
 
 from concap_scale.analysis import plots
 from concap_scale.experiments.datasets import Examples
-from concap_scale.experiments.results import Cell, Outcome
+from concap_scale.experiments.results import Cell, ExperimentResult
 
 FORMATS = ("png", "pdf")
 _AXIS_NAMES = {
@@ -43,7 +43,7 @@ def _unique(values: Any) -> list[Any]:
 
 
 def _band(axes: Axes, cells: Sequence[Cell], field: str, **look: Any) -> None:
-    """The mean over seeds, and the range from the lowest seed to the highest."""
+    """Draw the mean over seeds, and the range from the lowest seed to the highest."""
     x, values = np.array([cell.x for cell in cells]), np.array([getattr(cell, field) for cell in cells])
     axes.plot(x, values.mean(1), **look)
     if len(cells) > 1:
@@ -52,8 +52,8 @@ def _band(axes: Axes, cells: Sequence[Cell], field: str, **look: Any) -> None:
         axes.vlines(x, values.min(1), values.max(1), color=look["color"])
 
 
-def curves(outcome: Outcome) -> Figure:
-    """Capacity along the experiment's axis. The errors stand below it, unless that axis is N and they are constant."""
+def curves(outcome: ExperimentResult) -> Figure:
+    """Draw capacity along the experiment's axis, and the errors below it where they change along that axis."""
     against, cells = outcome.experiment.against, outcome.cells
     panels, names = _unique(cell.panel for cell in cells), _unique(cell.series for cell in cells)
     with_errors = against != "points"
@@ -88,7 +88,7 @@ def curves(outcome: Outcome) -> Figure:
 
 
 def boundaries(network: nn.Module, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each tangent's zero line: its place nearest to the point, and the unit normal towards class 1.
+    """Find where each point's tangent is zero: the nearest place on that line, and the unit normal towards class 1.
 
     A flat tangent has no line, and is left out.
     """
@@ -123,7 +123,7 @@ def tangents(drawings: Sequence[Drawing]) -> Figure:
     return figure
 
 
-def draw(outcome: Outcome, drawings: Sequence[Drawing]) -> None:
+def draw(outcome: ExperimentResult, drawings: Sequence[Drawing]) -> None:
     figures = {"tangents": tangents(drawings)} if drawings else {}
     for number, (panel, comparison) in enumerate(outcome.maps.items(), 1):
         trials = [trial for trial in outcome.experiment.trials if trial.panel == panel]

@@ -1,22 +1,57 @@
-"""From a TOML file, or the name of a preset, to a checked grid of trials."""
+"""Reading a TOML file, or a preset, into a checked grid of trials."""
 
 import difflib
-import math
 import os
 import tomllib
+from collections import ChainMap
 from collections.abc import Collection, Iterator
+from itertools import product
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_type_hints
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
 
 from concap_scale.errors import InputError
-from concap_scale.experiments.settings import Data, Experiment, Measure, Network, Training, Trial
+from concap_scale.experiments.settings import Architecture, Data, Experiment, Measure, Reals, Training, Trial, Wholes
 
 PRESETS = Path(__file__).with_name("presets")
-Table = dict[str, Any]
+Toml = dict[str, Any]
 
-_SECTIONS: dict[str, Any] = {"data": Data, "network": Network, "training": Training, "measure": Measure}
-_TYPES = {name: get_type_hints(section) for name, section in _SECTIONS.items()}
-_NUMERIC = {f"{name}.{key}": kind for name in _TYPES for key, kind in _TYPES[name].items() if kind in (int, float)}
+
+class _Series(BaseModel, extra="forbid"):
+    data: Data = Data()
+    network: Architecture = Architecture()
+    training: Training = Training()
+    measure: Measure = Measure()
+    seeds: Annotated[Wholes, Field(min_length=1)] = (0,)
+
+
+class _Panel(_Series):
+    series: dict[str, _Series] = {}
+
+
+class _File(_Panel):
+    panel: dict[str, _Panel] = {}
+    title: str = ""
+    against: str = ""
+    values: Any = None  # Their type is that of the setting which `against` names.
+
+
+_SECTIONS = {name: get_type_hints(kind) for name, kind in get_type_hints(_Series).items() if name != "seeds"}
+_NUMERIC = {f"{s}.{key}": kind for s, keys in _SECTIONS.items() for key, kind in keys.items() if kind in (int, float)}
+_KEYS = _SECTIONS | {"file": _File.model_fields, "panel": _Panel.model_fields, "series": _Series.model_fields}
+_ADVICE = {
+    "int_type": "Expected a whole number",
+    "float_type": "Expected a number",
+    "finite_number": "Expected a finite number",
+    "bool_type": "Expected true or false",
+    "string_type": "Expected text",
+    "tuple_type": "Expected a list, as in [1, 2]",
+    "too_short": "Give at least one, as in [0]",
+    "greater_than": "Give a number above {gt:g}",
+    "greater_than_equal": "Give {ge:g} or more",
+}
 
 
 def presets() -> list[str]:
@@ -24,7 +59,7 @@ def presets() -> list[str]:
 
 
 def load(name_or_file: str | os.PathLike[str]) -> Experiment:
-    """Every trial is checked here, so that no mistake waits for hours of training to show."""
+    """Read an experiment and check every trial, so that no mistake first shows after hours of training."""
     spec = os.fspath(name_or_file)
     path = PRESETS / f"{spec}.toml" if spec in presets() else Path(spec).expanduser()
     if not path.is_file():
@@ -42,88 +77,63 @@ def _choices(found: str, known: Collection[str]) -> str:
     return (f"Did you mean {close[0]}? " if close else "") + f"The choices are: {', '.join(known)}."
 
 
-def _table(value: Any, where: str, known: Collection[str] | None = None) -> Table:
-    if not isinstance(value, dict):
-        raise InputError(f"{where.rstrip('.')} is {value!r}. Expected a table, as in [{where.rstrip('.')}].")
-    for key in value:
-        if known is not None and key not in known:
-            raise InputError(f"unknown key {where}{key}. {_choices(key, known)}")
-    return value
+def _explained(error: ErrorDetails, *place: str) -> str:
+    """Say what pydantic refused, with the dotted name that it has in the file."""
+    path, found, cause = [*place, *error["loc"]], error["input"], error["type"]
+    where = "an item of " * isinstance(path[-1], int) + ".".join(key for key in path if isinstance(key, str))
+    if cause in ("extra_forbidden", "unexpected_keyword_argument"):
+        # The path holds pairs, such as "panel" and its name, then perhaps a section, then the key.
+        table = str(["file", "", *path][-2 - len(path) % 2])
+        return f"unknown key {where}. {_choices(str(path[-1]), _KEYS[table])}"
+    if cause == "literal_error":
+        known = error["msg"].split("'")[1::2]
+        return f"{where} is {found!r}. {_choices(str(found), known)}"
+    advice = _ADVICE.get(cause, "Expected a table, as in [{where}]").format(where=where, **error.get("ctx", {}))
+    return f"{where} is {'empty' if found == [] else repr(found)}. {advice}."
 
 
-def _value(value: Any, kind: Any, where: str) -> Any:
-    if get_origin(kind) is Literal:
-        if value not in get_args(kind):
-            raise InputError(f"{where} is {value!r}. {_choices(str(value), get_args(kind))}")
-        return value
-    if get_origin(kind) is tuple:
-        if not isinstance(value, list):
-            raise InputError(f"{where} is {value!r}. Expected a list, as in [1, 2].")
-        return tuple(sorted({_value(item, get_args(kind)[0], f"an item of {where}") for item in value}))
-    right_type = type(value) is kind or (kind is float and type(value) is int)
-    if not right_type or (kind is not str and not 0 <= value < math.inf):
-        words = {int: "a whole number of 0 or more", float: "a number of 0 or more", bool: "true or false", str: "text"}
-        raise InputError(f"{where} is {value!r}. Expected {words[kind]}.")
-    return kind(value)
+def _validated(kind: Any, value: Any, *place: str, final: bool = True) -> Any:
+    """Convert `value` to `kind`. Unless it is final, a small number may stand in it, for another table to override."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as mistakes:
+        for error in mistakes.errors():
+            if final or not (error["type"].startswith("greater") and error["input"] >= 0):
+                raise InputError(_explained(error, *place)) from None
 
 
-def _settings(table: Any, where: str, *others: str) -> Table:
-    """The settings in one table of the file, by their dotted names."""
-    table = _table(table, where, [*_SECTIONS, "seeds", *others])
-    found = {
-        f"{name}.{key}": _value(value, _TYPES[name][key], f"{where}{name}.{key}")
-        for name in _SECTIONS
-        for key, value in _table(table.get(name, {}), f"{where}{name}.", _TYPES[name]).items()
-    }
-    if "seeds" in table:
-        found["seeds"] = _value(table["seeds"], tuple[int, ...], f"{where}seeds")
-        if not found["seeds"]:
-            raise InputError(f"{where}seeds is empty. Give at least one, as in [0].")
-    return found
+def _layers(document: Toml) -> Iterator[tuple[str, str, list[Toml]]]:
+    """Yield the names of each panel and series, with the tables that set it. A later table overrides an earlier one."""
+    for panel, own in (document.get("panel") or {"": {}}).items():
+        for series, overrides in (own.get("series") or document.get("series") or {"": {}}).items():
+            yield panel, series, [document, own, overrides]
 
 
-def _series(table: Table, where: str) -> dict[str, Table]:
-    named = _table(table.get("series", {}), f"{where}series.")
-    return {name: _settings(entry, f"{where}series.{name}.") for name, entry in named.items()}
+def _trials(panel: str, series: str, tables: list[Toml], against: str, value: float | None) -> list[Trial]:
+    merged = {name: {k: v for table in tables for k, v in table.get(name, {}).items()} for name in _SECTIONS}
+    own = _validated(_Series, merged | {"seeds": ChainMap(*reversed(tables)).get("seeds", [0])})
+    _check_axis(against, own.training, own.measure)
+    return [Trial(own.data, own.network, own.training, own.measure, seed, panel, series, value) for seed in own.seeds]
 
 
-def _cells(document: Table) -> Iterator[tuple[str, str, Table]]:
-    """Each series of each panel. The series' settings override the panel's, and those the file's."""
-    base = _settings(document, "", "title", "against", "values", "panel", "series")
-    common = _series(document, "") or {"": {}}
-    for panel, table in (_table(document.get("panel", {}), "panel.") or {"": {}}).items():
-        own = _settings(table, f"panel.{panel}.", "series")
-        for series, overrides in (_series(table, f"panel.{panel}.") or common).items():
-            yield panel, series, base | own | overrides
-
-
-def _experiment(name: str, document: Table) -> Experiment:
-    cells = list(_cells(document))
-    against = _value(document.get("against", "points"), str, "against")
-    if against not in (choices := ["points", "epoch", "map", *_NUMERIC]):
+def _experiment(name: str, document: Toml) -> Experiment:
+    _validated(_File, document, final=False)
+    if (against := document.get("against", "points")) not in (choices := ["points", "epoch", "map", *_NUMERIC]):
         raise InputError(f"against is {against!r}. {_choices(against, choices)}")
     if (against in _NUMERIC) != bool(document.get("values")):
         raise InputError('values and a setting to vary go together, as in against = "network.depth", values = [1, 2].')
-    kind = tuple[int, ...] if _NUMERIC.get(against) is int else tuple[float, ...]
-    values = _value(document["values"], kind, "values") if against in _NUMERIC else [None]
+    kind, (section, _, key) = Wholes if _NUMERIC.get(against) is int else Reals, against.partition(".")
+    values = _validated(kind, document["values"], "values") if against in _NUMERIC else [None]
     trials = []
-    for panel, series, settings in cells:
-        for value in values:
-            try:
-                flat = settings if value is None else settings | {against: value}
-                data, network, training, measure = (
-                    section(**{key: flat[f"{part}.{key}"] for key in _TYPES[part] if f"{part}.{key}" in flat})
-                    for part, section in _SECTIONS.items()
-                )
-                _check_axis(against, training, measure)
-                seeds = settings.get("seeds", [0])
-                trials += [Trial(data, network, training, measure, seed, panel, series, value) for seed in seeds]
-            except InputError as error:
-                place = ", ".join(filter(None, [panel, series]))
-                raise InputError(f"in {place}, {error}" if place else str(error)) from None
+    for (panel, series, tables), value in product(_layers(document), values):
+        try:
+            trials += _trials(panel, series, [*tables, {section: {key: value}}], against, value)
+        except InputError as error:
+            place = ", ".join(filter(None, [panel, series]))
+            raise InputError(f"in {place}, {error}" if place else str(error)) from None
     if against == "map":
         _check_maps(trials)
-    return Experiment(name, _value(document.get("title", name), str, "title"), against, tuple(trials))
+    return Experiment(name, document.get("title", name), against, tuple(trials))
 
 
 def _check_axis(against: str, training: Training, measure: Measure) -> None:

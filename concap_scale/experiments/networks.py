@@ -7,20 +7,20 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from concap_scale.experiments.settings import Network
+from concap_scale.experiments.settings import Architecture
 
 Shape = tuple[int, ...]
 Activation = Callable[[], nn.Module]
 
 
 def mlp(widths: Sequence[int], activation: Activation = nn.ReLU) -> nn.Sequential:
-    """Fully connected layers from `widths[0]` inputs to `widths[-1]` logits."""
+    """Build fully connected layers from `widths[0]` inputs to `widths[-1]` logits."""
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())]
     return nn.Sequential(*layers[:-1])
 
 
 def units_for(parameters: int, depth: int, n_inputs: int, n_outputs: int) -> int:
-    """The width U at which `depth` hidden layers come nearest to `parameters`: the root of a U^2 + b U = c."""
+    """Find the width U at which `depth` hidden layers come nearest to `parameters`, by solving a U^2 + b U = c."""
     a, b, c = depth - 1, n_inputs + depth + n_outputs, max(1, parameters - n_outputs)
     return max(1, round(2 * c / (b + math.sqrt(b * b + 4 * a * c))))
 
@@ -43,7 +43,7 @@ def _vgg16(shape: Shape, scale: float) -> tuple[list[nn.Module], list[int]]:
     for width, repeats in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
         for _ in range(repeats):
             layers += [nn.Conv2d(channels, channels := _scaled(width, scale), 3, padding=1), nn.ReLU()]
-        if side > 1:  # images under 32 pixels run out before the fifth pooling
+        if side > 1:  # An image under 32 pixels wide is down to one pixel before the fifth pooling.
             layers.append(nn.MaxPool2d(2))
             side //= 2
     return layers, [channels * side**2, *[_scaled(4096, scale)] * 2]
@@ -83,7 +83,7 @@ def _resnet101(shape: Shape, scale: float) -> tuple[list[nn.Module], list[int]]:
 _CONVOLUTIONAL = {"2conv": _two_conv, "vgg16": _vgg16, "resnet101": _resnet101}
 
 
-def _layers(settings: Network, shape: Shape, n_outputs: int) -> nn.Sequential:
+def _layers(settings: Architecture, shape: Shape, n_outputs: int) -> nn.Sequential:
     features: list[nn.Module] = []
     if settings.kind == "mlp":
         n_inputs, depth = math.prod(shape), settings.depth
@@ -95,8 +95,8 @@ def _layers(settings: Network, shape: Shape, n_outputs: int) -> nn.Sequential:
     return nn.Sequential(*features, nn.Flatten(), *mlp([*widths, n_outputs], activation))
 
 
-def build(settings: Network, shape: Shape, n_outputs: int, seed: int = 0) -> nn.Sequential:
-    """A network for points of `shape`. Torch's global generator is left alone."""
+def build(settings: Architecture, shape: Shape, n_outputs: int, seed: int = 0) -> nn.Sequential:
+    """Build a network for points of `shape`, without drawing from torch's global generator."""
     with torch.device("meta"):
         network = _layers(settings, shape, n_outputs)
     generator = torch.Generator().manual_seed(seed)

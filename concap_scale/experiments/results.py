@@ -16,7 +16,7 @@ from concap_scale.store.files import write_file
 
 
 @dataclass(frozen=True)
-class Reading:
+class TrialCapacity:
     """The capacity of one set of weights on one sample of points."""
 
     trial: Trial
@@ -34,7 +34,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Cell:
-    """One place in a figure. The tuples have an entry per seed, and a seed's bits are its mean over samples."""
+    """One point of one curve. Each tuple has an entry per seed, and a seed's bits are its mean over samples."""
 
     panel: str
     series: str
@@ -55,7 +55,7 @@ class Cell:
         return stdev(self.bits) if len(self.bits) > 1 else None
 
 
-def _cell(panel: str, series: str, x: float | None, by_seed: dict[int, list[Reading]]) -> Cell:
+def _cell(panel: str, series: str, x: float | None, by_seed: dict[int, list[TrialCapacity]]) -> Cell:
     snapshots = [readings[0].snapshot for readings in by_seed.values()]
     return Cell(
         panel,
@@ -71,22 +71,22 @@ def _cell(panel: str, series: str, x: float | None, by_seed: dict[int, list[Read
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class ExperimentResult:
     experiment: Experiment
-    readings: tuple[Reading, ...]
-    maps: dict[str, Comparison]  # by panel, in the order of that panel's readings
+    readings: tuple[TrialCapacity, ...]
+    maps: dict[str, Comparison]  # Each panel's map lists its networks in the order of `readings`.
     folder: Path
 
     @cached_property
     def cells(self) -> list[Cell]:
-        groups: dict[tuple[str, str, float | None], dict[int, list[Reading]]] = defaultdict(lambda: defaultdict(list))
+        groups: dict[tuple, dict[int, list[TrialCapacity]]] = defaultdict(lambda: defaultdict(list))
         for reading in self.readings:
             trial = reading.trial
             groups[trial.panel, trial.series, reading.position(self.experiment.against)][trial.seed].append(reading)
-        return [_cell(*place, by_seed) for place, by_seed in groups.items()]
+        return [_cell(panel, series, x, by_seed) for (panel, series, x), by_seed in groups.items()]
 
     def to_dict(self) -> dict[str, Any]:
-        """`summary.json`, and what `--json` prints. It holds no path."""
+        """Return what `summary.json` holds and `--json` prints. It has no path in it."""
         maps = {
             panel: {"names": list(found.names)}
             | {key: getattr(found, key).tolist() for key in ("divergence", "half_width", "coordinates")}
@@ -97,7 +97,7 @@ class Outcome:
         return about | {"cells": cells} | ({"maps": maps} if maps else {})
 
 
-def write_tables(outcome: Outcome) -> None:
+def write_tables(outcome: ExperimentResult) -> None:
     folder = outcome.folder
     write_file(folder / "summary.json", json.dumps(outcome.to_dict(), indent=1, allow_nan=False).encode(), b"\n")
     rows = [

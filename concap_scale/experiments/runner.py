@@ -20,7 +20,7 @@ from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.experiments import figures
 from concap_scale.experiments.datasets import Library, Splits
 from concap_scale.experiments.networks import build
-from concap_scale.experiments.results import Outcome, Reading, write_tables
+from concap_scale.experiments.results import ExperimentResult, TrialCapacity, write_tables
 from concap_scale.experiments.settings import TOYS, Experiment, Trial
 from concap_scale.experiments.training import Learner, Snapshot, train
 from concap_scale.pipeline.calls import capacity
@@ -32,8 +32,8 @@ ANALYSES = "analyses"
 
 
 @dataclass(frozen=True)
-class Step:
-    """What `check` saw of one training step."""
+class FirstStep:
+    """The size of a trial's network, and its loss on the first training step."""
 
     trial: Trial
     parameters: int
@@ -63,7 +63,7 @@ def _library(experiment: Experiment, data: Path | None) -> Library:
     return library
 
 
-def check(experiment: Experiment, data: Path | None = None, **resources: Any) -> Iterator[Step]:
+def check(experiment: Experiment, data: Path | None = None, **resources: Any) -> Iterator[FirstStep]:
     """Read the data, and take one step on a few points with each network and optimiser. Nothing is written."""
     device, library = _training_device(Resources(**resources)), _library(experiment, data)
     distinct: dict[object, Trial] = {}
@@ -75,11 +75,11 @@ def check(experiment: Experiment, data: Path | None = None, **resources: Any) ->
         learner = Learner(trial, splits, device)
         if not math.isfinite(loss := float(learner.step(splits.train))):
             raise ConcapError(f"The first loss is {loss} ({trial.label}). Lower data.amplitude.")
-        yield Step(trial, sum(weight.numel() for weight in learner.network.parameters()), loss)
+        yield FirstStep(trial, sum(weight.numel() for weight in learner.network.parameters()), loss)
 
 
 def _network_folder(trial: Trial, splits: Splits, out: Path) -> Path:
-    """Named by all that training depends on, so that equal trials of any experiment share it."""
+    """Name a network's folder by all that its training depends on, so that equal trials share one folder."""
     identity = {"network": asdict(trial.network), "training": asdict(trial.training), "seed": trial.seed}
     identity["fingerprint"] = splits.fingerprint
     name = xxhash.xxh3_64_hexdigest(json.dumps(identity).encode())
@@ -105,7 +105,7 @@ def _note_tolerance(converged: bool, what: str) -> None:
 
 def _readings(
     trial: Trial, snapshot: Snapshot, network: nn.Module, splits: Splits, folder: Path, options: dict[str, Any]
-) -> Iterator[Reading]:
+) -> Iterator[TrialCapacity]:
     points, whole = splits.train.points[: trial.data.train], trial.n_points == trial.data.train
     for sample in range(1 if whole else trial.measure.samples):
         run = folder / f"{snapshot.name}-{trial.n_points}-of-{trial.data.train}-sample-{sample}.zarr"
@@ -117,17 +117,17 @@ def _readings(
             _note_tolerance(cuts.converged, f"A sample cut from {run}")
             for size, repeats in zip(cuts.sizes, cuts.bits[0], strict=True):
                 for repeat, bits in enumerate(repeats, sample * trial.measure.repeats):
-                    yield Reading(trial, snapshot, run, int(size), repeat, float(bits))
-        yield Reading(trial, snapshot, run, trial.n_points, sample, result.bits)
+                    yield TrialCapacity(trial, snapshot, run, int(size), repeat, float(bits))
+        yield TrialCapacity(trial, snapshot, run, trial.n_points, sample, result.bits)
 
 
-def _name(reading: Reading, with_seed: bool) -> str:
+def _name(reading: TrialCapacity, with_seed: bool) -> str:
     trial = reading.trial
     epoch = f"epoch {reading.snapshot.epoch}" if trial.training.snapshots else ""
     return ", ".join(filter(None, [trial.series, f"seed {trial.seed}" if with_seed else "", epoch]))
 
 
-def _maps(experiment: Experiment, readings: list[Reading], options: dict[str, Any]) -> dict[str, Comparison]:
+def _maps(experiment: Experiment, readings: list[TrialCapacity], options: dict[str, Any]) -> dict[str, Comparison]:
     maps = {}
     for panel in dict.fromkeys(trial.panel for trial in experiment.trials):
         own = [reading for reading in readings if reading.trial.panel == panel]
@@ -141,16 +141,19 @@ def _maps(experiment: Experiment, readings: list[Reading], options: dict[str, An
 
 def run_experiment(
     experiment: Experiment, out: Path, data: Path | None = None, progress: OnProgress = ignore, **resources: Any
-) -> Outcome:
-    """Do what `out` still lacks. `resources` are those of `capacity`; `device` and `workers` hold for training too."""
+) -> ExperimentResult:
+    """Train and measure whatever the folder `out` still lacks, then write the tables and figures.
+
+    `resources` are those of `capacity`. Its `device` and `workers` apply to the training too.
+    """
     allowed, out = Resources(**resources), out.expanduser().absolute()
     device, library, folder = _training_device(allowed), _library(experiment, data), out / experiment.name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Give another --out.") from None
-    total = len(experiment.trials) + 1  # the maps and figures are the last step
-    readings: list[Reading] = []
+    total = len(experiment.trials) + 1  # The maps and figures are the last step.
+    readings: list[TrialCapacity] = []
     drawings: dict[tuple[str, str], figures.Drawing] = {}
 
     def reporter(done: int, label: str) -> OnProgress:
@@ -161,7 +164,7 @@ def run_experiment(
         home = _network_folder(trial, splits, out)
         with _threads(allowed.workers if device == "cpu" else None):
             snapshots = train(trial, splits, home, device, report)
-        torch.cuda.empty_cache()  # the measurement has a pool of its own
+        torch.cuda.empty_cache()  # The measurement does not draw on torch's pool of GPU memory.
         for snapshot in snapshots:
             if trial.training.keep == "zero-error" and snapshot.train_error:
                 warnings.warn(
@@ -177,7 +180,7 @@ def run_experiment(
 
     options = resources | {"progress": reporter(total - 1, "maps"), "out": out / ANALYSES}
     maps = _maps(experiment, readings, options) if experiment.against == "map" else {}
-    outcome = Outcome(experiment, tuple(readings), maps, folder)
+    outcome = ExperimentResult(experiment, tuple(readings), maps, folder)
     write_tables(outcome)
     figures.draw(outcome, list(drawings.values()))
     progress(Progress("trials", total, total))

@@ -1,46 +1,37 @@
-"""What an experiment is: a grid of trials, each of which trains one network and measures it."""
+"""An experiment's settings: a grid of trials, each of which trains one network and measures it.
+
+The annotations are what pydantic checks when a file is read. `Trial` checks the settings against each other.
+"""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, StrictBool
 
 from concap_scale.errors import InputError
 
 TOYS = ("spiral", "xor", "lin")
 
-
-def _at_least(least: int, section: str, settings: object, *names: str) -> None:
-    for name in names:
-        if (value := getattr(settings, name)) < least:
-            raise InputError(f"{section}.{name} is {value}. Give {least} or more.")
-
-
-def _positive(section: str, settings: object, *names: str) -> None:
-    for name in names:
-        if getattr(settings, name) <= 0:
-            raise InputError(f"{section}.{name} is {getattr(settings, name)}. Give a number above 0.")
+Whole = Annotated[int, Field(strict=True, ge=0)]
+Count = Annotated[int, Field(strict=True, ge=1)]
+Real = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)]
+_SORTED = AfterValidator(lambda items: tuple(sorted(set(items))))
+Wholes = Annotated[tuple[Whole, ...], _SORTED]
+Reals = Annotated[tuple[Real, ...], _SORTED]
 
 
 @dataclass(frozen=True)
 class Data:
     name: Literal["fashion-mnist", "mnist", "cifar10", "spiral", "xor", "lin"] = "fashion-mnist"
-    train: int = 1000  # the first rows of the training file; capacity is measured on these
-    validation: int = 0  # its last rows
-    test: int = 10_000
-    side: int = 48  # images are resized to side x side
-    amplitude: float = 128.0  # pixels span -amplitude to amplitude
-    random_labels: bool = False
-    confusion: int = 0  # further images, with random labels
-    total: int = 0  # further images with true labels fill the training set up to this size
-
-    def __post_init__(self) -> None:
-        _at_least(2, "data", self, "train")
-        _at_least(1, "data", self, "test", "side")
-        _positive("data", self, "amplitude")
-        if 0 < self.total < self.train + self.confusion:
-            raise InputError(
-                f"data.total is {self.total:,}, under the {self.train + self.confusion:,} of data.train and "
-                "data.confusion. Raise it or leave it out."
-            )
+    train: Annotated[int, Field(strict=True, ge=2)] = 1000  # Capacity is measured on these first rows of the file.
+    validation: Whole = 0  # These are the last rows of the training file.
+    test: Count = 10_000
+    side: Count = 48  # Images are resized to side x side pixels.
+    amplitude: Positive = 128.0  # Pixels run from -amplitude to amplitude.
+    random_labels: StrictBool = False
+    confusion: Whole = 0  # So many further images are trained on, with random labels.
+    total: Whole = 0  # Further images with true labels fill the training set up to this size.
 
     @property
     def n_extra(self) -> int:
@@ -48,61 +39,44 @@ class Data:
 
 
 @dataclass(frozen=True)
-class Network:
+class Architecture:
     kind: Literal["2conv", "vgg16", "resnet101", "mlp"] = "2conv"
-    scale: float = 1.0  # of every hidden layer's width in a convolutional network
-    activation: Literal["relu", "sigmoid"] = "relu"  # of the fully connected hidden layers
+    scale: Positive = 1.0  # This multiplies the width of every hidden layer in a convolutional network.
+    activation: Literal["relu", "sigmoid"] = "relu"  # This applies to the fully connected hidden layers only.
     init: Literal["glorot", "he"] = "glorot"
-    depth: int = 3  # an MLP's hidden layers
-    units: int = 128
-    parameters: int = 0  # if given, it decides an MLP's units
-
-    def __post_init__(self) -> None:
-        _at_least(1, "network", self, "depth", "units")
-        _positive("network", self, "scale")
-        if self.kind == "resnet101" and self.activation == "sigmoid":
-            raise InputError('resnet101 has no fully connected hidden layer to make "sigmoid". Use "relu".')
+    depth: Count = 3  # An MLP has so many hidden layers, each of `units` units.
+    units: Count = 128
+    parameters: Whole = 0  # If given, an MLP's units are chosen to come nearest to this size.
 
 
 @dataclass(frozen=True)
 class Training:
     optimiser: Literal["adam", "sgd"] = "adam"
-    learning_rate: float = 1e-3
-    decay: float = 1.0  # multiplies the learning rate after each `decay_every` epochs
-    decay_every: int = 1
-    batch: int = 128
-    epochs: int = 200
+    learning_rate: Positive = 1e-3
+    decay: Positive = 1.0  # This multiplies the learning rate after each `decay_every` epochs.
+    decay_every: Count = 1
+    batch: Count = 128
+    epochs: Whole = 200
     keep: Literal["last", "best-validation", "zero-error"] = "last"
-    loss_under: float = 0.0  # if given, "zero-error" trains on until the loss is under it too
-    attempts: int = 1  # "zero-error" starts again from new weights if the epochs run out
-    snapshots: tuple[int, ...] = ()  # epochs to measure, in place of the kept weights
-
-    def __post_init__(self) -> None:
-        _at_least(1, "training", self, "decay_every", "batch", "attempts")
-        _positive("training", self, "learning_rate", "decay")
-        if self.keep != "zero-error" and (self.loss_under or self.attempts > 1):
-            raise InputError('training.loss_under and training.attempts need keep = "zero-error". Leave them out.')
-        if self.snapshots and (self.keep != "last" or max(self.snapshots) > self.epochs):
-            raise InputError(f'training.snapshots needs keep = "last", and no epoch past the last, {self.epochs}.')
+    loss_under: Real = 0.0  # If given, "zero-error" trains on until the loss is under it too.
+    attempts: Count = 1  # "zero-error" starts again from new weights if the epochs run out.
+    snapshots: Wholes = ()  # These epochs are measured, in place of the kept weights.
 
 
 @dataclass(frozen=True)
 class Measure:
-    points: int = 0  # of data.train, at random; 0 is all of them
-    samples: int = 1  # runs, each on other points; every network gets the same ones
-    sizes: tuple[int, ...] = ()  # smaller N, cut from each run's labels
-    repeats: int = 5  # cuts of each size
-
-    def __post_init__(self) -> None:
-        _at_least(1, "measure", self, "samples", "repeats")
+    points: Whole = 0  # A run is on so many random points of data.train, or on all of them if this is 0.
+    samples: Count = 1  # Each sample of points gets a run, and every network gets the same samples.
+    sizes: Wholes = ()  # Capacity is also found at these smaller N, by cutting each run's labels.
+    repeats: Count = 5  # Each size is cut so many times.
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One cell of the grid. `value` is that of the varied setting."""
+    """One network to train and measure. `value` is that of the setting which the experiment varies."""
 
     data: Data
-    network: Network
+    network: Architecture
     training: Training
     measure: Measure
     seed: int = 0
@@ -111,15 +85,27 @@ class Trial:
     value: float | None = None
 
     def __post_init__(self) -> None:
-        if self.measure.points > self.data.train:
-            raise InputError(f"measure.points is {self.n_points:,}, over data.train, {self.data.train:,}. Lower it.")
+        data, network, training = self.data, self.network, self.training
+        if 0 < data.total < data.train + data.confusion:
+            raise InputError(
+                f"data.total is {data.total:,}, under the {data.train + data.confusion:,} of data.train and "
+                "data.confusion. Raise it or leave it out."
+            )
+        if network.kind == "resnet101" and network.activation == "sigmoid":
+            raise InputError('resnet101 has no fully connected hidden layer to make "sigmoid". Use "relu".')
+        if training.keep != "zero-error" and (training.loss_under or training.attempts > 1):
+            raise InputError('training.loss_under and training.attempts need keep = "zero-error". Leave them out.')
+        if training.snapshots and (training.keep != "last" or max(training.snapshots) > training.epochs):
+            raise InputError(f'training.snapshots needs keep = "last", and no epoch past the last, {training.epochs}.')
+        if self.measure.points > data.train:
+            raise InputError(f"measure.points is {self.n_points:,}, over data.train, {data.train:,}. Lower it.")
         if not all(2 <= size <= self.n_points for size in self.measure.sizes):
             raise InputError(f"measure.sizes is {list(self.measure.sizes)}. Give sizes from 2 to {self.n_points:,}.")
-        if self.training.keep == "best-validation" and not self.data.validation:
+        if training.keep == "best-validation" and not data.validation:
             raise InputError('keep = "best-validation" needs points to validate on. Set data.validation.')
-        if self.data.name in TOYS and self.network.kind != "mlp":
-            raise InputError(f'{self.network.kind} takes images, but {self.data.name} is 2-D. Use kind = "mlp".')
-        if self.network.kind == "resnet101" and self.training.batch < 2:
+        if data.name in TOYS and network.kind != "mlp":
+            raise InputError(f'{network.kind} takes images, but {data.name} is 2-D. Use kind = "mlp".')
+        if network.kind == "resnet101" and training.batch < 2:
             raise InputError("resnet101 normalises over the batch, so training.batch must be 2 or more.")
 
     @property
@@ -134,7 +120,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Experiment:
-    """`against` is "points", "epoch", "map" or the name of the varied setting."""
+    """The trials of one file. `against` is "points", "epoch", "map" or the name of the setting that is varied."""
 
     name: str
     title: str

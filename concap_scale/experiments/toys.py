@@ -3,11 +3,11 @@
 import numpy as np
 
 SPIRAL_TURNS = 1.25
-MARGIN = 0.05  # no point of XOR or LIN is nearer to the boundary
+MARGIN = 0.05  # No point of XOR or LIN is nearer than this to the boundary.
 
 
 def toy(name: str, n_points: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """(N, 2) float32 points and their classes, which alternate."""
+    """Draw (N, 2) float32 points and their classes, which alternate."""
     rng, classes = np.random.default_rng(seed), np.arange(n_points) % 2
     sign = 2 * classes - 1
     if name == "spiral":
@@ -25,5 +25,5 @@ def toy(name: str, n_points: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _spread(rng: np.random.Generator, count: int) -> np.ndarray:
-    """One number from each of `count` equal parts of (0, 1), so that an arm has no gaps."""
+    """Draw one number from each of `count` equal parts of (0, 1), so that an arm has no gaps."""
     return (rng.permutation(count) + rng.random(count)) / count

@@ -27,7 +27,7 @@ _EVALUATION_BATCH = 256
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Weights on disk, in `<name>.safetensors`. Errors are shares, measured in eval mode."""
+    """A set of weights saved in `<name>.safetensors`. The errors are fractions, measured in eval mode."""
 
     name: str
     epoch: int
@@ -63,7 +63,7 @@ class Learner:
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         weights, rate = self.network.parameters(), trial.training.learning_rate
         self.optimiser = (
-            torch.optim.Adam(weights, rate, eps=1e-7, fused=True)  # TensorFlow's epsilon, as in the paper
+            torch.optim.Adam(weights, rate, eps=1e-7, fused=True)  # The paper used TensorFlow's epsilon.
             if trial.training.optimiser == "adam"
             else torch.optim.SGD(weights, rate, momentum=0.9)
         )
@@ -72,7 +72,7 @@ class Learner:
         return torch.from_numpy(batch.points).to(self._device), torch.from_numpy(batch.classes).to(self._device)
 
     def step(self, batch: Examples) -> Tensor:
-        """One update. Returns the loss before it."""
+        """Update the weights once, and return the loss before the update."""
         points, classes = self._tensors(batch)
         self.optimiser.zero_grad()
         loss = _loss(self.network(points), classes)
@@ -81,7 +81,7 @@ class Learner:
         return loss.detach()
 
     def epoch(self, examples: Examples, epochs_done: int) -> float:
-        """One shuffled pass. Returns its mean loss."""
+        """Make one shuffled pass over the examples, and return its mean loss."""
         size = self._trial.training.batch
         for group in self.optimiser.param_groups:
             group["lr"] = learning_rate(self._trial.training, epochs_done)
@@ -92,7 +92,7 @@ class Learner:
         return float(torch.stack([self.step(examples[rows]) for rows in batches]).mean())
 
     def _judged(self, examples: Examples) -> Iterator[tuple[int, float]]:
-        """The mistakes and the summed loss of each batch."""
+        """Yield the number of mistakes and the summed loss of each batch."""
         self.network.eval()
         for start in range(0, len(examples), _EVALUATION_BATCH):
             points, classes = self._tensors(examples[start : start + _EVALUATION_BATCH])
@@ -105,7 +105,7 @@ class Learner:
         return sum(mistakes for mistakes, _ in self._judged(examples)) / len(examples)
 
     def loss_if_faultless(self, examples: Examples) -> float:
-        """Infinite at the first mistake, so that most epochs pay for one batch only."""
+        """Return the mean loss, or infinity at the first mistake, so that most epochs judge one batch only."""
         total = 0.0
         for mistakes, loss in self._judged(examples):
             if mistakes:
@@ -122,17 +122,19 @@ class Learner:
 
 @dataclass
 class _State:
-    """With the learner's weights and momenta, all that a resumed training needs."""
+    """What a resumed training needs, apart from the learner's weights and momenta."""
 
     attempt: int = 0
     epoch: int = 0
-    best_score: float = math.inf  # validation error, or the loss at zero training error
+    best_score: float = math.inf  # This is the validation error, or the loss at zero training error.
     best_epoch: int = 0
     best_weights: dict[str, Tensor] | None = None
     snapshots: tuple[dict, ...] = ()
 
 
 class _Course:
+    """One network's training through all its attempts, with the checkpoints that let it continue."""
+
     def __init__(self, trial: Trial, splits: Splits, folder: Path, device: str, progress: OnProgress) -> None:
         self._trial, self._splits, self._folder, self._device, self._progress = trial, splits, folder, device, progress
         saved = self._read_checkpoint()
@@ -165,7 +167,7 @@ class _Course:
         self._state.snapshots += (asdict(made),)
 
     def _attempt(self) -> bool:
-        """Train until the epochs run out or the goal is met. False if the loss stops being finite."""
+        """Train until the epochs run out or the goal is met. Return False if the loss stops being finite."""
         settings, state, learner, splits = self._trial.training, self._state, self._learner, self._splits
         goal = (settings.loss_under or math.inf) if settings.keep == "zero-error" else -math.inf
         if state.epoch == 0 and 0 in settings.snapshots:
@@ -209,7 +211,7 @@ class _Course:
 
 
 def train(trial: Trial, splits: Splits, folder: Path, device: str, progress: OnProgress = ignore) -> list[Snapshot]:
-    """The weights to measure: the snapshots, or else those kept. A finished folder is only read."""
+    """Train unless `folder` is finished, and list the weights to measure: the snapshots, or else those kept."""
     if not (folder / RECORD).exists():
         try:
             _Course(trial, splits, folder, device, progress).complete()

@@ -75,6 +75,11 @@ def test_a_mistake_is_named(tmp_path, text, message):
     assert "mine.toml" in str(refusal.value)
 
 
+def test_a_value_too_small_may_be_overridden(tmp_path):
+    text = 'network.depth = 0\nagainst = "network.depth"\nvalues = [2]'
+    assert [trial.network.depth for trial in loaded(tmp_path, text).trials] == [2]
+
+
 def test_presets():
     assert presets() == NAMES
     assert all({trial.seed for trial in load(name).trials} == {0, 1, 2} for name in NAMES)

@@ -14,7 +14,7 @@ from concap_scale.experiments.datasets import Library
 from concap_scale.experiments.figures import boundaries
 from concap_scale.experiments.files import load
 from concap_scale.experiments.networks import build
-from concap_scale.experiments.runner import run_experiment
+from concap_scale.experiments.runner import _network_folder, run_experiment
 from tests import naive
 
 IMAGES = """
@@ -86,6 +86,12 @@ def test_the_command_summarises_its_readings_over_seeds(tmp_path):
     assert (out / "xor/tangents.png").exists()
     assert f"{summary['cells'][1]['mean_bits']:.3f}" in CliRunner().invoke(app, command).stdout
     assert "all 2 trials are valid" in CliRunner().invoke(app, [*command, "--check"]).stdout
+
+
+def test_a_network_keeps_the_folder_that_the_release_gave_it(tmp_path):
+    (tmp_path / "mine.toml").write_text(TOY.replace("units = 16", "units = 16, scale = 1").replace("0.02", "1"))
+    (trial,) = load(tmp_path / "mine.toml").trials
+    assert _network_folder(trial, Library().splits(trial.data, 0), tmp_path).name == "mlp-xor-d6f0be6d54fa5565"
 
 
 def test_a_network_that_misses_zero_error_is_reported(tmp_path):

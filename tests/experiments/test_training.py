@@ -8,11 +8,11 @@ from concap_scale.errors import ConcapError, Stopped
 from concap_scale.experiments import training
 from concap_scale.experiments.datasets import Library
 from concap_scale.experiments.networks import build, units_for
-from concap_scale.experiments.settings import Data, Measure, Network, Training, Trial
+from concap_scale.experiments.settings import Architecture, Data, Measure, Training, Trial
 
 IMAGES = Data(train=41, validation=20, test=20, side=8, amplitude=1)
 XOR = Data("xor", train=40, validation=40, test=40)
-MLP, CONV = Network("mlp", units=32), Network("2conv", scale=0.125)
+MLP, CONV = Architecture("mlp", units=32), Architecture("2conv", scale=0.125)
 
 
 def trained(folder, data, settings, network, points, progress=training.ignore):
@@ -26,7 +26,7 @@ def trained(folder, data, settings, network, points, progress=training.ignore):
         (CONV, Training(batch=8, epochs=6, decay=0.5, decay_every=2, snapshots=(0, 2, 6))),
         (CONV, Training("sgd", 0.05, batch=8, epochs=6, keep="best-validation")),
         (CONV, Training(batch=8, epochs=3, keep="zero-error", attempts=2)),
-        (Network("resnet101", scale=1 / 64), Training(batch=40, epochs=6)),  # BatchNorm; a last batch of one
+        (Architecture("resnet101", scale=1 / 64), Training(batch=40, epochs=6)),  # BatchNorm; a last batch of one
     ],
 )
 def test_an_interrupted_training_ends_with_the_same_weights(tmp_path, data, monkeypatch, network, settings):
@@ -92,13 +92,13 @@ def test_the_learning_rate_falls_in_steps():
 @pytest.mark.parametrize("depth", [1, 2, 7])
 def test_units_come_nearest_to_the_parameter_count(depth):
     def count(units):
-        return sum(w.numel() for w in build(Network("mlp", depth=depth, units=units), (30,), 10).parameters())
+        return sum(w.numel() for w in build(Architecture("mlp", depth=depth, units=units), (30,), 10).parameters())
 
     units = units_for(5000, depth, 30, 10)
     assert min((units - 1, units, units + 1), key=lambda u: abs(count(u) - 5000)) == units
 
 
 def test_sigmoid_replaces_only_the_fully_connected_activations():
-    network = build(Network("vgg16", scale=1 / 64, activation="sigmoid"), (1, 14, 14), 10)
+    network = build(Architecture("vgg16", scale=1 / 64, activation="sigmoid"), (1, 14, 14), 10)
     kinds = [type(layer) for layer in network]
     assert (kinds.count(torch.nn.ReLU), kinds.count(torch.nn.Sigmoid), kinds[-1]) == (13, 2, torch.nn.Linear)
