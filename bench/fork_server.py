@@ -8,7 +8,7 @@ import numpy as np
 
 from concap_scale.kernels import get_backend
 
-MODULES = ["concap_scale.cli", "concap_scale.models", "concap_scale.pipeline.calls"]
+MODULES = ["concap_scale.cli", "concap_scale.models", "concap_scale.api"]
 MODULES += [f"concap_scale.cluster.{name}" for name in ("external", "local", "worker")]
 MODULES += ["torch.fx.experimental.symbolic_shapes", "distributed.http.health", "dask.array", "pynvml"]
 

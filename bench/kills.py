@@ -24,8 +24,8 @@ import numpy as np
 
 import concap_scale as cs
 from bench import forks
+from concap_scale.runs.verify import find_faults
 from concap_scale.store import RunStore
-from concap_scale.store.verify import find_faults
 
 MODEL = """import torch
 def build():

@@ -1,12 +1,15 @@
 """What to do with several runs, or with one run again. An analysis only reads the runs that it is given.
 
-Figures are in `analysis.plots`, which imports Matplotlib, and tables in `analysis.tables`.
+Figures are in `analysis.plots`, which imports Matplotlib when it is first used.
 """
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from concap_scale.analysis.comparison import Comparison, Spread, compare, divergence
 from concap_scale.analysis.history import History, open_history
 from concap_scale.analysis.patterns import Patterns, activation_patterns
-from concap_scale.analysis.reports import report
+from concap_scale.analysis.reporting.page import report
 from concap_scale.analysis.sweeps import Sweep, sweep
 from concap_scale.analysis.tracking import Tracker, track
 
@@ -25,3 +28,12 @@ __all__ = [
     "sweep",
     "track",
 ]
+
+if TYPE_CHECKING:
+    from concap_scale.analysis import plots as plots
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "plots":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.plots")

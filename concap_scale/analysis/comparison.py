@@ -5,18 +5,20 @@ import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from concap_scale.analysis.derived import Matrix, Solver
+from concap_scale.analysis.given_runs import RunLike, names_of, one_each, open_stores, require_same_points
 from concap_scale.analysis.mds import embed, stress
-from concap_scale.analysis.steps import following
-from concap_scale.analysis.subjects import RunLike, names_of, one_each, open_stores, require_same_points
-from concap_scale.analysis.tables import HALF_WIDTH, Table
 from concap_scale.errors import InputError
-from concap_scale.pipeline.events import OnProgress
-from concap_scale.pipeline.result import INTERVAL
+from concap_scale.output.tables import HALF_WIDTH, Table
+from concap_scale.progress import OnProgress
+from concap_scale.runs.result import INTERVAL
+from concap_scale.settings.keywords import SolveOptions, listing_options
+from concap_scale.solving.matrices import Matrix
+from concap_scale.solving.reporting import following
+from concap_scale.solving.work_folder import WorkFolder
 from concap_scale.spectrum import Estimate
 
 
@@ -124,6 +126,7 @@ class Comparison:
         return "".join(table.html() for table in self.tables())
 
 
+@listing_options
 def compare(
     runs: Sequence[RunLike],
     *,
@@ -131,12 +134,23 @@ def compare(
     groups: Sequence[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: OnProgress | None = None,
-    **options: Any,
+    **options: Unpack[SolveOptions],
 ) -> Comparison:
-    """The divergence of every pair of `runs`, which are only read.
+    """The conceptual divergence of every pair of `runs`, with their capacities and a map.
 
-    `names` and `groups` have one entry per run, and `options` are the solver and resource flags. With `out`, the
-    work is kept in that folder: the same call continues it, and a call with more runs adds only the new pairs.
+    Args:
+        runs: Folders, `Run`s, or `Result`s that were measured with `out=`, all on the same points. They are only read.
+        names: A name for each run. By default they are named after their folders.
+        groups: A group for each run. The runs of one group are replicates, such as training seeds.
+        out: A folder that keeps the work. The same call continues it, and more runs add only the new pairs.
+        progress: A function that receives `Progress` events.
+
+    Example:
+        >>> import concap_scale as cs
+        >>> a = cs.entropy(labels=[[0, 0], [0, 0]], out="a.zarr")
+        >>> b = cs.entropy(labels=[[0, 0], [1, 1]], out="b.zarr")
+        >>> cs.analysis.compare([a, b]).divergence.round(4).tolist()
+        [[0.0, 0.3113], [0.3113, 0.0]]
     """
     stores = open_stores(runs)
     if len(stores) < 2:
@@ -146,10 +160,10 @@ def compare(
     matrices = [Matrix.of(store) for store in stores]
     require_same_points(stores)
     pairs = list(itertools.combinations(range(count), 2))
-    with Solver(stores, out, options) as solver:
+    with WorkFolder(stores, out, options) as solver:
         for i, j in pairs:
             solver.require_room(matrices[i], matrices[j])
-        own = [solver.capacity(matrix, on_step) for matrix, on_step in following(matrices, "capacities", progress)]
+        own = [solver.entropy(matrix, on_step) for matrix, on_step in following(matrices, "capacities", progress)]
         apart = [
             solver.divergence(matrices[i], matrices[j], on_step)
             for (i, j), on_step in following(pairs, "pairs", progress)
@@ -163,18 +177,33 @@ def compare(
     return Comparison(names, bits, half_width, capacity, capacity_half_width, converged, groups)
 
 
+@listing_options
 def divergence(
     a: RunLike,
     b: RunLike,
     *,
     out: str | os.PathLike[str] | None = None,
     progress: OnProgress | None = None,
-    **options: Any,
+    **options: Unpack[SolveOptions],
 ) -> Estimate:
-    """The conceptual divergence of two kept runs, as `bits` from 0 to 1 with an `interval` and `converged`."""
+    """The conceptual divergence of two networks, `K((S_a + S_b) / 2) - (K(S_a) + K(S_b)) / 2`, from 0 to 1 bit.
+
+    Args:
+        a: A run's folder, a `Run`, or a `Result` that was measured with `out=`.
+        b: Another run on the same points.
+        out: A folder that keeps the work, so that the same call continues it.
+        progress: A function that receives `Progress` events.
+
+    Example:
+        >>> import concap_scale as cs
+        >>> a = cs.entropy(labels=[[0, 0], [0, 0]], out="a.zarr")
+        >>> b = cs.entropy(labels=[[0, 0], [1, 1]], out="b.zarr")
+        >>> round(cs.divergence(a, b).bits, 4)
+        0.3113
+    """
     stores = open_stores([a, b])
     first, second = (Matrix.of(store) for store in stores)
     require_same_points(stores)
-    with Solver(stores, out, options) as solver:
+    with WorkFolder(stores, out, options) as solver:
         (found,) = [solver.divergence(first, second, on_step) for _, on_step in following([None], "pairs", progress)]
     return found

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from concap_scale.analysis.tables import LOW_HIGH, Table
 from concap_scale.errors import InputError
-from concap_scale.pipeline.result import INTERVAL, Result
-from concap_scale.pipeline.run import Run
+from concap_scale.output.tables import LOW_HIGH, Table
+from concap_scale.runs.result import INTERVAL, Result
+from concap_scale.runs.run import Run
 from concap_scale.store import Damaged
 from concap_scale.store.files import read_document, write_group
 
@@ -79,7 +79,17 @@ def write_index(folder: Path, marker: dict[str, int], measurements: Sequence[Mea
 
 
 def open_history(path: str | os.PathLike[str]) -> History:
-    """What `track` or a `Tracker` has finished in its `out` so far."""
+    """Read what `track` or a `Tracker` has finished so far.
+
+    Args:
+        path: The folder that was their `out`.
+
+    Example:
+        >>> import concap_scale as cs
+        >>> _ = cs.Tracker([[0.0], [1.0]], out="history")
+        >>> cs.analysis.open_history("history").steps
+        []
+    """
     folder = Path(path).expanduser().absolute()
     try:
         entries = read_document(folder)["measurements"]

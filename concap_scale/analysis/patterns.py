@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from concap_scale.analysis.subjects import RunLike, names_of, open_store
-from concap_scale.analysis.tables import Table
+from concap_scale.analysis.given_runs import RunLike, names_of, open_store
 from concap_scale.errors import InputError
-from concap_scale.pipeline.events import OnProgress, counter, ignore
-from concap_scale.pipeline.journal import Journal
-from concap_scale.pipeline.run import Run
-from concap_scale.pipeline.supplies import Supplies
+from concap_scale.inputs.opened import OpenInputs
+from concap_scale.output.tables import Table
+from concap_scale.progress import OnProgress, counter, ignore
+from concap_scale.runs.control import ControlRecord
+from concap_scale.runs.run import Run
 from concap_scale.store import RunStore, spans
 
 CEILING_BITS = 0.1  # this near log2 N, nine points in ten or more have a pattern to themselves
@@ -28,7 +28,7 @@ OVERALL = "all layers"
 
 @dataclass(frozen=True)
 class PatternCount:
-    """Of one layer, or of all together."""
+    """The patterns of one layer, or of all layers together."""
 
     name: str
     units: int
@@ -101,19 +101,29 @@ def _count(name: str, units: int, codes: np.ndarray, targets: np.ndarray | None)
 
 def _network(store: RunStore, model: Any) -> Any:
     """The run's model, held to the run's fingerprints."""
-    inputs = Journal(store).inputs
+    inputs = ControlRecord(store).inputs
     if inputs is not None and model is not None:
         inputs = replace(inputs, model=model, weights=None if inputs.in_memory("weights") else inputs.weights)
     if inputs is not None and inputs.in_memory("model", "weights"):
         raise InputError(f"{store.path} was measured from a model in memory. Give it again, as `model=` in Python.")
-    with Supplies(inputs, ignore) as supplies:
-        return supplies.model(store).build()
+    with OpenInputs(inputs, ignore) as opened:
+        return opened.model(store).build()
 
 
 def activation_patterns(run: RunLike, *, model: Any = None, progress: OnProgress | None = None) -> Patterns:
-    """Count the patterns in one streamed forward pass, keeping a 64-bit hash per point and layer.
+    """Count the sets of ReLUs that a run's points turn on, whose entropy bounds the capacity from above.
 
-    `model` is for a run whose model was given in memory, or has moved.
+    Args:
+        run: A finished run of a ReLU network.
+        model: The run's model again, if it was given as an object in memory or has moved.
+        progress: A function that receives `Progress` events.
+
+    Example:
+        >>> import torch
+        >>> import concap_scale as cs
+        >>> run = cs.capacity(torch.nn.ReLU(), [[1.0, 2.0], [3.0, 1.0], [-1.0, 2.0]], out="relu.zarr")
+        >>> cs.analysis.activation_patterns(run, model=torch.nn.ReLU()).overall.distinct
+        2
     """
     store = open_store(run)
     problem, blocks, result = store.manifest.problem, store.manifest.blocks, Run(store.path).result
@@ -121,12 +131,12 @@ def activation_patterns(run: RunLike, *, model: Any = None, progress: OnProgress
         raise InputError(f"{store.path} is a run of --{problem.kind}. Activation patterns need a run of a model.")
     if result is None:
         raise InputError(f"{store.path} is not finished. Run `concap resume` on it first.")
-    from concap_scale.analysis.gates import Gates
+    from concap_scale.analysis.relu_states import ReluStates
     from concap_scale.models import single_threaded
 
     network, stored = _network(store, model), store.array("points")
     with single_threaded():  # with the run's own batches too, so that a unit near its kink falls on the same side
-        gates = Gates(network, stored.read(slice(0, 1))[0])
+        gates = ReluStates(network, stored.read(slice(0, 1))[0])
         codes = np.empty((len(gates.names) + 1, problem.n_concepts), np.uint64)
         advance = counter(progress or ignore, "patterns", problem.n_concepts)
         for rows in spans(problem.n_concepts, max(blocks.points, blocks.model)):

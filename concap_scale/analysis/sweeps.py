@@ -4,18 +4,22 @@ import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from concap_scale.analysis.comparison import Spread
-from concap_scale.analysis.derived import Matrix, Solver
-from concap_scale.analysis.steps import following
-from concap_scale.analysis.subjects import RunLike, names_of, open_stores, require_same_points
-from concap_scale.analysis.tables import HALF_WIDTH, Table
+from concap_scale.analysis.given_runs import RunLike, names_of, open_stores, require_same_points
+from concap_scale.data import Selection
 from concap_scale.errors import InputError, whole_number
-from concap_scale.pipeline.events import OnProgress
-from concap_scale.pipeline.result import INTERVAL
+from concap_scale.output.tables import HALF_WIDTH, Table
+from concap_scale.progress import OnProgress
+from concap_scale.runs.result import INTERVAL
+from concap_scale.settings.analyses import REPEATS
+from concap_scale.settings.keywords import SolveOptions, listing_options
+from concap_scale.solving.matrices import Matrix
+from concap_scale.solving.reporting import following
+from concap_scale.solving.work_folder import WorkFolder
 from concap_scale.store import RunStore
 
 HALVINGS = 5
@@ -91,20 +95,34 @@ def _checked_sizes(sizes: Sequence[int] | None, most: int) -> tuple[int, ...]:
     return found
 
 
+@listing_options
 def sweep(
     runs: RunLike | Sequence[RunLike],
     sizes: Sequence[int] | None = None,
     *,
-    repeats: int = 5,
-    sample_seed: int = 0,
+    repeats: int = REPEATS,
+    sample_seed: int = Selection.sample_seed,
     names: Sequence[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: OnProgress | None = None,
-    **options: Any,
+    **options: Unpack[SolveOptions],
 ) -> Sweep:
-    """Each run's capacity on `repeats` random samples of each size, the same samples for every run.
+    """Each run's capacity on random samples of its points, cut from the stored labels.
 
-    `sizes` are by default all the points, halved five times. `out` and `options` are as for `compare`.
+    Args:
+        runs: One run or several, on the same points. Every run gets the same samples.
+        sizes: The numbers of points. By default they are all the points, halved five times.
+        repeats: The number of samples of each size.
+        sample_seed: The seed of the samples.
+        names: A name for each run. By default they are named after their folders.
+        out: A folder that keeps the work. It can be shared with `compare`.
+        progress: A function that receives `Progress` events.
+
+    Example:
+        >>> import concap_scale as cs
+        >>> run = cs.entropy(labels=[[k] * 4 for k in range(4)], out="four.zarr")
+        >>> cs.analysis.sweep(run, [2, 4], repeats=1).bits.round(6).ravel().tolist()
+        [1.0, 2.0]
     """
     stores = open_stores(runs)
     names = names_of(stores, names)
@@ -119,9 +137,9 @@ def sweep(
         return matrix.part(population[columns], columns)
 
     cases = list(itertools.product(matrices, sizes, range(repeats)))
-    with Solver(stores, out, options) as solver:
+    with WorkFolder(stores, out, options) as solver:
         for matrix, size in itertools.product(matrices, sizes):
             solver.require_room(part(matrix, size, 0))
-        found = [solver.capacity(part(*case), on_step) for case, on_step in following(cases, "samples", progress)]
+        found = [solver.entropy(part(*case), on_step) for case, on_step in following(cases, "samples", progress)]
     bits, half_width = np.array([(e.bits, e.half_width) for e in found]).T.reshape(2, len(stores), len(sizes), repeats)
     return Sweep(names, sizes, bits, half_width, all(e.converged for e in found), population, sample_seed)

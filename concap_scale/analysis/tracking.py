@@ -4,32 +4,32 @@ import contextlib
 import itertools
 import os
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from concap_scale.analysis.checkpoints import Checkpoints, find_checkpoints, steps_of
 from concap_scale.analysis.history import OF_A_LOOP, OF_CHECKPOINTS, History, Measurement, open_history, write_index
-from concap_scale.analysis.workspace import require_own_folder
+from concap_scale.api import capacity
 from concap_scale.errors import ConcapError, InputError, whole_number
-from concap_scale.pipeline.calls import capacity
-from concap_scale.pipeline.events import OnProgress, Progress, ignore
-from concap_scale.pipeline.options import split
-from concap_scale.pipeline.result import Result
+from concap_scale.progress import OnProgress, Progress, ignore
+from concap_scale.runs.result import Result
+from concap_scale.settings.keywords import CapacityOptions, listing_options, split
+from concap_scale.solving.work_folder import require_own_folder
 from concap_scale.store.files import METADATA
 
 
-def _checked_options(data: Any, options: dict[str, Any]) -> dict[str, Any]:
+def _checked_options(data: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """Refuse a bad option now, not after the first epoch. Tangents are dropped unless asked for: they are large."""
     if options.get("weights") is not None:
         raise InputError("Each step brings its own weights. Leave out --weights.")
     if isinstance(data, Iterator):
         raise InputError("The data is an iterator, and every step reads it again. Give an array, a file or a Dataset.")
-    options = {"keep_concepts": False} | {name: value for name, value in options.items() if value is not None}
-    split(options | {"model": "any", "data": data})
-    return options
+    given = {"keep_concepts": False} | {name: value for name, value in options.items() if value is not None}
+    split(given | {"model": "any", "data": data})
+    return given
 
 
 def _claim(out: str | os.PathLike[str] | None, marker: dict[str, int]) -> tuple[Path | None, Sequence[Measurement]]:
@@ -42,6 +42,7 @@ def _claim(out: str | os.PathLike[str] | None, marker: dict[str, int]) -> tuple[
     return folder, open_history(folder).measurements
 
 
+@listing_options
 def track(
     model: Any,
     checkpoints: Checkpoints,
@@ -50,15 +51,27 @@ def track(
     *,
     pattern: str | None = None,
     progress: OnProgress | None = None,
-    **options: Any,
+    **options: Unpack[CapacityOptions],
 ) -> History:
-    """The capacity of `model` with each checkpoint's weights, all on the same points.
+    """The capacity of a model at each checkpoint of its training, all on the same points.
 
-    `checkpoints` is a folder, with a glob `pattern` if need be, or a list of files. `model` is None if they are
-    whole models. `options` are those of `capacity`. With `out`, each checkpoint's run is kept in that folder, and
-    the same call continues, taking in any new checkpoints.
+    Args:
+        model: The model or its factory, as for `capacity`. It is None if the checkpoints are whole models.
+        checkpoints: A folder, which is taken in natural order, or a list of files.
+        data: The points, as for `capacity`.
+        out: A folder that keeps a run for each checkpoint. The same call continues, and takes in new checkpoints.
+        pattern: A glob that picks the folder's files, such as `"epoch*.pt"`.
+        progress: A function that receives `Progress` events.
+
+    Example:
+        >>> import torch
+        >>> import concap_scale as cs
+        >>> model = torch.nn.Linear(4, 3)
+        >>> torch.save(model.state_dict(), "epoch7.pt")
+        >>> cs.analysis.track(model, ["epoch7.pt"], torch.randn(50, 4)).steps
+        [7]
     """
-    files, options = find_checkpoints(checkpoints, pattern), _checked_options(data, options)
+    files, given = find_checkpoints(checkpoints, pattern), _checked_options(data, options)
     (folder, earlier), report = _claim(out, OF_CHECKPOINTS), progress or ignore
     measurements: list[Measurement] = []
     for (name, file), step in zip(files.items(), steps_of(list(files)), strict=True):
@@ -70,7 +83,7 @@ def track(
         run = folder and folder / f"{name.replace('%', '%25').replace(os.sep, '%2F')}.zarr"
         network, weights = (file, None) if model is None else (model, file)
         try:
-            result = capacity(network, data, run, progress=on_progress, weights=weights, **options)
+            result = capacity(network, data, run, progress=on_progress, weights=weights, **given)
         except ConcapError as error:
             error.add_note(f"This was at the checkpoint {file}; --pattern can leave it out.")
             raise
@@ -97,11 +110,30 @@ def _random_states_kept() -> Iterator[None]:
 class Tracker:
     """Measures a copy of a model from inside its training loop, which then goes on as if nothing had happened.
 
-    `options` are those of `capacity`; `samples=2000` keeps a measurement to seconds. With `out`, each step's run is
-    kept in that folder, and a new Tracker on it takes up the history.
+    Args:
+        data: The points, as for `capacity`. `samples=2000` keeps a measurement to seconds.
+        out: A folder that keeps each step's run. A new Tracker on it takes up the history.
+
+    Example:
+        >>> import torch
+        >>> import concap_scale as cs
+        >>> tracker = cs.Tracker(torch.randn(50, 4))
+        >>> _ = tracker.measure(torch.nn.Linear(4, 3), step=100)
+        >>> tracker.history.steps
+        [100]
     """
 
-    def __init__(self, data: Any, out: str | os.PathLike[str] | None = None, **options: Any) -> None:
+    @listing_options
+    def __init__(
+        self,
+        data: Any,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        progress: OnProgress | None = None,
+        **options: Unpack[CapacityOptions],
+    ) -> None:
+        """`progress` receives the events of each measurement."""
+        self._progress = progress
         self._data, self._options = data, _checked_options(data, options)
         self._folder, earlier = _claim(out, OF_A_LOOP)
         self._by_step = {entry.step: entry for entry in earlier}
@@ -111,10 +143,10 @@ class Tracker:
         return History([self._by_step[step] for step in sorted(self._by_step)])
 
     def measure(self, model: Any, step: int | None = None) -> Result:
-        """`step` is by default one past the last. A step that is measured again takes the earlier one's place."""
+        """Measure `model` as it is at `step`, by default one past the last. A repeated step replaces the earlier."""
         step = max(self._by_step, default=-1) + 1 if step is None else whole_number(step, "step", 0)
         with _random_states_kept():
-            result = capacity(model, self._data, self._new_run(step), **self._options)
+            result = capacity(model, self._data, self._new_run(step), progress=self._progress, **self._options)
         self._by_step[step] = Measurement(f"step {step}", step, result)
         if self._folder:
             write_index(self._folder, OF_A_LOOP, self.history.measurements)

@@ -7,8 +7,8 @@ import typer
 
 from concap_scale.cli.flags import DATA, MODEL, RESOURCES, SOLVER, Data, Json, RunFolder, numbers, with_flags
 from concap_scale.cli.output import NOT_CONVERGED, complain, print_json, progress
-
-ANALYSIS_SOLVER = [flag for flag in SOLVER if flag.name != "rank"]
+from concap_scale.data import Selection
+from concap_scale.settings.analyses import FIGURE_FORMAT, REPEATS, REPORT_FILE, REPORT_TITLE
 
 Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="The runs' folders. They are only read.")]
 Names = Annotated[list[str] | None, typer.Option("--name", metavar="TEXT", help="A name, once for each run.")]
@@ -23,8 +23,8 @@ Repeats = Annotated[int, typer.Option(metavar="K", help="Samples of each size.")
 
 
 def _check_outputs(json: bool, csv: bool, plot: str | None) -> None:
-    from concap_scale.analysis.files import FIGURE_SUFFIXES, check_output
     from concap_scale.errors import InputError
+    from concap_scale.output.files import FIGURE_SUFFIXES, check_output
 
     if json and csv:
         raise InputError("--json and --csv both write to standard output. Give only one of them.")
@@ -52,7 +52,7 @@ def _exit_unless(converged: bool) -> None:
         raise typer.Exit(NOT_CONVERGED)
 
 
-@with_flags(ANALYSIS_SOLVER, RESOURCES)
+@with_flags(SOLVER, RESOURCES, without="rank")
 def compare(
     runs: Runs,
     name: Names = None,
@@ -73,12 +73,12 @@ def compare(
     _exit_unless(found.converged)
 
 
-@with_flags(ANALYSIS_SOLVER, RESOURCES)
+@with_flags(SOLVER, RESOURCES, without="rank")
 def sweep(
     runs: Runs,
     sizes: Sizes = None,
-    repeats: Repeats = 5,
-    sample_seed: Annotated[int, typer.Option(metavar="S", help="Seed of the samples.")] = 0,
+    repeats: Repeats = REPEATS,
+    sample_seed: Annotated[int, typer.Option(metavar="S", help="Seed of the samples.")] = Selection.sample_seed,
     name: Names = None,
     out: Work = None,
     plot: Plot = None,
@@ -106,7 +106,7 @@ def sweep(
     _exit_unless(found.converged)
 
 
-@with_flags([flag for flag in MODEL if flag.name != "weights"], DATA, SOLVER, RESOURCES)
+@with_flags(MODEL, DATA, SOLVER, RESOURCES, without="weights")
 def track(
     checkpoints: Annotated[list[str], typer.Argument(help="A folder, taken in natural order; or files, as given.")],
     data: Data,
@@ -148,28 +148,30 @@ def patterns(
         complain(note, "note")
 
 
-@with_flags(ANALYSIS_SOLVER, RESOURCES)
+@with_flags(SOLVER, RESOURCES, without="rank")
 def report(
     runs: Runs,
-    out: Annotated[str, typer.Option(metavar="FILE", help="The page.")] = "report.html",
-    title: Annotated[str, typer.Option(metavar="TEXT", help="Its heading.")] = "Conceptual capacity",
+    out: Annotated[str, typer.Option(metavar="FILE", help="The page.")] = REPORT_FILE,
+    title: Annotated[str, typer.Option(metavar="TEXT", help="Its heading.")] = REPORT_TITLE,
     name: Names = None,
     group: Groups = None,
     compare: Annotated[bool, typer.Option(help="Compare the runs, if they are on the same points.")] = True,
     sweep: Annotated[bool, typer.Option("--sweep", help="Add capacity against N.")] = False,
     sizes: Sizes = None,
-    repeats: Repeats = 5,
+    repeats: Repeats = REPEATS,
     patterns: Annotated[bool, typer.Option("--patterns", help="Add activation patterns.")] = False,
     track: Annotated[str | None, typer.Option(metavar="FOLDER", help="Add the history in this --out of track.")] = None,
     work: Annotated[str | None, typer.Option(metavar="FOLDER", help="The --out of compare and sweep.")] = None,
     export: Annotated[str | None, typer.Option(metavar="FOLDER", help="Also write each figure and table.")] = None,
-    figure_format: Annotated[str, typer.Option("--format", metavar="KIND", help="Of those: png, pdf or svg.")] = "png",
+    figure_format: Annotated[
+        str, typer.Option("--format", metavar="KIND", help="Of those: png, pdf or svg.")
+    ] = FIGURE_FORMAT,
     **options: Any,
 ) -> None:
     """Write one self-contained HTML page about some runs."""
     from concap_scale import analysis
-    from concap_scale.analysis.reports import check_report
-    from concap_scale.analysis.subjects import mismatch, names_of, open_stores
+    from concap_scale.analysis.given_runs import mismatch, names_of, open_stores
+    from concap_scale.analysis.reporting.page import check_report
 
     check_report(runs, out, export, figure_format)
     stores, chosen = open_stores(runs), None if sizes is None else numbers(sizes, int, "--sizes")

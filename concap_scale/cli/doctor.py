@@ -8,14 +8,15 @@ import typer
 
 from concap_scale.cli.flags import Json
 from concap_scale.cli.output import print_json
+from concap_scale.output.tables import human_bytes
 
 if TYPE_CHECKING:
-    from concap_scale.pipeline.doctor import Diagnosis
+    from concap_scale.launch.doctor import Diagnosis
 
 
 def doctor(json: Json = False) -> None:
     """Show this node's devices and versions, test its kernels, and say what to install. Exit status 1 on a problem."""
-    from concap_scale.pipeline.doctor import diagnose
+    from concap_scale.launch.doctor import diagnose
 
     found = diagnose()
     if json:
@@ -27,7 +28,6 @@ def doctor(json: Json = False) -> None:
 
 
 def _print(found: "Diagnosis") -> None:
-    from concap_scale.pipeline.plan import human_bytes
 
     versions = ", ".join(f"{name}\0{version}" for name, version in found.versions.items())
     print(textwrap.fill(versions, 100, break_on_hyphens=False).replace("\0", " "))

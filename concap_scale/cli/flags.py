@@ -1,74 +1,27 @@
-"""Flags that several commands share. Each is named as the keyword option that it becomes."""
+"""Flags that several commands share, derived from the keyword options that they become."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
 from concap_scale.errors import InputError
+from concap_scale.settings.flag import flags_of
+from concap_scale.settings.inputs import DataOptions, ModelOptions
+from concap_scale.settings.keywords import help_of
+from concap_scale.settings.request import SolverOptions
+from concap_scale.settings.resources import ResourceOptions
 
-Flag = inspect.Parameter
-
-
-def _group(panel: str, *flags: tuple[str, Any, str, str]) -> list[Flag]:
-    """Defaults live in the settings alone: a flag that is left out arrives as None."""
-    made = []
-    for name, kind, metavar, text in flags:
-        names = f"--{name.replace('_', '-')}" + ("/--no-keep-concepts" if name == "keep_concepts" else "")
-        option = typer.Option(names, help=text, metavar=metavar or None, rich_help_panel=panel, show_default=False)
-        made.append(Flag(name, Flag.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]))
-    return made
-
-
-MODEL = _group(
-    "Model",
-    ("weights", str, "FILE", "A state dict or safetensors for the factory."),
-    ("layer", str, "NAME", "Take tangents at this module's output. Changes the quantity."),
-    ("keep_concepts", bool, "", "Store the tangents (the default), or label and drop them."),
-)
-DATA = _group(
-    "Data",
-    ("targets", str, "FILE", "The true classes. Adds separation and complexity."),
-    ("label_column", str, "NAME", "The table's column of classes, by name or number."),
-    ("limit", int, "N", "Take the first N rows."),
-    ("samples", int, "N", "Take N rows at random."),
-    ("sample_seed", int, "S", "Seed of --samples and --eval-points (0)."),
-    ("eval_points", int, "M", "Judge concepts on M random points. Reads low."),
-    ("scale", float, "A", "Inputs become x * A + B."),
-    ("shift", float, "B", "See --scale."),
-    ("input_shape", str, "C,H,W", "The shape of one sample."),
-    ("resize", str, "H[,W]", "Resize images."),
-    ("mean", str, "R,G,B", "Subtract per channel, after --scale and --shift."),
-    ("std", str, "R,G,B", "Then divide per channel."),
-    ("channels_last", bool, "", "Images are stored as H,W,C."),
-    ("allow_pickle", bool, "", "Load pickled objects, which runs their code."),
-)
-SOLVER = _group(
-    "Solver",
-    ("solver", str, "NAME", "auto, exact, lanczos or randomized."),
-    ("similarity", str, "ROUTE", "auto, tiles or implicit."),
-    ("tol", float, "BITS", "Half-width of the 95% numerical interval (0.001)."),
-    ("seed", int, "S", "Seed of the solver's probes (0)."),
-    ("rank", int, "K", "Eigenpairs that the randomized solver finds (64)."),
-    ("max_passes", int, "P", "Products with the matrix, at most (200)."),
-)
-RESOURCES = _group(
-    "Resources",
-    ("memory", str, "SIZE", "Host memory of all our processes on a node, as in 4GB."),
-    ("device_memory", str, "SIZE", "Memory to use on each GPU."),
-    ("workers", int, "K", "Cores or GPUs to use (all)."),
-    ("device", str, "NAME", "auto, cpu or cuda."),
-    ("scheduler", str, "ADDRESS", "A running Dask cluster: its address or scheduler file."),
-)
+MODEL, DATA, SOLVER, RESOURCES = ModelOptions, DataOptions, SolverOptions, ResourceOptions
+_PANELS = {MODEL: "Model", DATA: "Data", SOLVER: "Solver", RESOURCES: "Resources"}
+_NEGATABLE = {"keep_concepts"}
 
 Model = Annotated[str, typer.Option(metavar="SPEC", help="file.py:factory, package.module:factory or a model file.")]
 Data = Annotated[str, typer.Option(metavar="SPEC", help="An array file, file:key, image folder or file.py:factory.")]
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-_LISTS = {"input_shape": int, "resize": int, "mean": float, "std": float}
 
 
 def numbers(text: str, kind: Callable[[str], Any], flag: str) -> tuple[Any, ...]:
@@ -78,23 +31,38 @@ def numbers(text: str, kind: Callable[[str], Any], flag: str) -> tuple[Any, ...]
         raise InputError(f"{flag} takes numbers separated by commas, not {text!r}.") from None
 
 
-def with_flags(*groups: list[Flag]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Adds flags to a command, whose `**options` receive those that were given."""
-    flags = [flag for group in groups for flag in group]
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _parameter(group: type, name: str, kind: Any, metavar: str) -> inspect.Parameter:
+    """A flag that is left out arrives as None, so that defaults live in the settings alone."""
+    names = _flag(name) + f"/{_flag(f'no_{name}')}" * (name in _NEGATABLE)
+    option = typer.Option(names, help=help_of(group)[name], metavar=metavar or None, rich_help_panel=_PANELS[group])
+    text = str if get_origin(kind) is tuple else kind
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[text | None, option]
+    )
+
+
+def with_flags(*groups: type, without: str = "") -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds the flags of groups of options to a command, whose `**options` receive those that were given."""
+    flags = {n: (group, flag) for group in groups for n, flag in flags_of(group).items() if flag.kind and n != without}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def parsed(**values: Any) -> None:
-            for name in (flag.name for flag in flags):
+            for name, (_, flag) in flags.items():
                 if values[name] is None:
                     del values[name]
-                elif name in _LISTS:
-                    values[name] = numbers(values[name], _LISTS[name], f"--{name.replace('_', '-')}")
+                elif get_origin(flag.kind) is tuple:
+                    values[name] = numbers(values[name], get_args(flag.kind)[0], _flag(name))
             command(**values)
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        parsed.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-        parsed.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *flags]}
+        parameters = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        parameters += [_parameter(group, name, flag.kind, flag.metavar) for name, (group, flag) in flags.items()]
+        parsed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        parsed.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return parsed
 
     return decorate

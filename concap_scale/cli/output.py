@@ -11,12 +11,30 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
+from concap_scale.output.tables import Table
+
 if TYPE_CHECKING:
-    from concap_scale.pipeline.events import OnProgress, Progress
-    from concap_scale.pipeline.result import Result
+    from concap_scale.progress import OnProgress, Progress
+    from concap_scale.runs.result import Result
 
 NOT_CONVERGED, STOPPED, INTERRUPTED = 3, 75, 130
 LOG_SECONDS = 30  # between lines of progress in a log file
+
+# What people are shown of the events, whose names are part of the interface.
+STAGES = {
+    "features": "stage 1, activations",
+    "concepts": "stage 1, tangents",
+    "labels": "stage 1, labels",
+    "similarity": "stage 2, similarity",
+    "spectrum": "stage 3, spectrum",
+}
+# These appear only once they have taken a noticeable time.
+CHORES = {
+    "check": "checking the data",
+    **dict.fromkeys(("indices", "points", "targets", "matrix"), "copying the data"),
+    "subsets": "stage 3, classes and samples",
+}
+NOTICEABLE_SECONDS = 2
 
 
 def complain(message: str, kind: str = "concap") -> None:
@@ -29,10 +47,8 @@ def print_json(document: Any) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first column to the left, the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for first, *rest in rows:
-        print("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip())
+    """The first row is the header."""
+    print(Table("", rows[0], rows[1:]))
 
 
 def print_result(result: "Result", as_json: bool) -> None:
@@ -60,7 +76,7 @@ def progress() -> Iterator["OnProgress"]:
     """
     console = Console(stderr=True)
     display = bars.Progress(
-        bars.TextColumn("{task.description:<12}", markup=False),
+        bars.TextColumn("{task.description:<20}", markup=False),
         bars.BarColumn(),
         bars.MofNCompleteColumn(),
         bars.TimeRemainingColumn(elapsed_when_finished=True),
@@ -78,14 +94,16 @@ def progress() -> Iterator["OnProgress"]:
         if event.stage in tasks and event.done < display.tasks[tasks[event.stage]].completed:
             del tasks[event.stage]  # the stage has begun again, for another run
         if event.stage not in tasks:
-            tasks[event.stage] = display.add_task(event.stage, total=event.total, completed=event.done, detail="")
+            title, visible = (STAGES | CHORES).get(event.stage, event.stage), event.stage not in CHORES
+            tasks[event.stage] = display.add_task(title, True, event.total, event.done, visible, detail="")
         display.update(tasks[event.stage], completed=event.done, total=event.total, detail=event.detail)
         task, over = display.tasks[tasks[event.stage]], event.done == event.total
-        if not console.is_terminal and (over or time.monotonic() - logged > LOG_SECONDS):
+        task.visible |= (task.elapsed or 0) > NOTICEABLE_SECONDS
+        if task.visible and not console.is_terminal and (over or time.monotonic() - logged > LOG_SECONDS):
             logged = time.monotonic()
             left = "" if task.time_remaining is None else f", {duration(task.time_remaining)} remaining"
             timing = f" in {duration(task.elapsed or 0)}" if over else left
-            complain(f"{event.done:,}/{event.total:,}{timing}  {event.detail}".rstrip(), event.stage)
+            complain(f"{event.done:,}/{event.total:,}{timing}  {event.detail}".rstrip(), task.description)
 
     with display if console.is_terminal else contextlib.nullcontext(), contextlib.redirect_stdout(sys.stderr):
         yield show

@@ -7,6 +7,7 @@ import typer
 
 from concap_scale.cli.flags import DATA, MODEL, RESOURCES, SOLVER, Data, Json, Model, RunFolder, with_flags
 from concap_scale.cli.output import complain, duration, print_json, print_result, print_table, progress
+from concap_scale.output.tables import human_bytes
 
 Out = Annotated[str, typer.Option(metavar="RUN", help="The run's folder. The same command again continues it.")]
 OptionalOut = Annotated[str | None, typer.Option(metavar="RUN", help="The run's folder.")]
@@ -19,10 +20,10 @@ OptionalData = Annotated[str | None, typer.Option(metavar="SPEC", help="The poin
 @with_flags(MODEL, DATA, SOLVER, RESOURCES)
 def run(model: Model, data: Data, out: Out, json: Json = False, **options: Any) -> None:
     """Measure a network's conceptual capacity on a data set."""
-    from concap_scale.pipeline import calls
+    from concap_scale import api
 
     with progress() as show:
-        result = calls.capacity(model, data, out, progress=show, **options)
+        result = api.capacity(model, data, out, progress=show, **options)
     print_result(result, json)
 
 
@@ -37,10 +38,10 @@ def entropy(
     **options: Any,
 ) -> None:
     """Measure a label matrix, a similarity matrix, or tangents from any framework."""
-    from concap_scale.pipeline import calls
+    from concap_scale import api
 
     with progress() as show:
-        result = calls.entropy(
+        result = api.entropy(
             labels=labels, matrix=matrix, concepts=concepts, data=data, out=out, progress=show, **options
         )
     print_result(result, json)
@@ -58,11 +59,10 @@ def plan(
     **options: Any,
 ) -> None:
     """Show the memory, disk and time that `run` or `entropy` would take. Writes nothing."""
-    from concap_scale.pipeline import calls
-    from concap_scale.pipeline.plan import human_bytes
+    from concap_scale import api
 
     with progress():
-        found = calls.plan(out, model=model, data=data, labels=labels, matrix=matrix, concepts=concepts, **options)
+        found = api.plan(out, model=model, data=data, labels=labels, matrix=matrix, concepts=concepts, **options)
     if json:
         print_json(found.to_dict())
         return
@@ -81,16 +81,16 @@ def plan(
 @with_flags(SOLVER, RESOURCES)
 def resume(run: RunFolder, json: Json = False, **options: Any) -> None:
     """Continue a run, or solve it again with other options."""
-    from concap_scale.pipeline import calls
+    from concap_scale import api
 
     with progress() as show:
-        result = calls.resume(run, progress=show, **options)
+        result = api.resume(run, progress=show, **options)
     print_result(result, json)
 
 
 def status(run: RunFolder, json: Json = False) -> None:
     """Show how far a run has come, and its result."""
-    from concap_scale.pipeline.run import Run
+    from concap_scale.runs.run import Run
 
     opened = Run(run)
     found = opened.status()
@@ -114,16 +114,16 @@ def verify(
     **options: Any,
 ) -> None:
     """Check every stored chunk against its checksum. Exit status 1 if damage remains."""
-    from concap_scale.pipeline import calls
+    from concap_scale import api
 
     with progress() as show:
-        faults = calls.verify(run, show)
+        faults = api.verify(run, show)
     if not json:
         print("\n".join(f"{fault.file} {fault.reason}" for fault in faults) or "No damage found.", flush=True)
     result = None
     if faults and repair:
         with progress() as show:
-            result = calls.repair(run, faults, show, **options)
+            result = api.repair(run, faults, show, **options)
     if json:
         print_json(
             {

@@ -31,7 +31,7 @@ def submit(
 ) -> None:
     """Queue a run on a SLURM node. It requeues itself at the time limit until it is done."""
     from concap_scale.cluster.slurm import SlurmOptions
-    from concap_scale.pipeline import submit as submitting
+    from concap_scale.launch import submit as submitting
 
     requeues = SlurmOptions.max_requeues if max_requeues is None else max_requeues
     slurm = SlurmOptions(partition, account, time, requeues, sbatch or ())

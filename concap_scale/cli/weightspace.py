@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from concap_scale.errors import InputError
+from concap_scale.output.files import FIGURE_SUFFIXES, check_output
 
 if TYPE_CHECKING:
     from concap_scale.weightspace import Machine
@@ -148,12 +149,13 @@ def figure(
     seed: Seed = 0,
 ) -> None:
     """Draw the paper's figure 1: N_R and N_D of both machines, with the overlaps as an inset."""
+    from concap_scale.output.figures import save_figure
     from concap_scale.weightspace import plots
 
-    plots.check_path(out)
+    check_output(out, FIGURE_SUFFIXES)
     with _progress() as progress:
         drawn = plots.paper_figure(hidden, seed, progress)
-    plots.save(drawn, out)
+    save_figure(drawn, out)
 
 
 @dataclass(frozen=True)
@@ -169,9 +171,7 @@ class _Output:
         if self.json and self.csv:
             raise InputError("Found both --json and --csv; give one of them, or neither for a text table.")
         if self.plot is not None:
-            from concap_scale.weightspace import plots
-
-            plots.check_path(self.plot)
+            check_output(self.plot, FIGURE_SUFFIXES)
 
     @property
     def header(self) -> dict[str, object]:
@@ -199,9 +199,10 @@ class _Output:
 
     def draw(self, make: Callable[[ModuleType], Any]) -> None:
         if self.plot is not None:
+            from concap_scale.output.figures import save_figure
             from concap_scale.weightspace import plots
 
-            plots.save(make(plots), self.plot)
+            save_figure(make(plots), self.plot)
 
 
 def _numbers(option: str, text: str) -> list[float]:

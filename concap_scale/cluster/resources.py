@@ -3,57 +3,18 @@
 import contextlib
 import functools
 import importlib.metadata
-import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from concap_scale.cluster.gpus import missing_cuda_packages, visible_gpus
-from concap_scale.errors import ConcapWarning, InputError, whole_number
+from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.settings.resources import Resources
 
-DEVICES = ("auto", "cpu", "cuda")
 THREADS_PER_GPU = 2  # one reads or writes while the other computes
 INSTALL_CUDA = "`concap doctor` prints the command that installs them"
-
-
-def _size(value: str | float | None, flag: str) -> int | None:
-    from dask.utils import parse_bytes
-
-    if value is None:
-        return None
-    with contextlib.suppress(ValueError, TypeError, AttributeError, OverflowError):
-        if any(map(str.isdigit, str(value))) and (size := parse_bytes(value)) > 0:
-            return size
-    raise InputError(f"{flag} takes a size such as 4GB or 512MiB, not {value!r}.")
-
-
-@dataclass(frozen=True)
-class Resources:
-    """These change how fast a run goes, never what it computes."""
-
-    memory: Any = None  # host bytes for all our processes on a node; "4GB" is converted
-    device_memory: Any = None
-    workers: int | None = None
-    device: str = "auto"
-    scheduler: str | os.PathLike[str] | None = None
-    client: Any = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "memory", _size(self.memory, "--memory"))
-        object.__setattr__(self, "device_memory", _size(self.device_memory, "--device-memory"))
-        if self.workers is not None:
-            object.__setattr__(self, "workers", whole_number(self.workers, "--workers", 1))
-        if self.device not in DEVICES:
-            raise InputError(f"--device is one of {', '.join(DEVICES)}, not {self.device!r}.")
-        if self.scheduler is not None and self.client is not None:
-            raise InputError("Give either a scheduler or a client, not both.")
-
-    @property
-    def external(self) -> bool:
-        return self.scheduler is not None or self.client is not None
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
+from concap_scale.api import capacity
 from concap_scale.experiments.networks import mlp
 from concap_scale.factories import seeded
-from concap_scale.pipeline.calls import capacity
-from concap_scale.pipeline.events import OnProgress, Progress
-from concap_scale.pipeline.result import Result
+from concap_scale.progress import OnProgress, Progress
+from concap_scale.runs.result import Result
 
 STEPS = 400
 

@@ -17,6 +17,7 @@ from torch import nn
 from concap_scale.analysis import plots
 from concap_scale.experiments.datasets import Examples
 from concap_scale.experiments.results import Cell, ExperimentResult
+from concap_scale.output import figures as look
 
 FORMATS = ("png", "pdf")
 _AXIS_NAMES = {
@@ -64,26 +65,26 @@ def curves(outcome: ExperimentResult) -> Figure:
         axes.sharey(grid[0, 0])
     for (column, panel), (index, name) in product(enumerate(panels), enumerate(names)):
         if own := [cell for cell in cells if (cell.panel, cell.series) == (panel, name)]:
-            _band(grid[0, column], own, "bits", **plots.series(index))
+            _band(grid[0, column], own, "bits", **look.series(index))
             if with_errors:
-                _band(grid[1, column], own, "test_error", **plots.series(index))
-                _band(grid[1, column], own, "train_error", color=plots.series(index)["color"], linestyle="--")
-    keys = {name: Line2D([], [], **plots.series(index)) for index, name in enumerate(names) if name}
+                _band(grid[1, column], own, "test_error", **look.series(index))
+                _band(grid[1, column], own, "train_error", color=look.series(index)["color"], linestyle="--")
+    keys = {name: Line2D([], [], **look.series(index)) for index, name in enumerate(names) if name}
     for column, panel in enumerate(panels):
         top, bottom = grid[0, column], grid[-1, column]
-        plots.style(top, ylabel="" if column else plots.CAPACITY).set_title(plots.plain(panel), fontsize=10)
+        look.style(top, ylabel="" if column else look.CAPACITY).set_title(look.plain(panel), fontsize=10)
         if with_errors:
-            plots.style(bottom, ylabel="" if column else "error").yaxis.set_major_formatter(PercentFormatter(1))
+            look.style(bottom, ylabel="" if column else "error").yaxis.set_major_formatter(PercentFormatter(1))
         bottom.set_xlabel(_AXIS_NAMES.get(against, against))
         bottom.xaxis.set_major_locator(MaxNLocator(6, integer=all(isinstance(cell.x, int) for cell in cells)))
         if against == "points" and any(trial.network.activation != "relu" for trial in outcome.experiment.trials):
             sizes = sorted({cell.x for cell in cells if cell.panel == panel and cell.x})
             keys["the bound, log2 N"] = top.plot(sizes, np.log2(sizes), ":", color="black")[0]
     if with_errors:
-        keys["test error"] = Line2D([], [], color=plots.GREY)
-        keys["training error"] = Line2D([], [], color=plots.GREY, linestyle="--")
+        keys["test error"] = Line2D([], [], color=look.GREY)
+        keys["training error"] = Line2D([], [], color=look.GREY, linestyle="--")
     if keys:
-        plots.legend(grid[0, 0], list(keys.values()), list(keys))
+        look.legend(grid[0, 0], list(keys.values()), list(keys))
     return figure
 
 
@@ -115,11 +116,11 @@ def tangents(drawings: Sequence[Drawing]) -> Figure:
         along = _TANGENT_HALF_LENGTH * normals[:, ::-1] * [1, -1]
         axes.plot(*np.stack([feet - along, feet + along]).transpose(2, 0, 1), "--", color="#333333", linewidth=0.5)
         axes.quiver(*feet.T, *normals.T, color="#999999", angles="xy", scale_units="xy", scale=1 / _ARROW_LENGTH)
-        for target, marker, colour in ((0, "o", plots.COLOURS[1]), (1, "x", plots.COLOURS[0])):
+        for target, marker, colour in ((0, "o", look.COLOURS[1]), (1, "x", look.COLOURS[0])):
             own = examples.points[examples.classes == target]
             axes.plot(*own.T, marker, color=colour, markersize=4, markerfacecolor="none")
         axes.set(xlim=_VIEW, ylim=_VIEW, aspect="equal", xticks=[0, 1], yticks=[0, 1])
-        axes.set_title(plots.plain(drawing.title), fontsize=10)
+        axes.set_title(look.plain(drawing.title), fontsize=10)
     return figure
 
 
@@ -128,8 +129,8 @@ def draw(outcome: ExperimentResult, drawings: Sequence[Drawing]) -> None:
     for number, (panel, comparison) in enumerate(outcome.maps.items(), 1):
         trials = [trial for trial in outcome.experiment.trials if trial.panel == panel]
         figures[f"map-{number}"] = figure = plots.mds_map(comparison, trail=len(trials) == 1)
-        figure.suptitle(plots.plain(panel))
+        figure.suptitle(look.plain(panel))
     if not outcome.maps:
         figures["capacity"] = curves(outcome)
     for (name, figure), kind in product(figures.items(), FORMATS):
-        plots.save_figure(figure, outcome.folder / f"{name}.{kind}")
+        look.save_figure(figure, outcome.folder / f"{name}.{kind}")

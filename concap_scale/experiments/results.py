@@ -9,10 +9,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 from concap_scale.analysis import Comparison
-from concap_scale.analysis.tables import write_csv
+from concap_scale.atomic import write_file
 from concap_scale.experiments.settings import Experiment, Trial
 from concap_scale.experiments.training import Snapshot
-from concap_scale.store.files import write_file
+from concap_scale.output.tables import write_csv
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ import xxhash
 from torch import nn
 
 from concap_scale.analysis import Comparison, compare, sweep
+from concap_scale.api import capacity
+from concap_scale.atomic import write_file
 from concap_scale.cluster import Resources
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.experiments import figures
@@ -23,9 +25,7 @@ from concap_scale.experiments.networks import build
 from concap_scale.experiments.results import ExperimentResult, TrialCapacity, write_tables
 from concap_scale.experiments.settings import TOYS, Experiment, Trial
 from concap_scale.experiments.training import Learner, Snapshot, train
-from concap_scale.pipeline.calls import capacity
-from concap_scale.pipeline.events import OnProgress, Progress, ignore
-from concap_scale.store.files import write_file
+from concap_scale.progress import OnProgress, Progress, ignore
 
 CHECK_POINTS = 4
 ANALYSES = "analyses"

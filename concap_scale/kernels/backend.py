@@ -13,6 +13,10 @@ def label_dtype(n_classes: int) -> np.dtype:
     return np.dtype(np.uint8 if n_classes <= 256 else np.uint16)
 
 
+def label_bits(n_classes: int) -> int:
+    return max(1, (n_classes - 1).bit_length())
+
+
 @dataclass(frozen=True)
 class Packed:
     """A block of labels in the layout that one of a backend's kernels reads fastest."""

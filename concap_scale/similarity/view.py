@@ -24,6 +24,10 @@ class LabelView:
         )
 
     @property
+    def is_whole(self) -> bool:
+        return self.rows is None and self.columns is None
+
+    @property
     def n_classes(self) -> int:
         return self.store.manifest.problem.n_classes
 

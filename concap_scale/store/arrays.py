@@ -18,7 +18,8 @@ import google_crc32c
 import numpy as np
 from numcodecs import Blosc
 
-from concap_scale.store.files import METADATA, Damaged, read_metadata, write_file
+from concap_scale.atomic import write_file
+from concap_scale.store.files import METADATA, Damaged, read_metadata
 
 Index = tuple[int, ...]
 Selection = slice | np.ndarray  # an array of positions ascends

@@ -39,6 +39,10 @@ class Layout:
         self.using_model = [stage for stage in stages if stage in with_model]
         self._rows = {stage: rows for stage, (_, rows) in stages.items()}
 
+    def stages_on(self, route: str | None) -> list[str]:
+        """The stages that a run on this route goes through: only the tiles route stores the similarity matrix."""
+        return [stage for stage in self.stages if stage != "similarity" or route == "tiles"]
+
     def n_blocks(self, stage: str) -> int:
         count = math.ceil(self._problem.n_concepts / self._rows[stage])
         return math.comb(count + 1, 2) if stage == "similarity" else count

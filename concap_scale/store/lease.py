@@ -18,8 +18,8 @@ from typing import Any
 
 import psutil
 
+from concap_scale.atomic import partial_name
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
-from concap_scale.store.files import partial_name
 
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 75.0  # longer than NFS caches a file's attributes by default

@@ -1,4 +1,4 @@
-"""What a run is of, and how it is cut into blocks. Both are fixed when the run is made."""
+"""The sizes and fingerprints of a run's inputs, and how it is cut into blocks. Both are fixed when the run is made."""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from concap_scale.errors import InputError
-from concap_scale.store.files import from_known
+from concap_scale.settings.documents import from_known
 
 FORMAT = 1
 MAX_CLASSES = 65_536  # labels are stored in 16 bits

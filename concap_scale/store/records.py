@@ -11,25 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from concap_scale.atomic import partial_name, remove_tree
 from concap_scale.store.arrays import ArraySpec, ChunkedArray
-from concap_scale.store.files import METADATA, partial_name, read_document, remove_tree, write_group
+from concap_scale.store.files import METADATA, read_document, write_group
 
 CHUNK_BYTES = 1 << 28
-RESULT = "result"  # the record that holds a solver's answer; the others are its checkpoints
 
 log = logging.getLogger(__name__)
 
 
 def _by_number(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
-
-
-def _rests_on(later: str, earlier: str) -> bool:
-    """Whether one checkpoint was computed from another, and fits no other version of it."""
-    if earlier.startswith("subspace"):
-        return later.startswith("after")
-    steps = [re.fullmatch(r"(.*)-step(\d+)", name) for name in (later, earlier)]
-    return bool(steps[0] and steps[1] and steps[0][1] == steps[1][1] and int(steps[0][2]) > int(steps[1][2]))
 
 
 class Records:
@@ -76,10 +68,7 @@ class Records:
         remove_tree(self.path / name, self._staging)
 
     def discard(self, name: str) -> None:
-        """Drop a record and the checkpoints that rest on it: a step computed again may round differently."""
-        for later in self.names():
-            if _rests_on(later, name):
-                self.drop(later)
+        """Drop a record before it is written again. A subclass also drops those that were computed from it."""
         self.drop(name)
 
     def stored_bytes(self) -> int:

@@ -4,44 +4,25 @@ import contextlib
 import functools
 import logging
 import os
-import shutil
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from concap_scale.errors import ConcapError, InputError
+from concap_scale.atomic import is_partial, remove_tree
+from concap_scale.errors import InputError
 from concap_scale.store.arrays import ChunkedArray
-from concap_scale.store.files import (
-    METADATA,
-    Damaged,
-    damage,
-    is_partial,
-    partial_name,
-    read_attributes,
-    read_document,
-    remove_tree,
-    write_group,
-)
+from concap_scale.store.files import METADATA, Damaged, damage, read_attributes, read_document, write_group
+from concap_scale.store.holding import holding, is_vacant
 from concap_scale.store.layout import Layout, Region
-from concap_scale.store.lease import LOST, Lease
+from concap_scale.store.lease import Lease
 from concap_scale.store.manifest import FORMAT, Manifest
 from concap_scale.store.records import Records
 
 SPARE = "finished"  # the group that holds a second copy of the manifest
 
 log = logging.getLogger(__name__)
-
-
-def _is_vacant(folder: Path) -> bool:
-    """Empty, but for what a driver leaves that is killed before it has written the manifest."""
-    return (
-        folder.is_dir()
-        and all(child.name == "control" or is_partial(child) for child in folder.iterdir())
-        and all(child.name.startswith("lease-") or is_partial(child) for child in folder.glob("control/*"))
-    )
 
 
 def _refuse_newer(group: Path, name: object) -> None:
@@ -53,15 +34,6 @@ def _refuse_newer(group: Path, name: object) -> None:
                 f"{name} has run format {number}, and this version of concap-scale reads up to format {FORMAT}. "
                 f"Upgrade concap-scale.{doubt if damage(read_document, group) else ''}"
             )
-
-
-def _withdraw(path: Path) -> None:
-    """Renamed first, so that nobody can add to a folder while it is being emptied."""
-    with contextlib.suppress(FileNotFoundError):
-        if path.is_dir():
-            shutil.rmtree(path.rename(partial_name(path.parent)), ignore_errors=True)
-        else:
-            path.unlink()
 
 
 class RunStore:
@@ -92,7 +64,7 @@ class RunStore:
         if "://" in os.fspath(path):
             raise InputError(f"{path} is a URL, but a run needs a file system that renames atomically. Use a folder.")
         folder = Path(path).expanduser().absolute()
-        if not folder.exists() or _is_vacant(folder):
+        if not folder.exists() or is_vacant(folder):
             return None
         for copy in (folder, folder / SPARE):
             _refuse_newer(copy, path)
@@ -108,14 +80,8 @@ class RunStore:
     @contextlib.contextmanager
     def writing(self) -> Iterator[Lease]:
         """Become the run's only driver, creating the run if it is new."""
-        with contextlib.ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                lease = stack.enter_context(Lease(self.control))
-            except (PermissionError, NotADirectoryError, FileExistsError) as error:
-                raise InputError(f"cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
-            self._write_manifest()
-            stack.enter_context(self._own_staging())
+        with holding(self.path, self._write_manifest) as (lease, self.staging), contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "staging", self.control / "staging")
             for leftover in filter(is_partial, self.path.iterdir()):
                 leftover.unlink()
             if not self._holds_manifest(self.path / SPARE):
@@ -124,31 +90,6 @@ class RunStore:
                 if damage(read_attributes, group):
                     write_group(group, staging=self.staging)
             yield lease
-
-    @contextlib.contextmanager
-    def _own_staging(self) -> Iterator[None]:
-        """Every write passes through a folder that lives only as long as this driver's hold on the run.
-
-        Tasks can outlive their driver. Without the folder they can write nothing: not under a later driver, and
-        not into another run that is made at the same path.
-        """
-        shared = self.control / "staging"
-        shared.mkdir(exist_ok=True)
-        for earlier in list(shared.iterdir()):
-            _withdraw(earlier)
-        self.staging = own = shared / uuid.uuid4().hex
-        try:
-            own.mkdir()
-            yield
-        except Exception as error:
-            if isinstance(error, FileNotFoundError | Damaged) and not own.exists():
-                raise ConcapError(f"{self.path} {LOST}") from None
-            raise
-        finally:
-            self.staging = shared
-            with contextlib.suppress(OSError):
-                _withdraw(own)
-                shared.rmdir()
 
     def _holds_manifest(self, folder: Path) -> bool:
         with contextlib.suppress(Damaged):
@@ -191,7 +132,7 @@ class RunStore:
         return {int(name) for name in names if name.isdecimal()}.intersection(range(self.layout.n_blocks(stage)))
 
     def is_finished(self, stage: str, block: int) -> bool:
-        """Tasks ask, because Dask runs one again when the worker that held its result dies."""
+        """A task checks this first, because Dask runs it again when the worker that held its result dies."""
         return self.array(f"finished/{stage}").chunk_path((block,)).exists()
 
     def missing(self, stage: str) -> list[int]:
@@ -222,7 +163,7 @@ class RunStore:
         return Records(self.path / "spectrum", self.staging).names()
 
     def spectrum(self, key: str) -> Records:
-        """A solver's checkpoints and, as the record "result", its answer."""
+        """The records that a solver keeps under one key."""
         return Records(self.path / "spectrum" / key, self.staging)
 
     def discard_spectrum(self, key: str) -> None:

@@ -1,23 +1,20 @@
 """Figures of the results. Each function returns a Matplotlib figure and touches no global state."""
 
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from concap_scale.errors import InputError
+from concap_scale.output.figures import COLOURS, new_figure, series, style
 from concap_scale.weightspace.bayes import Learning
 from concap_scale.weightspace.finite_size import Estimate
 from concap_scale.weightspace.machine import Flag, Machine
 from concap_scale.weightspace.random_labels import Storage, storage, thresholds
 from concap_scale.weightspace.sizes import VolumeClass
 
-SUFFIXES = (".png", ".svg", ".pdf")
-BLUE, ORANGE, GREEN = "#0072b2", "#d55e00", "#009e73"
+BLUE, ORANGE, GREEN = COLOURS[:3]
 LOAD, ENTROPY = r"load $\alpha$", "nats per weight"
 SYMBOLS = {
     "n_r": r"$\mathcal{N}_R$",
@@ -36,22 +33,6 @@ SYMBOLS = {
 DASHED = r"dashed: replica symmetric beyond $\alpha_{RSB}$"
 
 
-def check_path(path: Path) -> None:
-    """Refuse, before anything is solved, a path that a figure could not be saved to."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"Found the plot name {str(path)!r}; end it in one of {', '.join(SUFFIXES)}.")
-    if os.path.isdir(path) or not os.path.isdir(path.parent):  # noqa: PTH112 (Path.is_dir can raise)
-        raise InputError(f"Cannot write the plot {str(path)!r}; give a file in a folder that exists.")
-
-
-def save(figure: Figure, path: Path) -> None:
-    check_path(path)
-    try:
-        figure.savefig(path, dpi=120)
-    except OSError as error:
-        raise InputError(f"Cannot write the plot {str(path)!r}: {error.strerror}. Give another path.") from error
-
-
 def paper_figure(hidden: int = 3, seed: int = 0, progress: Callable[[int, int], None] | None = None) -> Figure:
     """Figure 1 of the paper: N_R and N_D of both machines, and the parity machine's overlaps as an inset."""
     machines = Machine("parity", hidden), Machine("committee", hidden, seed)
@@ -67,8 +48,7 @@ def paper_figure(hidden: int = 3, seed: int = 0, progress: Callable[[int, int], 
             if progress:
                 progress(sum(map(len, curves)), sum(map(len, grids)))
 
-    figure = Figure(figsize=(7.5, 5.2), layout="constrained")
-    axes = figure.add_subplot()
+    figure, axes = new_figure(size=(7.5, 5.2))
     for machine, curve, colour, width in zip(machines, curves, (BLUE, ORANGE), (2.4, 1.2), strict=True):
         _curve(axes, curve, "alpha", "n_r", color=colour, linewidth=width, label=machine.kind)
         _curve(axes, curve, "alpha", "n_d", color=colour, linewidth=width, label=None)
@@ -103,8 +83,7 @@ def learning_figure(machine: Machine, rows: Sequence[Learning]) -> Figure:
 
 
 def spectrum_figure(machine: Machine, alpha: float, rows: Sequence[VolumeClass]) -> Figure:
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.add_subplot()
+    figure, axes = new_figure()
     _curve(axes, sorted(rows, key=lambda row: row.r), "w", "entropy", marker=".", label=r"$\mathcal{N}(w)$")
     for row in rows:
         if row.r == 0 and row.entropy is not None:
@@ -123,12 +102,12 @@ def experiment_figure(machine: Machine, alpha: float, rows: Sequence[Estimate]) 
     figure.suptitle(rf"{_name(machine)}, $\alpha$ = {alpha:g}: means and standard errors")
     legend: dict[str, Any] = {}
     for place, name in enumerate(dict.fromkeys(row.quantity for row in rows), 1):
-        axes, own = figure.add_subplot(2, 3, place), [row for row in rows if row.quantity == name]
+        axes, own = style(figure.add_subplot(2, 3, place)), [row for row in rows if row.quantity == name]
         inverse = np.array([1 / row.size if row.size else 0 for row in own])
         means, errors = _column(own, "mean"), _column(own, "error")
-        for chosen, style, label in ((inverse > 0, "C0o", "measured"), (inverse == 0, "C1s", "line in 1/n")):
+        for index, (chosen, label) in enumerate(((inverse > 0, "measured"), (inverse == 0, "line in 1/n"))):
             if np.isfinite(means[chosen]).any():
-                axes.errorbar(inverse[chosen], means[chosen], errors[chosen], fmt=style, ms=4, label=label)
+                axes.errorbar(inverse[chosen], means[chosen], errors[chosen], ls="", label=label, **series(index))
         if name == "n_r":
             axes.plot(inverse, _column(own, "cover"), "x:", color=GREEN, label="Cover's count")
         if own[0].theory is not None:
@@ -147,7 +126,7 @@ def _against_load(title: str, rows: Sequence[Any], panels: dict[str, Any]) -> Fi
     figure.suptitle(title, size=11)
     rows = sorted(rows, key=lambda row: row.alpha)
     for place, (label, names) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(1, len(panels), place)
+        axes = style(figure.add_subplot(1, len(panels), place))
         for name in names:
             _curve(axes, rows, "alpha", name, marker=".", markersize=4)
         axes.set(xlabel=LOAD, ylabel=label)

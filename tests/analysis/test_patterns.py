@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import concap_scale as cs
 from concap_scale import analysis
-from concap_scale.analysis.gates import Gates
+from concap_scale.analysis.relu_states import ReluStates
 from concap_scale.models import open_model
 
 
@@ -61,7 +61,7 @@ class Around(nn.Module):
 
 
 def gates_of(model, x, layer=None):
-    return Gates(open_model(model, layer=layer).build(), x[0])
+    return ReluStates(open_model(model, layer=layer).build(), x[0])
 
 
 X = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)

@@ -14,9 +14,10 @@ from matplotlib.text import Text
 
 import concap_scale as cs
 from concap_scale import analysis
-from concap_scale.analysis import plots, run_plots
+from concap_scale.analysis import plots
 from concap_scale.analysis.history import OF_A_LOOP, Measurement, write_index
-from concap_scale.analysis.tables import write_csv
+from concap_scale.analysis.reporting import run_plots
+from concap_scale.output.tables import write_csv
 from concap_scale.spectrum.quadrature import entropy_terms
 
 NAMES = ["<b>bold</b> & <img src=x>", "=1+1", r"_lr $\notacommand$"]

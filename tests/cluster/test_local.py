@@ -22,7 +22,7 @@ from concap_scale.cluster import Pool, Resources
 from concap_scale.cluster.local import cuda_cluster
 from concap_scale.cluster.scheduler import workers_of
 from concap_scale.jobs import Allowance, Job
-from concap_scale.pipeline.doctor import examine
+from concap_scale.launch.doctor import examine
 from tests import naive
 from tests.cluster.support import ROUTES, assert_on_loopback, assert_same_run, listeners, python, without_a_gpu
 

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 import concap_scale as cs
-from concap_scale.pipeline.driver import Driver
-from concap_scale.pipeline.options import split
+from concap_scale.runs.driver import Driver
+from concap_scale.runs.verify import find_faults
+from concap_scale.settings.keywords import split
 from concap_scale.store import Blocks, RunStore
-from concap_scale.store.verify import find_faults
 
 BLOCKS = Blocks(points=32, model=4, batch=8, band=16, stripe=32, tile=16)
 N = 40  # 2 blocks of points, 5 of concepts, 3 of labels and 6 tiles

@@ -12,7 +12,7 @@ import pytest
 import zarr
 
 import concap_scale as cs
-from concap_scale.pipeline import calls
+from concap_scale import api
 from concap_scale.store import RunStore
 from tests import naive
 from tests.store import runs
@@ -124,7 +124,7 @@ def test_the_finished_run_knows_its_inputs_and_goes_on_from_its_steps(here):
 def test_the_finished_run_is_repaired_from_its_recorded_inputs(here, labels):
     runs.flip(here / "finished/concepts/bias/c/1/0")
     runs.flip(here / "finished/points/c/0/0")
-    calls.repair("finished", calls.verify("finished"))
+    api.repair("finished", api.verify("finished"))
     np.testing.assert_array_equal(cs.open_run("finished").array("labels")[:], labels)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from concap_scale.kernels import dense
 from concap_scale.kernels.backend import Packed, Tile
 from concap_scale.kernels.cpu import argmax, bitplanes, tables
+from concap_scale.kernels.cpu.costs import COSTS as COSTS
 
 STRIP_ROWS = 512  # of a tile, as float32, stay in cache for both of their products
 
@@ -51,3 +52,7 @@ class CpuBackend:
 
     def multiply_stripes(self, stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
         return tables.multiply(stripes, vectors)
+
+
+def create(device_memory: int | None) -> CpuBackend:
+    return CpuBackend()

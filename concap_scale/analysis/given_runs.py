@@ -1,0 +1,100 @@
+"""The runs that an analysis is given: opened for reading, named, and checked to be on the same points."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.runs.result import Result
+from concap_scale.runs.run import Run
+from concap_scale.store import RunStore, spans
+
+RunLike = str | os.PathLike[str] | Run | Result
+
+
+def open_store(run: RunLike) -> RunStore:
+    if isinstance(run, Run | Result):
+        if run.path is None:
+            raise InputError("This result's run was not kept, and the analysis needs its labels. Measure with `out=`.")
+        return RunStore.open(run.path)
+    if not isinstance(run, str | os.PathLike):
+        raise InputError(f"Found a {type(run).__name__} where a run was expected. Give its folder, Run or Result.")
+    return RunStore.open(run)
+
+
+def open_stores(runs: RunLike | Sequence[RunLike]) -> list[RunStore]:
+    stores = [open_store(run) for run in ([runs] if isinstance(runs, str | os.PathLike | Run | Result) else runs)]
+    if not stores:
+        raise InputError("No run was given. Give the folder that was `--out` of `concap run`.")
+    return stores
+
+
+def one_each(values: Sequence[object], count: int, flag: str) -> tuple[str, ...]:
+    given = (values,) if isinstance(values, str) else tuple(map(str, values))
+    if len(given) != count:
+        raise InputError(f"Found {len(given)} of {flag} for {count} runs. Give one for each run, in their order.")
+    return given
+
+
+def names_of(stores: Sequence[RunStore], names: Sequence[str] | None) -> tuple[str, ...]:
+    """By default, as much of the end of each path as tells the runs apart."""
+    if names is not None:
+        return one_each(names, len(stores), "--name")
+    paths = [Path(os.path.normpath(store.path)) for store in stores]
+    for depth in range(1, max(len(path.parts) for path in paths) + 1):
+        found = tuple(str(Path(*path.parts[-depth:])).removesuffix(".zarr") for path in paths)
+        if len(set(found)) == len(set(paths)):
+            return found
+    return tuple(map(str, paths))
+
+
+def _has_points(store: RunStore) -> bool:
+    return "points" in store.layout.stages
+
+
+def _same_frozen_points(a: RunStore, b: RunStore) -> bool:
+    pieces = spans(a.manifest.problem.n_concepts, min(a.manifest.blocks.points, b.manifest.blocks.points))
+    return all(np.array_equal(a.array("points").read(p).ravel(), b.array("points").read(p).ravel()) for p in pieces)
+
+
+def difference_in_points(a: RunStore, b: RunStore) -> str | None:
+    """How the points of two runs differ, in words. Of labels or a matrix, only the shape can be checked."""
+    first, second = a.manifest, b.manifest
+    shapes = [(m.problem.n_concepts, m.problem.n_points) for m in (first, second)]
+    axes = 1 if "matrix" in (first.problem.kind, second.problem.kind) else 2
+    if shapes[0][:axes] != shapes[1][:axes]:
+        return "they have {:,} x {:,} and {:,} x {:,} concepts x points".format(*shapes[0], *shapes[1])
+    if not (_has_points(a) and _has_points(b)):
+        return None
+    if first.fingerprints["data"] != second.fingerprints["data"] and not _same_frozen_points(a, b):
+        return "their data has other values, or the same in another order"
+    if first.fingerprints["evaluation points"] != second.fingerprints["evaluation points"]:
+        return "they drew other evaluation points"
+    return None
+
+
+def mismatch(stores: Sequence[RunStore]) -> str | None:
+    """Why these runs cannot be set side by side, if they cannot."""
+    known = max(stores, key=lambda store: (_has_points(store), store.manifest.problem.kind != "matrix"))
+    for store in stores:
+        if difference := difference_in_points(known, store):
+            return f"{known.path} and {store.path} are on different points: {difference}."
+    return None
+
+
+def require_same_points(stores: Sequence[RunStore]) -> None:
+    if reason := mismatch(stores):
+        raise InputError(f"{reason} Measure both with the same --data, --limit, --samples and --sample-seed.")
+    prepared = {
+        (store.manifest.fingerprints["data"], str(store.manifest.fingerprints["preprocessing"] | {"input_shape": 0}))
+        for store in filter(_has_points, stores)
+    }
+    if len(prepared) > len({data for data, _ in prepared}):
+        warnings.warn(
+            "The runs preprocess the same data in different ways. That is counted as a part of each network.",
+            ConcapWarning,
+            stacklevel=3,
+        )

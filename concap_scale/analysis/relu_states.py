@@ -1,0 +1,139 @@
+"""Which of a network's ReLUs are on, read from its autograd graph.
+
+The graph shows modules, functional calls, TorchScript and exported programs alike, and only the ReLUs that reach
+the outputs. It also shows whether anything else in the network bends.
+"""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from concap_scale.errors import InputError
+from concap_scale.models import Network
+
+Node = Any  # of the autograd graph
+
+# Affine in all their inputs together. Batch norm is, in eval mode.
+_AFFINE = re.compile(
+    r"AccumulateGrad|Add|Sub|Rsub|Neg|Sum|Mean|Cat|Stack|Clone|ToCopy|Alias|(Unsafe)?View|Reshape(Alias)?|AsStrided"
+    r"|T|Transpose|Permute|Squeeze|Unsqueeze|Expand|Repeat|Slice|Select|Index(Select)?|Unbind|(Unsafe)?Split\w*"
+    r"|Flip|Roll|\w+Pad(Nd|\dD)|(Adaptive)?AvgPool\dD|Upsample\w+|Pixel(Uns|S)huffle|NativeBatchNorm\w*"
+)
+# Affine as long as only one factor depends on the input.
+_PRODUCTS = re.compile(r"Mul|Mm|Mv|Bmm|Dot|Addmm|Addmv|Linear|(Mkldnn)?Convolution")
+
+
+def _operation(node: Node) -> str:
+    return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+
+
+def _is_affine(node: Node) -> bool:
+    operation, varying = _operation(node), [source is not None for source, _ in node.next_functions]
+    if operation == "Div":
+        return not any(varying[1:])
+    if operation == "NativeBatchNorm" and node._saved_training:  # no running statistics, or instance norm
+        return False
+    if _PRODUCTS.fullmatch(operation):
+        return sum(varying[operation.startswith("Add") :]) <= 1
+    return bool(_AFFINE.fullmatch(operation))
+
+
+def _is_on(node: Node) -> Tensor | None:
+    """The side of its kink that each unit is on, as the gradient sees it. None if this is not a ReLU."""
+    operation = _operation(node)
+    if operation in ("Relu", "LeakyRelu", "PreluKernel"):
+        return (node._saved_result if hasattr(node, "_saved_result") else node._saved_self) > 0
+    if operation in ("Clamp", "ClampMin") and getattr(node, "_saved_max", None) is None:
+        floor = node._saved_min
+        return None if floor is None or getattr(floor, "requires_grad", False) else node._saved_self >= floor
+    return None
+
+
+def _nodes(output: Tensor) -> list[Node]:
+    """The graph behind `output`, in the order in which it ran."""
+    found, waiting = set(), [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return sorted(found, key=lambda node: node._sequence_nr())
+
+
+class ReluStates:
+    """The ReLU layers of a private `network`, in running order, found by running it on one `point`."""
+
+    def __init__(self, network: Network, point: np.ndarray) -> None:
+        self._network = network
+        makers: dict[Node, str] = {}
+        hooks = [
+            part.register_forward_hook(functools.partial(_note_maker, makers, name))
+            for name, part in network.module.named_modules()
+            if name and not isinstance(part, torch.jit.ScriptModule) and not any(part.children())
+        ]
+        nodes = self._graph(point[None])
+        for hook in hooks:
+            hook.remove()
+        gates = {node: on for node in nodes if (on := _is_on(node)) is not None}
+        self.names = list(_names(list(gates), makers))
+        self.units = [on.numel() for on in gates.values()]
+        self.other_nonlinearities = sorted({_operation(n) for n in nodes if n not in gates and not _is_affine(n)})
+        if not gates:
+            raise InputError(
+                f"Found no ReLU between the model's {'input' if network.layer is None else 'layer'} and its outputs, "
+                f"so it has no activation patterns. It bends by: {', '.join(self.other_nonlinearities) or 'nothing'}."
+            )
+        self._shapes = [on.shape for on in gates.values()]
+        self._batch_axes = self._find_batch_axes(self._masks(np.stack([point, point])))
+
+    def read(self, points: np.ndarray) -> list[np.ndarray]:
+        """For each layer, (B, bytes) with one bit per unit."""
+        masks, count = self._masks(points), len(points)
+        expected = [
+            (*shape[:a], count, *shape[a + 1 :]) for shape, a in zip(self._shapes, self._batch_axes, strict=True)
+        ]
+        if [mask.shape for mask in masks] != expected:
+            raise _irregular()
+        rows = (mask.movedim(axis, 0).reshape(count, -1) for mask, axis in zip(masks, self._batch_axes, strict=True))
+        return [np.packbits(row.contiguous().numpy(), axis=1) for row in rows]
+
+    def _graph(self, points: np.ndarray) -> list[Node]:
+        with self._network.running(gradients=True):
+            return _nodes(self._network.evaluate(points)[0])
+
+    def _masks(self, points: np.ndarray) -> list[Tensor]:
+        return [on for node in self._graph(points) if (on := _is_on(node)) is not None]
+
+    def _find_batch_axes(self, of_two: list[Tensor]) -> list[int]:
+        """Sequence models keep the batch on their second axis."""
+        sizes = [list(zip(one, two.shape, strict=False)) for one, two in zip(self._shapes, of_two, strict=False)]
+        if len(of_two) != len(self._shapes) or not all((1, 2) in pairs for pairs in sizes):
+            raise _irregular()
+        return [pairs.index((1, 2)) for pairs in sizes]
+
+
+def _irregular() -> InputError:
+    return InputError(
+        "The model's ReLUs cannot be read point by point: each must run for every batch, with the batch as one of "
+        "its axes. Give the model as a factory, or export it with a dynamic batch size."
+    )
+
+
+def _note_maker(makers: dict[Node, str], name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+    if isinstance(output, Tensor) and output.grad_fn is not None:
+        makers.setdefault(output.grad_fn, name)
+
+
+def _names(gates: list[Node], makers: dict[Node, str]) -> Iterator[str]:
+    """A ReLU module's own name, or else that of the module that feeds it. A second use is numbered."""
+    uses: Counter[str] = Counter()
+    for node in gates:
+        feeder = makers.get(node.next_functions[0][0])
+        name = makers.get(node) or (f"relu({feeder})" if feeder else "relu")
+        uses[name] += 1
+        yield name if uses[name] == 1 else f"{name} #{uses[name]}"

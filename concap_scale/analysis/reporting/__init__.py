@@ -1,0 +1,1 @@
+"""The HTML report: its page, its sections and the figures of single runs."""

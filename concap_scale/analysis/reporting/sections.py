@@ -1,0 +1,212 @@
+"""What a report says: its sections, each with its figures and tables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from concap_scale.analysis import plots
+from concap_scale.analysis.comparison import Comparison
+from concap_scale.analysis.history import History
+from concap_scale.analysis.patterns import Patterns
+from concap_scale.analysis.reporting import run_plots
+from concap_scale.analysis.reporting.run_plots import RENYI_ORDERS, Named
+from concap_scale.analysis.sweeps import Sweep
+from concap_scale.output.tables import HALF_WIDTH, LOW_HIGH, Table
+from concap_scale.runs.control import ControlRecord
+from concap_scale.runs.run import Run
+from concap_scale.spectrum.quadrature import entropy_terms
+from concap_scale.store import FORMAT, RunStore
+
+UNFINISHED = "The tolerance was not reached, so some intervals are wider than was asked for."
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str  # of its file
+    figure: Figure
+    caption: str
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    pictures: Sequence[Picture] = ()
+    tables: Sequence[Table] = ()
+    downloads: Sequence[Table] = ()  # too long to show
+    notes: Sequence[str] = ()
+
+
+def results(runs: Named) -> Section:
+    header = ("run", "capacity", *LOW_HIGH, "effective concepts", "concepts", "points", "solver", "passes")
+    rows = [
+        (name, r.bits, *r.interval, r.effective_concepts, r.n_concepts, r.n_points, r.solver, r.passes or None)
+        for name, r in runs
+    ]
+    notes = [f"{name}: {note}" for name, r in runs for note in (*r.notes, *[UNFINISHED] * (not r.converged))]
+    text = (
+        "Capacities are in bits. Low and high are the ends of the solver's 95% numerical interval. It says nothing "
+        "of the spread over samples of the data or over training seeds, which is far larger."
+    )
+    return Section("Capacity", text, tables=[Table("capacity", header, rows)], notes=notes)
+
+
+def spectra(runs: Named) -> Section:
+    rows = []
+    for name, result in runs:
+        values, counts = run_plots.density(result.spectrum)
+        columns = zip(values, counts, np.cumsum(counts * entropy_terms(values)), strict=True)
+        rows += [(name, index < len(result.eigenvalues), *row) for index, row in enumerate(columns)]
+    pictures = [
+        Picture("spectrum", run_plots.spectrum(runs), "Eigenvalues against their rank."),
+        Picture(
+            "cumulative-entropy", run_plots.cumulative_entropy(runs), "The capacity, summed from the largest down."
+        ),
+    ]
+    text = (
+        "The capacity is the entropy of these eigenvalues. A solid line joins eigenvalues that are known one by one. "
+        "A dashed line is the rest, as the solver's first batch of probes estimates their density."
+    )
+    header = ("run", "known", "eigenvalue", "count", "cumulative entropy")
+    return Section("Spectrum", text, pictures, downloads=[Table("spectrum", header, rows)])
+
+
+def convergence(runs: Named) -> Section:
+    figure = run_plots.convergence(runs)
+    if figure is None:
+        return Section("Convergence", "Every eigenvalue was computed exactly, so there was no iteration.")
+    rows = [(name, *step) for name, result in runs for step in result.spectrum.entropy.history]
+    return Section(
+        "Convergence",
+        "A pass is one product with the similarity matrix. Runs that were solved exactly take none.",
+        [Picture("convergence", figure, "The estimate and its numerical interval after each pass.")],
+        downloads=[Table("convergence", ("run", "passes", "capacity", HALF_WIDTH), rows)],
+    )
+
+
+def classes(runs: Named) -> Iterator[Section]:
+    if (figure := run_plots.per_class(runs)) is None:
+        return
+    header = ["run", "accuracy", *(n + end for n in ("separation", "complexity") for end in ("", " low", " high"))]
+    rows = [
+        (name, r.accuracy, r.separation, *r.separation_interval, r.complexity, *(r.complexity_interval or [None] * 2))
+        for name, r in runs
+        if r.separation_interval
+    ]
+    each = [(name, c.target, c.size, c.bits, *c.interval) for name, result in runs for c in result.per_class]
+    yield Section(
+        "Classes",
+        "A class is measured on its own concepts and points. Separation is the mean over the classes, weighted by "
+        "size. Complexity is capacity / (capacity - separation), and is left blank where that is undefined.",
+        [Picture("classes", figure, "Capacity per class. A dotted line is the run's separation.")],
+        [Table("separation", header, rows)],
+        [Table("classes", ("run", "class", "points", "capacity", *LOW_HIGH), each)],
+    )
+
+
+def renyi(runs: Named) -> Section:
+    found = [(name, [result.renyi(order) for order in RENYI_ORDERS]) for name, result in runs]
+    titles = [f"order {order:g}" for order in RENYI_ORDERS]
+    each = [(name, t, e.bits, *e.interval) for name, row in found for t, e in zip(titles, row, strict=True)]
+    return Section(
+        "Rényi entropies",
+        "Order 1 is the capacity. Higher orders weigh the common concepts more, and the last sees only the largest "
+        "eigenvalue.",
+        [Picture("renyi", run_plots.renyi(runs), "Rényi entropy against its order.")],
+        [Table("renyi", ("run", *titles), [(name, *(e.bits for e in row)) for name, row in found])],
+        [Table("renyi-intervals", ("run", "order", "entropy", *LOW_HIGH), each)],
+    )
+
+
+def comparison(found: Comparison) -> Section:
+    positions, pairs, *groups = found.tables()
+    few = len(found.names) <= 6
+    return Section(
+        "Comparison",
+        "Conceptual divergence is 0 for networks whose concepts agree with one another in the same way, and 1 bit at "
+        "most. The map is metric multidimensional scaling; its stress is the relative error of its distances.",
+        [
+            Picture("divergence", plots.divergence_matrix(found), "The divergence of each pair."),
+            Picture("map", plots.mds_map(found), "The runs on a plane."),
+        ],
+        [pairs] * few + groups,
+        [pairs] * (not few) + [positions],
+        [UNFINISHED] * (not found.converged),
+    )
+
+
+def sweep(found: Sweep) -> Section:
+    summary, samples = found.tables()
+    caption = "The mean over the samples, in a band from the lowest to the highest."
+    return Section(
+        "Capacity against N",
+        "Each sample keeps some of the points and their concepts. Every run is measured on the same samples.",
+        [Picture("sweep", plots.sweep_curves(found), caption)],
+        [summary],
+        [samples],
+        [UNFINISHED] * (not found.converged),
+    )
+
+
+def training(found: History) -> Section:
+    return Section(
+        "Training",
+        "One network at several steps of its training, on the same points.",
+        [Picture("training", plots.training_curves(found), "Capacity against the step.")],
+        found.tables(),
+        notes=[UNFINISHED] * (not found.converged),
+    )
+
+
+def patterns(found: Sequence[Patterns]) -> Section:
+    tables = [(one.name, one.tables()[0]) for one in found]
+    rows = [(name, *row) for name, table in tables for row in table.rows]
+    return Section(
+        "Activation patterns",
+        "A pattern is the set of ReLUs that a point turns on. Where nothing else in a network bends, the entropy of "
+        "the patterns over all layers is an upper bound on its capacity.",
+        [
+            Picture(f"patterns-{number}", plots.pattern_entropies(one), "Pattern entropy beside the capacity.")
+            for number, one in enumerate(found, 1)
+        ],
+        [replace(tables[0][1], header=("run", *tables[0][1].header), rows=rows)],
+        notes=[f"{one.name}: {note}" for one in found for note in one.notes],
+    )
+
+
+def _listed(settings: dict[str, object]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in settings.items() if value is not None)
+
+
+def _origin(store: RunStore) -> Iterator[tuple[str, str]]:
+    manifest, control = store.manifest, ControlRecord(store)
+    yield "folder", str(store.path)
+    yield "made by", f"{manifest.created_by}, run format {FORMAT}"
+    if inputs := control.inputs:
+        for name in ("model", "weights", "data", "targets", "labels", "matrix", "concepts"):
+            if (source := getattr(inputs, name)) is not None:
+                yield name, "an object in memory" if inputs.in_memory(name) else str(source)
+        if inputs.data is not None:
+            yield "selection", _listed(asdict(inputs.selection) | {"eval_points": inputs.eval_points})
+    for name, value in manifest.fingerprints.items():
+        if isinstance(value, dict):
+            yield name, _listed(value)
+        elif value is not None:
+            yield f"fingerprint of {name}", str(value)
+    yield "solver", _listed(asdict(control.answered) | {"similarity": control.route})
+
+
+def provenance(stores: Sequence[tuple[str, RunStore]]) -> Section:
+    rows = [(name, item, value) for name, store in stores for item, value in _origin(store) if value]
+    text = "Where each run came from. Equal fingerprints mean equal values, whatever file held them."
+    return Section("Provenance", text, tables=[Table("provenance", ("run", "item", "value"), rows)])
+
+
+def timings(stores: Sequence[tuple[str, RunStore]]) -> Section:
+    spent = [(name, {stage.name: stage.seconds for stage in Run(store.path).stages()}) for name, store in stores]
+    stages = sorted(dict.fromkeys(stage for _, seconds in spent for stage in seconds), key=lambda s: s == "spectrum")
+    rows = [(name, *map(seconds.get, stages), sum(seconds.values())) for name, seconds in spent]
+    text = "Seconds of wall time in each stage, summed over the run's resumes."
+    return Section("Stage timings", text, tables=[Table("timings", ("run", *stages, "in all"), rows, style=",.1f")])

@@ -1,0 +1,162 @@
+"""The entry points, for Python and for the command line alike."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from concap_scale.cluster.resources import gpu_topology, memory_limit, visible_gpus
+from concap_scale.planning.plan import Plan
+from concap_scale.progress import OnProgress, Progress, ignore
+from concap_scale.runs.control import ControlRecord
+from concap_scale.runs.driver import Driver
+from concap_scale.runs.result import Result
+from concap_scale.runs.run import Run
+from concap_scale.runs.verify import Fault, find_faults
+from concap_scale.settings.keywords import (
+    CapacityOptions,
+    EntropyOptions,
+    SolveOptions,
+    listing_options,
+    split,
+    split_solving,
+)
+from concap_scale.store import RunStore
+from concap_scale.store.scratch import folder_or_scratch, scratch_root
+
+Folder = str | os.PathLike[str]
+
+
+@listing_options
+def capacity(
+    model: Any,
+    data: Any,
+    out: Folder | None = None,
+    *,
+    progress: OnProgress | None = None,
+    **options: Unpack[CapacityOptions],
+) -> Result:
+    """The conceptual capacity of `model` on `data`, in bits.
+
+    The model's tangent map at each point is a linear classifier, or concept. With `S[i, j]` the share of the points
+    on which concepts i and j agree, the capacity is the entropy of the eigenvalues of `S / trace(S)`
+    (Szymanski, McCane and Atkinson, 2021).
+
+    Args:
+        model: A torch module that returns logits, a function that builds one, `"file.py:factory"` or a model file.
+        data: The points: an array, a file, a folder of images, a Dataset or a DataLoader.
+        out: The folder in which the run is kept, so that the same call continues it. Without it, nothing is kept.
+        progress: A function that receives a `Progress` event whenever a block of work finishes.
+
+    Example:
+        A linear model has the same tangent everywhere, so it is made of one concept.
+
+        >>> import torch
+        >>> import concap_scale as cs
+        >>> result = cs.capacity(torch.nn.Linear(4, 3), torch.randn(50, 4))
+        >>> round(result.effective_concepts, 6)
+        1.0
+    """
+    return _measure(out, progress, {**options, "model": model, "data": data})
+
+
+@listing_options
+def entropy(
+    *,
+    labels: Any = None,
+    matrix: Any = None,
+    concepts: Any = None,
+    data: Any = None,
+    out: Folder | None = None,
+    progress: OnProgress | None = None,
+    **options: Unpack[EntropyOptions],
+) -> Result:
+    """The capacity of labels, of a similarity matrix, or of tangents from any framework. Give one of the three.
+
+    Args:
+        labels: An N x M array or file of integers, in which row i holds the class that concept i gives each point.
+        matrix: A positive semi-definite N x N array or file. It is divided by its trace.
+        concepts: A mapping or file with the Jacobians as `weights`, (N, U, D), and `logits` or `bias`, (N, U).
+        data: With `concepts`, the points at which they were taken.
+        out: The folder in which the run is kept, so that the same call continues it. Without it, nothing is kept.
+        progress: A function that receives a `Progress` event whenever a block of work finishes.
+
+    Example:
+        Two concepts that disagree at every point carry one bit.
+
+        >>> import concap_scale as cs
+        >>> round(cs.entropy(labels=[[0, 0, 1], [1, 2, 2]]).bits, 6)
+        1.0
+    """
+    return _measure(out, progress, {**options, "labels": labels, "matrix": matrix, "concepts": concepts, "data": data})
+
+
+def _measure(out: Folder | None, progress: OnProgress | None, options: dict[str, Any]) -> Result:
+    inputs, request, resources = split(options)
+    with folder_or_scratch(out, resources) as folder, Driver(inputs, request, resources, progress) as driver:
+        result = driver.complete(driver.open(folder))
+    return replace(result, path=None) if out is None else result
+
+
+@listing_options
+def resume(
+    run: Folder, *, model: Any = None, progress: OnProgress | None = None, **options: Unpack[SolveOptions]
+) -> Result:
+    """Continue a run, or solve it again. Options that are left out keep the values that the run last had.
+
+    Args:
+        run: The folder that was `out` when the run was started.
+        model: The model again, if it was given as an object in memory and stage 1 is unfinished.
+        progress: A function that receives a `Progress` event whenever a block of work finishes.
+
+    Example:
+        >>> import concap_scale as cs
+        >>> first = cs.entropy(labels=[[0, 0], [0, 1]], out="pair.zarr")
+        >>> cs.resume("pair.zarr", workers=1).bits == first.bits
+        True
+    """
+    return _resume(RunStore.open(run), [], model, progress, options)
+
+
+def _resume(
+    store: RunStore, faults: list[Fault], model: Any, progress: OnProgress | None, options: Mapping[str, Any]
+) -> Result:
+    control = ControlRecord(store)
+    (request, resources), inputs = split_solving(options, control.request, control.resources), control.inputs
+    if model is not None and inputs is not None:
+        inputs = replace(inputs, model=model, weights=None if inputs.in_memory("weights") else inputs.weights)
+    with Driver(inputs, request, resources, progress) as driver:
+        return driver.complete(store, faults)
+
+
+def open_run(path: Folder) -> Run:
+    """Open a stored run, finished or not, for reading. It needs no model and no write access.
+
+    Args:
+        path: The folder that was `out` when the run was started.
+
+    Example:
+        >>> import concap_scale as cs
+        >>> _ = cs.entropy(labels=[[0, 0], [0, 1]], out="pair.zarr")
+        >>> cs.open_run("pair.zarr").array("similarity")[:].tolist()
+        [[2, 1], [1, 2]]
+    """
+    return Run(path)
+
+
+def plan(out: Folder | None = None, **options: Any) -> Plan:
+    """What a run would need. Where there is no GPU, `device="cuda"` projects a run on `workers` of them."""
+    inputs, request, resources = split(options)
+    elsewhere = resources.device == "cuda" and not resources.external and not visible_gpus()
+    topology = gpu_topology(resources.workers or 1, resources.memory or memory_limit()) if elsewhere else None
+    with Driver(inputs, request, resources, topology=topology) as driver:
+        return driver.forecast(scratch_root() / "concap-plan.zarr" if out is None else Path(out).absolute())
+
+
+def verify(run: Folder, progress: OnProgress = ignore) -> list[Fault]:
+    return list(find_faults(RunStore.open(run), lambda *counts: progress(Progress(*counts))))
+
+
+def repair(run: Folder, faults: list[Fault], progress: OnProgress | None = None, **options: Any) -> Result:
+    return _resume(RunStore.open(run), faults, None, progress, options)

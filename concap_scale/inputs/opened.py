@@ -1,0 +1,127 @@
+"""The user's model and arrays, opened only when a stage needs them and held to the run's fingerprints."""
+
+import functools
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from concap_scale.errors import InputError
+from concap_scale.inputs.sources import PointsSource, Scan, Source, open_source
+from concap_scale.progress import OnProgress, counter
+from concap_scale.settings.inputs import Inputs
+from concap_scale.store import Blocks, Manifest, Problem, RunStore
+
+if TYPE_CHECKING:
+    from concap_scale.models import Model, ModelInfo
+
+PROBE_ROWS = 4
+PROBE_OUTPUTS = 32  # of each, in the manifest
+
+
+class OpenInputs(ExitStack):
+    """`inputs` is None for a run whose record of them is lost."""
+
+    def __init__(self, inputs: Inputs | None, on_progress: OnProgress) -> None:
+        super().__init__()
+        self.inputs, self._on_progress = inputs, on_progress
+        self._checked: tuple[Model, ModelInfo] | None = None
+
+    def _available(self, *names: str) -> Inputs:
+        if self.inputs is None:
+            raise InputError("The run has no record of where its inputs are. Repeat the command that started it.")
+        if gone := self.inputs.in_memory(*names):
+            how = "`resume(path, model=...)`" if gone[0] in ("model", "weights") else "the call that started it"
+            raise InputError(f"The run still needs its {gone[0]}, given as a Python object. Continue it with {how}.")
+        return self.inputs
+
+    @functools.cached_property
+    def _source(self) -> Source:
+        return open_source(self._available("data", "targets", "labels", "matrix", "concepts"), self)
+
+    @functools.cached_property
+    def _scan(self) -> Scan:
+        return self._source.scan(counter(self._on_progress, "check", self._source.problem.n_concepts))
+
+    def _model(self, rows: np.ndarray, source_dtype: np.dtype | None = None) -> tuple["Model", "ModelInfo"]:
+        if self._checked is None:
+            inputs = self._available("model", "weights")
+            from concap_scale.models import check_model, open_model, single_threaded
+
+            model = open_model(inputs.model, inputs.weights, allow_pickle=inputs.allow_pickle, layer=inputs.layer)
+            with single_threaded():
+                self._checked = model, check_model(model, rows, source_dtype=source_dtype)
+        return self._checked
+
+    def sample(self, n_rows: int) -> tuple["Model", np.ndarray] | None:
+        """The model with the first points, if there is a model."""
+        source = self._source
+        if not isinstance(source, PointsSource) or source.problem.kind != "model":
+            return None
+        rows = source.points.read(0, min(n_rows, source.problem.n_concepts))
+        return self._model(rows[:PROBE_ROWS], source.points.source_dtype)[0], rows
+
+    def problem(self) -> Problem:
+        """The sizes, from headers and the first rows alone."""
+        problem = self._source.problem
+        if self.sample(PROBE_ROWS) is None or self._checked is None:
+            return problem
+        info = self._checked[1]
+        sizes = {"parameter_bytes": info.parameter_bytes, "activation_bytes": info.activation_bytes}
+        return problem.with_outputs(info.n_outputs, info.n_features, **sizes)
+
+    def scanned_problem(self) -> Problem:
+        """The sizes once every value has been checked: only then are a label matrix's classes known."""
+        problem = self.problem()
+        return replace(problem, n_classes=len(self._scan.class_ids) or problem.n_classes)
+
+    def _model_identity(self) -> tuple[dict[str, Any], list[list[float]]]:
+        if self._checked is None:
+            return {}, []
+        model, info = self._checked
+        fingerprints = {"weights": info.weights_fingerprint, "layer": {"--layer": model.layer}}
+        return fingerprints, [row[:PROBE_OUTPUTS] for row in info.probe_logits]
+
+    def new_manifest(self, blocks: Blocks) -> Manifest:
+        problem, scan = self.scanned_problem(), self._scan
+        fingerprints, probe_logits = self._model_identity()
+        created_by = f"concap-scale {version('concap-scale')}"
+        return Manifest(
+            problem, blocks, scan.fingerprints | fingerprints, probe_logits, scan.class_ids, scan.trace, created_by
+        )
+
+    def joined(self, store: RunStore) -> RunStore:
+        """An existing run, if these are its inputs. Targets may join a run that had none."""
+        stored = store.manifest
+        if self.problem().kind != stored.problem.kind:
+            raise _other_inputs(store, [f"the kind of input (it was --{stored.problem.kind})"])
+        if self._source.targets is not None and not stored.problem.has_targets:
+            store = RunStore(store.path, stored.with_targets(self._scan.fingerprints["targets"]))
+        self._require(store, self._scan.fingerprints, with_model=True)
+        return store
+
+    def source(self, store: RunStore, stage: str) -> Source:
+        self._require(store, self._scan.fingerprints, with_model=False)
+        if stage == "targets" and self._source.targets is None:
+            raise InputError("The run still needs its targets. Repeat the command that started it, with --targets.")
+        return self._source
+
+    def model(self, store: RunStore) -> "Model":
+        model, _ = self._checked or self._model(store.array("points").read(slice(0, PROBE_ROWS)))
+        self._require(store, {}, with_model=True)
+        return model
+
+    def _require(self, store: RunStore, fingerprints: dict[str, Any], *, with_model: bool) -> None:
+        of_model, probe_logits = self._model_identity() if with_model else ({}, [])
+        given = {name: value for name, value in (fingerprints | of_model).items() if value is not None}
+        if differences := store.manifest.differences(given, probe_logits):
+            raise _other_inputs(store, differences)
+
+
+def _other_inputs(store: RunStore, differences: list[str]) -> InputError:
+    return InputError(
+        f"{store.path} holds a run of other inputs. Changed: {', '.join(differences)}. "
+        "Restore them to continue that run, or choose another --out."
+    )

@@ -1,0 +1,31 @@
+"""What the CPU backend costs. The assumed speeds are those of a server core of 2021."""
+
+from concap_scale.kernels.backend import label_bits
+from concap_scale.kernels.costs import MIB, Costs
+from concap_scale.kernels.cpu.argmax import SCORE_ROWS
+from concap_scale.kernels.cpu.screen import PANEL
+from concap_scale.kernels.cpu.tables import points_per_code, sweeps_at_once
+
+
+def _implicit_seconds(n_concepts: int, n_classes: int) -> float:
+    size = points_per_code(n_classes)
+    return 6.6e-9 / size * (1 + 3 * size * n_classes**size / n_concepts)
+
+
+COSTS = Costs(
+    chunk_bytes=32 * MIB,
+    activation_bytes=128 * MIB,
+    model_rows=32,
+    batch_rows=256,
+    tile_rows=2048,
+    trial_rows=512,
+    flop=1 / 80e9,
+    model_flop=1 / 40e9,
+    tiled=2.3e-9,
+    codec=0.9e-9,
+    count=lambda n_classes: 1.9e-12 * label_bits(n_classes),
+    implicit=_implicit_seconds,
+    labelling_bytes=lambda n_points, n_outputs: 4 * SCORE_ROWS * n_points + 8 * PANEL * n_outputs,
+    table_bytes=lambda n, classes: sweeps_at_once(n, classes) * 8 * 32 * 16 * classes ** points_per_code(classes),
+    labels_per_code=points_per_code,
+)

@@ -1,0 +1,1 @@
+"""Getting a run onto another machine: the SLURM job, and the diagnosis of a node."""

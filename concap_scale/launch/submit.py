@@ -1,0 +1,95 @@
+"""Queueing a run: it is checked, planned and created here, and the job only resumes it."""
+
+import os
+import sys
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from concap_scale.atomic import write_file
+from concap_scale.cluster import Resources, Topology
+from concap_scale.cluster.resources import gpu_topology
+from concap_scale.cluster.slurm import SlurmJob, SlurmOptions, find_sbatch, sbatch
+from concap_scale.errors import InputError, whole_number
+from concap_scale.progress import OnProgress
+from concap_scale.runs.driver import Driver
+from concap_scale.settings.keywords import split
+
+SCRIPT = "job.sbatch"
+GIB = 1 << 30
+# What a job asks for, unless --workers and --memory say otherwise.
+CORES = 8
+MEMORY_PER_CORE = 2 * GIB
+MEMORY_PER_GPU = 32 * GIB
+DRIVER_CORES = 2  # beside the GPU workers' threads, for the scheduler and the solver
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The last two are None after a dry run."""
+
+    run: Path
+    script: str
+    job_id: str | None = None
+    log: str | None = None
+
+
+def target_node(gpus: int | None, resources: Resources) -> Topology:
+    """The share of a node that the job asks for."""
+    if resources.external:
+        raise InputError("A submitted job starts its own workers. Leave out --scheduler, or use `concap run`.")
+    if gpus is None:
+        gpus = 0 if resources.device == "cpu" else resources.workers or 1
+    gpus = whole_number(gpus, "--gpus", 0)
+    if resources.device == ("cpu" if gpus else "cuda"):
+        raise InputError(f"--gpus {gpus} contradicts --device {resources.device}. Leave one of them out.")
+    if not gpus:
+        cores = resources.workers or CORES
+        return Topology("cpu", cores, resources.memory or MEMORY_PER_CORE * max(2, cores))
+    if resources.workers not in (None, gpus):
+        raise InputError(f"--workers {resources.workers} contradicts --gpus {gpus}: each GPU is one worker.")
+    return gpu_topology(gpus, resources.memory or MEMORY_PER_GPU * gpus)
+
+
+def submit(
+    out: str | os.PathLike[str],
+    slurm: SlurmOptions,
+    *,
+    gpus: int | None = None,
+    dry_run: bool = False,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> Submission:
+    """`options` are those of `concap run`. A dry run makes the same checks, and writes nothing."""
+    inputs, request, resources = split(options)
+    node = target_node(gpus, resources)
+    # Never "auto": a job that was promised GPUs must fail without them.
+    resources = replace(resources, device=node.device, workers=node.workers, memory=node.memory)
+    if not dry_run:
+        find_sbatch()
+    with Driver(inputs, request, resources, progress, topology=node) as driver:
+        store = driver.open(out)
+        if dry_run:
+            driver.forecast(store.path)  # `open` plans only a new run
+        else:
+            driver.prepare(store)
+
+    # All spelled out, since the run remembers only what was last asked of it, by anyone.
+    settings = asdict(request) | asdict(resources)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
+    on_gpus = node.device == "cuda"
+    job = SlurmJob(
+        name=store.path.name,
+        command=[sys.executable, "-m", "concap_scale", "resume", str(store.path), *flags],
+        folder=Path.cwd(),  # a factory may open files by relative paths
+        logs=store.control,
+        gpus=node.workers * on_gpus,
+        cores=node.slots + DRIVER_CORES * on_gpus,
+        memory=node.memory,
+        options=slurm,
+    )
+    if dry_run:
+        return Submission(store.path, job.script())
+    write_file(store.control / SCRIPT, job.script().encode())
+    job_id = sbatch(store.control / SCRIPT)
+    return Submission(store.path, job.script(), job_id, job.log(job_id))

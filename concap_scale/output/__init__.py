@@ -1,0 +1,1 @@
+"""The one table printer and the one figure style, which every command uses."""

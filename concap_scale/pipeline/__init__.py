@@ -1,1 +1,0 @@
-"""The plan, and the runner that strings the three stages together."""

@@ -1,0 +1,1 @@
+"""Block sizes, memory, disk and time, and the choice of route, all decided before any work."""

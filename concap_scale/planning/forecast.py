@@ -1,0 +1,81 @@
+"""How long each stage will take, from the work in it and the rates of one worker."""
+
+import math
+from dataclasses import dataclass
+
+from concap_scale.jobs import Allowance
+from concap_scale.kernels import label_dtype
+from concap_scale.planning.budget import Budget
+from concap_scale.planning.rates import SCORE_FLOPS, Rates
+from concap_scale.planning.sizes import Need
+from concap_scale.settings.request import Request
+from concap_scale.spectrum import WIDTH, max_depth
+from concap_scale.store import Blocks, Problem
+
+TASK_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Forecast:
+    problem: Problem
+    blocks: Blocks
+    budget: Budget
+    rates: Rates
+
+    def stage(self, name: str, need: Need, allowance: Allowance, n_blocks: int, *, frozen: bool) -> float:
+        problem, rates = self.problem, self.rates
+        n, m = problem.n_concepts, problem.n_points
+        seconds = need.disk * rates.disk + (name == "labels") * self._label_codec
+        if frozen:  # the user's array is read twice, on one thread: to check it and to copy it
+            return 2 * seconds
+        if need.uses_model:
+            seconds += n * rates.tangent / (problem.n_outputs + 1 if name == "features" else 1)
+        if name == "labels":
+            seconds += n * m * (problem.n_classes - 1) * (2 * problem.n_features + SCORE_FLOPS) * rates.flop
+            seconds += n / self.blocks.batch * self._uncached(need, allowance, 1) * need.cacheable * rates.disk
+        if name == "similarity":
+            seconds += self._counting(need, allowance)
+        return (seconds + n_blocks * TASK_SECONDS) / self._parallel(allowance)
+
+    def solver(self, request: Request, route: str, need: Need, allowance: Allowance) -> float:
+        problem, rates = self.problem, self.rates
+        n, m, passes = problem.n_concepts, problem.n_points, request.expected_passes(problem.n_concepts)
+        host_flop = rates.host_flop / math.sqrt(min(8, self.budget.topology.workers))  # bound by memory in part
+        if request.solver_for(n) == "exact":
+            counting = self._counting(need, allowance) / self._parallel(allowance) if route == "implicit" else 0
+            return counting + 7 * n**3 * host_flop
+        if route == "implicit":
+            product, read = n * m * rates.implicit, self._label_codec
+        else:
+            product, read = n * n * rates.tiled, need.cacheable * rates.disk
+        owners = max(1, self.budget.topology.processes) * self.budget.topology.nodes
+        on_workers = passes * product + (1 + (passes - 1) * self._uncached(need, allowance, owners)) * read
+        # Per step: a projection on a growing basis, a QR in float64, and two small eigenproblems.
+        depth = min(passes, max_depth(n, request.tol))
+        on_driver = passes * (n * WIDTH**2 * (3 * depth + 80) + 12 * (depth * WIDTH) ** 3) * host_flop
+        if problem.n_outputs and m < n:  # solved again on half the points
+            on_workers, on_driver = 1.5 * on_workers, 2 * on_driver
+        if problem.has_targets:  # each class reads the labels once, and is solved by itself
+            on_workers, on_driver = on_workers + problem.n_classes * self._label_codec, 2 * on_driver
+        return on_workers / self._parallel(allowance) + on_driver + 3 * TASK_SECONDS * passes
+
+    @property
+    def _label_codec(self) -> float:
+        """Seconds to read or to write every label."""
+        problem = self.problem
+        return problem.n_concepts * problem.n_points * label_dtype(problem.n_classes).itemsize * self.rates.codec
+
+    def _parallel(self, allowance: Allowance) -> int:
+        return min(allowance.at_once, self.budget.topology.workers)
+
+    def _uncached(self, need: Need, allowance: Allowance, owners: int) -> float:
+        """The share of the blocks that is read again each time, when `owners` processes keep different ones."""
+        room = allowance.cache_bytes
+        if assumed := self.budget.costs.device_cache_bytes:
+            room = allowance.device_memory // 2 if allowance.device_memory else assumed
+        return max(0.0, 1 - room * owners / max(1, need.cacheable))
+
+    def _counting(self, need: Need, allowance: Allowance) -> float:
+        n, tile = self.problem.n_concepts, min(self.blocks.tile, self.problem.n_concepts)
+        reads = 1 + n / tile * self._uncached(need, allowance, 1)
+        return n * (n + tile) / 2 * self.problem.n_points * self.rates.count + reads * self._label_codec

@@ -1,0 +1,109 @@
+"""How fast one worker does each kind of work: assumed, or measured in about a second."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from concap_scale.jobs import Job
+from concap_scale.kernels import Costs, Tile, label_dtype
+from concap_scale.planning.budget import Budget
+from concap_scale.spectrum import WIDTH
+from concap_scale.store import Problem
+from concap_scale.store.arrays import BLOSC
+
+if TYPE_CHECKING:
+    from concap_scale.models import Model
+
+WIDEST_TRIAL = 4097  # points with more features than this are labelled at the same rate
+SCORE_FLOPS = 50  # what storing and comparing one score costs, which counts when D is small
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Seconds per unit on one core or one GPU."""
+
+    flop: float  # of labelling
+    count: float  # per pair of concepts and point
+    implicit: float  # per label and pass
+    tiled: float  # per entry of the whole matrix and pass
+    codec: float  # per byte of labels read or written
+    tangent: float  # per point
+    host_flop: float = 1 / 80e9  # of the solver's own algebra, on one core of the driver
+    disk: float = 1 / 1e9  # per byte
+
+
+def assumed_rates(problem: Problem, costs: Costs) -> Rates:
+    classes = max(2, problem.n_classes)
+    # One forward and U backward passes; a small convolutional network does about 20 flops per weight in each.
+    tangent = 20 * problem.parameter_bytes / 4 * (problem.n_outputs + 1) * costs.model_flop
+    implicit = costs.implicit(problem.n_concepts, classes)
+    return Rates(costs.flop, costs.count(classes), implicit, costs.tiled, costs.codec, tangent)
+
+
+def _seconds(work: Callable[[], object], *, warm: bool = False) -> float:
+    """The quickest of a few calls. Unless it is known to be warm, the first only compiles and allocates."""
+    times: list[float] = []
+    while len(times) < (1 if warm else 2) or (sum(times) < 0.3 and len(times) < 4):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+class Calibrate(Job):
+    """Runs the real kernels on made-up blocks, and the real model on real points, on a worker."""
+
+    def __init__(self, problem: Problem, sample: tuple["Model", np.ndarray] | None, budget: Budget) -> None:
+        super().__init__(budget.allowance())
+        self._problem, self._sample, self._side = problem, sample, budget.costs.trial_rows
+
+    def __call__(self, _: object) -> Rates:
+        backend, classes, rng = self.backend, max(2, self._problem.n_classes), np.random.default_rng(0)
+        side = self._side
+        n_rows = min(self._problem.n_concepts, 8 * side)
+        labels = rng.integers(0, classes, (8 * side, side), label_dtype(classes))
+        vectors = rng.random((8 * side, WIDTH), np.float32)
+
+        square = rng.random((2 * side, 2 * side), np.float32)
+        rows = backend.pack_rows(labels.reshape(side, -1), classes)
+        stripe = backend.pack_stripe([labels[:n_rows]], (n_rows, side), classes)
+        tile = Tile(0, 2 * side, backend.put(np.ones((2 * side, 2 * side), np.uint16)))
+        encoded = BLOSC.encode(labels)
+
+        def decode_and_pack() -> None:
+            backend.pack_rows(np.frombuffer(BLOSC.decode(encoded), labels.dtype).reshape(side, -1), classes)
+
+        return Rates(
+            flop=self._flop_seconds(2 * side, rng),
+            count=_seconds(lambda: backend.count([(rows, rows)])) / (side * labels.size),
+            implicit=_seconds(lambda: backend.multiply_stripes([stripe], vectors[:n_rows])) / (n_rows * side),
+            tiled=_seconds(lambda: backend.multiply_tiles([tile], vectors)) / (2 * square.size),
+            codec=_seconds(decode_and_pack) / labels.nbytes,
+            tangent=self._tangent_seconds(),
+            host_flop=_seconds(lambda: square[:1024] @ square[:, :1024]) / (2 * 1024**2 * len(square)),
+        )
+
+    def _flop_seconds(self, size: int, rng: np.random.Generator) -> float:
+        """Times about `size` slopes and points of the problem's own width, since the width picks the kernel."""
+        if not self._problem.n_outputs:
+            return 0.0
+        n_slopes, width = min(size, self._problem.n_classes - 1), min(self._problem.n_features, WIDEST_TRIAL)
+        slopes = rng.standard_normal((size // n_slopes, n_slopes, width), np.float32)
+        offsets = np.zeros((len(slopes), n_slopes + 1), np.float32)
+        points = self.backend.put(rng.standard_normal((size, width), np.float32))
+        flops = len(slopes) * n_slopes * size * (2 * width + SCORE_FLOPS)
+        return _seconds(lambda: self.backend.label(slopes, offsets, [points])) / flops
+
+    def _tangent_seconds(self) -> float:
+        if self._sample is None:
+            return 0.0
+        from concap_scale.models import single_threaded
+
+        model, points = self._sample
+        with single_threaded():
+            network = model.build(self.allowance.device)
+            network.forward(points)
+            return _seconds(lambda: network.tangents(points), warm=True) / len(points)

@@ -1,0 +1,1 @@
+"""Opening, resuming and repairing a run, carrying out its stages, and reading its result."""

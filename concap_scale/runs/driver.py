@@ -1,0 +1,225 @@
+"""Starting, resuming and repairing a run: check, plan, take the lease, then hand over to the runner."""
+
+import contextlib
+import errno
+import functools
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from concap_scale.cluster import Pool, Resources, Topology
+from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.inputs.opened import PROBE_ROWS, OpenInputs
+from concap_scale.planning.blocks import choose_blocks
+from concap_scale.planning.budget import Budget
+from concap_scale.planning.plan import Plan, Planner, refuse_unless_it_fits
+from concap_scale.planning.rates import Calibrate, Rates
+from concap_scale.planning.routes import stored_route
+from concap_scale.progress import OnProgress, Progress, ignore
+from concap_scale.runs.control import ControlRecord
+from concap_scale.runs.result import Result, load_result
+from concap_scale.runs.runner import Runner
+from concap_scale.runs.subsets import keys_of
+from concap_scale.runs.verify import Fault, find_faults, forget
+from concap_scale.settings.inputs import Inputs
+from concap_scale.settings.request import Request
+from concap_scale.similarity import LabelView
+from concap_scale.solving.answers import stored_answer
+from concap_scale.solving.repair import repairing
+from concap_scale.store import Blocks, Damaged, Problem, RunStore
+from concap_scale.store.files import damage
+
+CALIBRATE_FROM_SECONDS = 120  # of stages 2 and 3; in a shorter job no choice of route repays measuring
+
+
+class Driver(contextlib.ExitStack):
+    """Does the work of one call on one run. `topology` describes the workers of a job that will run elsewhere."""
+
+    def __init__(
+        self,
+        inputs: Inputs | None,
+        request: Request,
+        resources: Resources,
+        on_progress: OnProgress | None = None,
+        topology: Topology | None = None,
+    ) -> None:
+        super().__init__()
+        self._request, self._resources, self._on_progress = request, resources, on_progress or ignore
+        self._opened = self.enter_context(OpenInputs(inputs, self._on_progress))
+        self._pool = self.enter_context(Pool(resources, topology))
+        self._elsewhere = topology is not None
+        self._new_inputs: Inputs | None = None
+
+    @functools.cached_property
+    def _budget(self) -> Budget:
+        return Budget(self._pool.topology, self._resources.device_memory)
+
+    def open(self, out: str | os.PathLike[str]) -> RunStore:
+        """The run at `out` if it was made from these inputs, or else a new one. Nothing is written yet."""
+        opened = self._opened
+        self._new_inputs = opened.inputs
+        if existing := RunStore.find(out):
+            return opened.joined(existing)
+        path, problem = Path(out).expanduser().absolute(), opened.problem()
+        # Refuse on the headers alone, before spending a pass over the values.
+        refuse_unless_it_fits(self._planner(problem, choose_blocks(problem, self._budget)).plan(), path)
+        return RunStore(path, opened.new_manifest(choose_blocks(opened.scanned_problem(), self._budget)))
+
+    def forecast(self, out: Path) -> Plan:
+        """The plan, calibrated, for a run at `out` that may exist already."""
+        existing = RunStore.find(out)
+        problem = existing.manifest.problem if existing else self._opened.problem()
+        blocks = existing.manifest.blocks if existing else choose_blocks(problem, self._budget)
+        planner = self._planner(problem, blocks)
+        remaining = _remaining(self._opened.joined(existing)) if existing else {}
+        refuse_unless_it_fits(planner.plan(remaining), out)
+        return replace(planner, rates=self._calibrate(planner, with_model=True)).plan(remaining)
+
+    def prepare(self, store: RunStore) -> None:
+        """Create the run and freeze its inputs, so that another machine can resume it."""
+        with self._running(store) as runner:
+            runner.freeze_inputs()
+
+    def complete(self, store: RunStore, faults: list[Fault] | None = None) -> Result:
+        """Do whatever the run still lacks. Damage found on the way is computed again."""
+        if faults:
+            self._require_inputs(store, faults)
+        elif ControlRecord(store).awaits_repair and _writable(store):
+            faults = self._repairable(store)
+
+        def mend(found: Damaged) -> None:
+            nonlocal faults
+            warnings.warn(f"{found}. Checking the run, and computing again what is damaged.", ConcapWarning, 2)
+            faults = self._repairable(store, found.path)
+            self._require_inputs(store, faults)
+
+        return repairing(lambda: self._finish(store, faults), mend)
+
+    def _finish(self, store: RunStore, faults: list[Fault] | None) -> Result:
+        if faults or not self._is_answered(store):
+            with self._running(store, faults) as runner:
+                runner.run()
+                ControlRecord(store).finish(self._request)
+        else:
+            self._record_answer(store)
+        if (result := load_result(store, self._request)) is None:
+            raise ConcapError(f"{store.path} changed while it was being read. Try again.")
+        return result
+
+    def _is_answered(self, store: RunStore) -> bool:
+        """Tiles that the user did not ask for are no reason to refuse a run that cannot be written to."""
+        request = ControlRecord(store).keeping_route(self._request) if _writable(store) else self._request
+        if any(map(store.missing, store.layout.stages_on(request.similarity))):
+            return False
+        return all(stored_answer(store.spectrum(key), request) for key in keys_of(store, request))
+
+    def _record_answer(self, store: RunStore) -> None:
+        """An answer that the run has already needs no plan, no workers and no write access."""
+        if ControlRecord(store).is_settled(self._request, self._new_inputs) or not _writable(store):
+            return
+        route = stored_route(LabelView(store), ControlRecord(store).keeping_route(self._request))
+        with contextlib.suppress(OSError), store.writing():  # a full disk must not keep the answer from the user
+            control = ControlRecord(store)
+            control.begin(self._request, self._resources, self._new_inputs, route)
+            control.finish(self._request)
+
+    @contextlib.contextmanager
+    def _running(self, store: RunStore, faults: list[Fault] | None = None) -> Iterator[Runner]:
+        plan = self._plan(store)
+        with _explaining_disk_errors(store), store.writing() as lease:
+
+            def on_progress(event: Progress) -> None:
+                lease.check()
+                self._on_progress(event)
+
+            if self._new_inputs is None and ControlRecord(store).is_lost:
+                warnings.warn(
+                    f"The run has lost its control record, so it continues with {self._request}.", ConcapWarning, 2
+                )
+            for fault in faults or []:
+                forget(store, fault)
+            plan = self._plan(store) if faults else plan
+            control = ControlRecord(store)
+            control.begin(self._request, self._resources, self._new_inputs, plan.similarity)
+            if faults:
+                control.set_awaits_repair(False)
+            for stage in plan.stages.keys() & store.layout.stages.keys():
+                store.begin(stage)
+            yield Runner(store, plan, self._opened, self._pool, on_progress, control.add_seconds)
+
+    def _check_inputs(self, store: RunStore, faults: list[Fault]) -> None:
+        """Raises unless what is needed to write these blocks again is at hand."""
+        stages = {fault.stage for fault in faults if fault.block is not None}
+        for stage in stages.intersection(store.layout.frozen):
+            self._opened.source(store, str(stage))
+        if stages.intersection(store.layout.using_model):
+            if store.missing("points") or damage(store.array("points").read, slice(0, PROBE_ROWS)):
+                self._opened.problem()  # checks the model on the user's rows
+            self._opened.model(store)
+
+    def _require_inputs(self, store: RunStore, faults: list[Fault]) -> None:
+        """Refuse a repair whose inputs are not at hand, since it would give up work that could not be done again."""
+        try:
+            self._check_inputs(store, faults)
+        except InputError:
+            with contextlib.suppress(InputError, OSError), store.writing():
+                ControlRecord(store).set_awaits_repair(True)
+            raise
+
+    def _repairable(self, store: RunStore, needed: Path | None = None) -> list[Fault]:
+        """Damage that cannot be repaired is left alone, unless it is in the way."""
+        faults, hopeless = list(find_faults(store)), set()
+        for stage in {fault.stage for fault in faults}:
+            try:
+                self._check_inputs(store, [fault for fault in faults if fault.stage == stage])
+            except InputError:
+                hopeless.add(stage)
+        return [fault for fault in faults if fault.stage not in hopeless or store.path / fault.file == needed]
+
+    def _planner(self, problem: Problem, blocks: Blocks) -> Planner:
+        return Planner(problem, blocks, self._budget, self._request)
+
+    def _plan(self, store: RunStore) -> Plan:
+        planner, remaining = self._planner(store.manifest.problem, store.manifest.blocks), _remaining(store)
+        planner = replace(planner, request=ControlRecord(store).keeping_route(self._request))
+        plan = planner.plan(remaining)
+        at_stake = sum(stage.seconds for name, stage in plan.stages.items() if name in ("similarity", "spectrum"))
+        if planner.request.similarity == "auto" and at_stake > CALIBRATE_FROM_SECONDS:
+            plan = replace(planner, rates=self._calibrate(planner, with_model=False)).plan(remaining)
+        solving = plan.stages["spectrum"]
+        saved = store.spectrum(self._request.key(planner.problem.n_concepts)).stored_bytes()
+        plan = replace(plan, stages=plan.stages | {"spectrum": replace(solving, disk=max(0, solving.disk - saved))})
+        refuse_unless_it_fits(plan, store.path)
+        return plan
+
+    def _calibrate(self, planner: Planner, *, with_model: bool) -> Rates | None:
+        if self._elsewhere:
+            return None
+        sample = self._opened.sample(planner.blocks.model) if with_model else None
+        with self._pool.install(Calibrate(planner.problem, sample, self._budget)) as job:
+            return next(job.map([None], at_once=1))[1]
+
+
+def _remaining(store: RunStore) -> dict[str, float]:
+    return {stage: len(store.missing(stage)) / store.layout.n_blocks(stage) for stage in store.layout.stages}
+
+
+def _writable(store: RunStore) -> bool:
+    return os.access(store.control if store.control.exists() else store.path, os.W_OK)
+
+
+@contextlib.contextmanager
+def _explaining_disk_errors(store: RunStore) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EROFS:
+            raise InputError(f"Cannot write to {store.path}: {error.strerror}. Copy the run elsewhere.") from None
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise ConcapError(
+            f"The disk that holds {store.path} is full ({error.strerror}). The finished blocks are kept: "
+            "free some space or move the run, then resume it."
+        ) from None

@@ -1,0 +1,112 @@
+"""A stored run, for reading. It needs no model and no write access."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from concap_scale.errors import InputError
+from concap_scale.runs.control import ControlRecord
+from concap_scale.runs.result import Result, load_result
+from concap_scale.solving.answers import RESULT
+from concap_scale.spectrum.record_names import is_step
+from concap_scale.store import FORMAT, Damaged, RunStore, driver_of
+
+
+@dataclass(frozen=True)
+class StageStatus:
+    """How many of a stage's blocks are done, and the seconds that they took."""
+
+    name: str
+    done: int
+    total: int | None  # a solver does not know its total
+    seconds: float
+
+
+@contextlib.contextmanager
+def _pointing_to_repair() -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise Damaged(error.path, f"{error.reason}. Run `concap verify --repair`.") from None
+
+
+class Run:
+    """A stored run, finished or not. `concap_scale.open_run` makes one."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._store = RunStore.open(path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def path(self) -> Path:
+        return self._store.path
+
+    @property
+    @_pointing_to_repair()
+    def result(self) -> Result | None:
+        """The answer to the last request that was carried through, if one has been."""
+        return load_result(self._store, ControlRecord(self._store).answered)
+
+    @_pointing_to_repair()
+    def array(self, name: str) -> Any:
+        """One of the run's arrays, such as "labels" or "concepts/weights", as a read-only `zarr.Array`.
+
+        Where plain zarr would give zeros, this does not: an unfinished array is refused, a lost chunk is an error,
+        and "similarity" and "matrix" are whole, though only their upper tiles are stored.
+        """
+        from concap_scale.store.checked import open_checked
+
+        stages = {array: stage for stage, arrays in self._store.layout.stages.items() for array in arrays}
+        if name not in stages:
+            raise InputError(f"The run has no array {name!r}. It has: {', '.join(stages)}.")
+        stage, array = stages[name], self._store.array(name)
+        if self._store.missing(stage):
+            raise InputError(f"{name} is not finished in {self.path}; see `concap status`.")
+        for block in range(self._store.layout.n_blocks(stage)):
+            for index in array.chunks_in(*self._store.layout.region(stage, block)):
+                if not array.chunk_path(index).exists():
+                    raise InputError(f"{array.chunk_path(index)} is missing. Run `concap verify --repair`.")
+        return open_checked(array, symmetric=name in ("similarity", "matrix"))
+
+    @_pointing_to_repair()
+    def stages(self) -> list[StageStatus]:
+        """The progress of each stage, in running order."""
+        store, control = self._store, ControlRecord(self._store)
+        seconds = control.seconds
+        stages = [
+            StageStatus(stage, len(store.finished(stage)), store.layout.n_blocks(stage), seconds.get(stage, 0.0))
+            for stage in store.layout.stages
+            if stage in store.layout.stages_on(control.route) or store.finished(stage)
+        ]
+        records = store.spectrum(control.request.key(store.manifest.problem.n_concepts))
+        answer = records.document(RESULT) if control.answered == control.request else None
+        steps = sum(map(is_step, records.names()))
+        done = max(1, steps) if answer else steps
+        spent = seconds.get("spectrum", 0.0) + seconds.get("subsets", 0.0)
+        return [*stages, StageStatus("spectrum", done, done if answer else None, spent)]
+
+    def status(self) -> dict[str, Any]:
+        """What `concap status --json` prints."""
+        problem, control = self._store.manifest.problem, ControlRecord(self._store)
+        result, stages, driver = self.result, self.stages(), driver_of(self._store.control)
+        on_route = [
+            stage for stage in stages if stage.name in (*self._store.layout.stages_on(control.route), "spectrum")
+        ]
+        whole = all(stage.done == stage.total for stage in on_route)
+        finished = result is not None and control.answered == control.request and whole
+        return {
+            "run": str(self.path),
+            "format": FORMAT,
+            "state": "running" if driver else "finished" if finished else "stopped",
+            "driver": driver,
+            "n_concepts": problem.n_concepts,
+            "n_points": problem.n_points,
+            "similarity": control.route,
+            "stages": [vars(stage) for stage in stages],
+            "result": None if result is None else result.to_dict(),
+        }

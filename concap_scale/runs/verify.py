@@ -1,0 +1,95 @@
+"""Finding damage, and forgetting the work that it touches so that a resume does that work again."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from concap_scale.solving.answers import RESULT, SolverRecords
+from concap_scale.store.arrays import ChunkedArray
+from concap_scale.store.files import METADATA, Damaged, damage, read_attributes, read_document, write_group
+from concap_scale.store.layout import Region
+from concap_scale.store.records import Records
+from concap_scale.store.run import SPARE, RunStore
+
+
+@dataclass(frozen=True)
+class Fault:
+    file: str  # relative to the run
+    reason: str
+    stage: str | None = None  # with `block`, the finished block that wrote the file
+    block: int | None = None
+    spectrum: str | None = None  # or the key of the spectrum that holds it
+
+
+def _chunk_damage(array: ChunkedArray, region: Region = ()) -> Iterator[Damaged]:
+    for index in array.chunks_in(*region):
+        yield from damage(array.payload, index)
+
+
+def _group_damage(store: RunStore) -> Iterator[Damaged]:
+    yield from damage(read_document, store.path)
+    yield from damage(store.read_control)
+    for group in store.groups():
+        if any(group.glob("*")):
+            broken = damage(read_attributes, group)
+            has_spare = not broken and group.name == SPARE and read_attributes(group)
+            yield from damage(read_document, group) if has_spare else broken
+
+
+def find_faults(store: RunStore, on_block: Callable[[str, int, int], None] = lambda *_: None) -> Iterator[Fault]:
+    """Read every file that finished work has written. Needs no write access."""
+
+    def name(found: Damaged) -> tuple[str, str]:
+        return found.path.relative_to(store.path).as_posix(), found.reason
+
+    yield from (Fault(*name(found)) for found in _group_damage(store))
+    # Only the control record can tell a lost marker or result from work that was never done.
+    complete = ({} if damage(store.read_control) else store.read_control()).get("complete") or {}
+    for stage in store.layout.stages:
+        whole = stage in complete.get("stages", [])
+        finished = range(store.layout.n_blocks(stage)) if whole else sorted(store.finished(stage))
+        *arrays, markers = store.arrays_of(stage)
+        for array in [*arrays, markers] if finished else []:
+            yield from (Fault(*name(found), stage) for found in damage(array.check_metadata))
+        for count, block in enumerate(finished, 1):
+            regions = [(array, store.layout.region(stage, block)) for array in arrays]
+            for array, region in [*regions, (markers, (slice(block, block + 1),))]:
+                yield from (Fault(*name(found), stage, block) for found in _chunk_damage(array, region))
+            on_block(stage, count, len(finished))
+    answers = complete.get("spectra", [])
+    for key in sorted({*store.spectrum_keys(), *answers}):
+        yield from (Fault(*name(found), spectrum=key) for found in _record_damage(store.spectrum(key), key in answers))
+
+
+def _record_damage(records: Records, answered: bool) -> Iterator[Damaged]:
+    names = records.names()
+    if names:
+        yield from damage(read_attributes, records.path)
+    if answered and RESULT not in names:
+        yield Damaged(records.path / RESULT / METADATA, "is missing")
+    for record in names:
+        found = []
+        try:
+            for _, array in records.arrays(record):
+                found += [*damage(array.check_metadata), *_chunk_damage(array)]
+        except Damaged as error:
+            found.append(error)
+        if (records.path / record).exists():  # a solver at work drops the checkpoints that it has outgrown
+            yield from found
+
+
+def forget(store: RunStore, fault: Fault) -> None:
+    """Call inside `store.writing()`, which has already written the manifest and the top groups again."""
+    file = Path(fault.file)
+    if fault.spectrum is not None:
+        records, member = SolverRecords.of(store, fault.spectrum), file.parts[2]
+        if member == METADATA:
+            write_group(records.path, staging=store.staging)
+        else:
+            records.discard(member)  # a result outlives its checkpoints: it was computed when they were sound
+    elif fault.stage is not None and fault.block is not None:
+        store.discard(fault.stage, [fault.block])
+    elif fault.stage is not None:
+        store.array(file.parent.as_posix()).create()
+    elif store.path / file.parent == store.control:
+        (store.path / file).unlink(missing_ok=True)

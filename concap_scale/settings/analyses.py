@@ -1,0 +1,6 @@
+"""Defaults that the analyses share with their commands."""
+
+REPEATS = 5
+REPORT_FILE = "report.html"
+REPORT_TITLE = "Conceptual capacity"
+FIGURE_FORMAT = "png"

@@ -1,0 +1,60 @@
+"""The memory, workers and devices that a call may use."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypedDict, get_args
+
+from concap_scale.errors import InputError, whole_number
+from concap_scale.settings.flag import Flag
+
+Device = Literal["auto", "cpu", "cuda"]
+DEVICES = get_args(Device)
+
+
+class ResourceOptions(TypedDict, total=False):
+    memory: Annotated[str | float | None, Flag(str, "SIZE", "Host memory of all our processes on a node, as in 4GB.")]
+    device_memory: Annotated[str | float | None, Flag(str, "SIZE", "Memory to use on each GPU.")]
+    workers: Annotated[int | None, Flag(int, "K", "Cores or GPUs to use. By default, all of them.")]
+    device: Annotated[Device | None, Flag(str, "NAME", "auto, cpu or cuda.")]
+    scheduler: Annotated[
+        str | os.PathLike[str] | None, Flag(str, "ADDRESS", "A running Dask cluster: its address or scheduler file.")
+    ]
+    client: Annotated[Any, Flag(None, "", "A `distributed.Client` of your own, which is left open.")]
+
+
+def _size(value: str | float | None, flag: str) -> int | None:
+    if value is None:
+        return None
+    from dask.utils import parse_bytes
+
+    with contextlib.suppress(ValueError, TypeError, AttributeError, OverflowError):
+        if any(map(str.isdigit, str(value))) and (size := parse_bytes(value)) > 0:
+            return size
+    raise InputError(f"{flag} takes a size such as 4GB or 512MiB, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """These change how fast a run goes, never what it computes."""
+
+    memory: Any = None  # host bytes for all our processes on a node; "4GB" is converted
+    device_memory: Any = None
+    workers: int | None = None
+    device: str = "auto"
+    scheduler: str | os.PathLike[str] | None = None
+    client: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "memory", _size(self.memory, "--memory"))
+        object.__setattr__(self, "device_memory", _size(self.device_memory, "--device-memory"))
+        if self.workers is not None:
+            object.__setattr__(self, "workers", whole_number(self.workers, "--workers", 1))
+        if self.device not in DEVICES:
+            raise InputError(f"--device is one of {', '.join(DEVICES)}, not {self.device!r}.")
+        if self.scheduler is not None and self.client is not None:
+            raise InputError("Give either a scheduler or a client, not both.")
+
+    @property
+    def external(self) -> bool:
+        return self.scheduler is not None or self.client is not None

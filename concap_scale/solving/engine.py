@@ -1,0 +1,151 @@
+"""The entropy of a matrix, or the divergence of two: planned, checkpointed, and stored when it is found."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from concap_scale import spectrum
+from concap_scale.atomic import partial_name
+from concap_scale.cluster import Pool
+from concap_scale.cluster.resources import available_cores
+from concap_scale.planning.budget import Budget
+from concap_scale.planning.solves import plan_solve
+from concap_scale.settings.request import Request
+from concap_scale.similarity import Implicit, Mixture, Tiled
+from concap_scale.solving.answers import SolverRecords, save_spectrum, stored_answer
+from concap_scale.solving.matrices import Matrix
+from concap_scale.spectrum import Estimate, Operator, Spectrum, Step, Term
+from concap_scale.spectrum.record_names import is_plain_lanczos
+from concap_scale.store import Damaged
+
+OnStep = Callable[[Step], None]
+
+ALGEBRA_THREADS = 8  # the solver's own work is bound by memory beyond this
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Keeps its records in `folder`, which is a run's `spectrum` group or the work folder of an analysis.
+
+    `hold` makes the caller the folder's only writer, or checks that it still is, and returns the staging folder.
+    It is not called while every answer is stored already.
+    """
+
+    folder: Path
+    hold: Callable[[], Path]
+    pool: Pool
+    budget: Budget
+    request: Request
+
+    def entropy(self, matrix: Matrix, on_step: OnStep) -> Estimate:
+        request, key = self.request, matrix.key(self.request)
+        if known := self._known_to_its_run(matrix) or self._stored(key):
+            return known
+        solver = request.solver_for(matrix.size)
+        with self._operators([matrix], on_step) as ((operator,), limits):
+            if solver == "exact":
+                found = self._exact(operator)
+            else:
+                iterate: Any = getattr(spectrum, solver)
+                rank = {"rank": request.rank} if solver == "randomized" else {}
+                with self._algebra_threads():
+                    found = iterate(operator, self._checkpoints(matrix), **limits, **rank)
+        # A run's own steps serve a tighter tolerance later, and those of a whole run serve each of its divergences.
+        return self._keep(key, found, with_steps=matrix.view.is_whole or not matrix.identity)
+
+    def divergence(self, a: Matrix, b: Matrix, on_step: OnStep) -> Estimate:
+        """`K((a + b) / 2) - (K(a) + K(b)) / 2`, which lies between 0 and 1 bit."""
+        if a.identity == b.identity:
+            return Estimate(0.0, (0.0, 0.0), converged=True)
+        a, b = sorted((a, b), key=lambda matrix: matrix.identity)  # so that the order changes no digit
+        key = a.key(self.request, b)
+        return (self._stored(key) or self._solve_divergence(a, b, key, on_step)).within(0.0, 1.0)
+
+    def _solve_divergence(self, a: Matrix, b: Matrix, key: str, on_step: OnStep) -> Estimate:
+        found, solver = None, "lanczos"
+        with self._operators([a, b], on_step) as (parts, limits):
+            if self.request.solver_for(a.size) != "exact":
+                terms = [Term(part, self._checkpoints(m), -0.5) for part, m in zip(parts, (a, b), strict=True)]
+                with self._algebra_threads():
+                    found = spectrum.combination([Term(Mixture(parts), self._records(key)), *terms], **limits)
+            mixed = found or self._exact(Mixture(parts)).entropy
+        if found is None:
+            exactly = replace(self, request=replace(self.request, solver=(solver := "exact")))
+            first, second = (exactly.entropy(matrix, on_step) for matrix in (a, b))
+            bits = mixed.bits - (first.bits + second.bits) / 2
+            error = mixed.half_width + (first.half_width + second.half_width) / 2
+            found = Estimate(bits, (bits - error, bits + error), converged=True)
+        return self._keep(key, Spectrum(solver, a.size, found, np.empty(0), np.empty(0)), with_steps=False)
+
+    def _stored(self, key: str) -> Estimate | None:
+        return stored_answer(SolverRecords(self.folder / key, self.folder), self.request)
+
+    def _records(self, key: str) -> SolverRecords:
+        return SolverRecords(self.folder / key, self.hold())
+
+    def _keep(self, key: str, found: Spectrum, *, with_steps: bool) -> Estimate:
+        save_spectrum(self._records(key), found, self.request)
+        if found.entropy.converged and not with_steps:
+            self._records(key).drop_checkpoints()
+        return found.entropy
+
+    def _known_to_its_run(self, matrix: Matrix) -> Estimate | None:
+        """An analysis takes the capacity of a whole run from that run, if it is within the tolerance."""
+        with contextlib.suppress(Damaged):
+            for key in ("exact", self.request.key(matrix.size)) if matrix.identity and matrix.view.is_whole else ():
+                if (stored := stored_answer(matrix.view.store.spectrum(key), self.request)) and stored.converged:
+                    return stored
+        return None
+
+    def _checkpoints(self, matrix: Matrix) -> SolverRecords:
+        """An analysis starts from a copy of the steps that a run has taken already: all of them, or none."""
+        records = self._records(matrix.key(self.request))
+        if matrix.identity and matrix.view.is_whole and not records.path.exists():
+            source = matrix.view.store.spectrum(self.request.key(matrix.size))
+            draft = SolverRecords(partial_name(self.hold()), self.hold())
+            with contextlib.suppress(Damaged, FileNotFoundError):
+                for name in filter(is_plain_lanczos, source.names()):
+                    draft.save(name, {key: array.read() for key, array in source.arrays(name)})
+                draft.path.rename(records.path)
+        return records
+
+    @contextlib.contextmanager
+    def _operators(
+        self, matrices: Sequence[Matrix], on_step: OnStep
+    ) -> Iterator[tuple[list[Operator], dict[str, Any]]]:
+        """The matrices as operators, and the keyword arguments of an iterative solver."""
+        request, views = self.request, [matrix.view for matrix in matrices]
+        plan, staging = plan_solve(views, self.budget, request), self.hold()
+
+        def step(event: Step) -> None:
+            self.hold()
+            on_step(event)
+
+        with contextlib.ExitStack() as stack:
+            operators: list[Any] = [
+                Tiled(view.store, self.pool, allowance, staging)
+                if route == "tiles"
+                else Implicit(view, self.pool, allowance, staging)
+                for view, route, allowance in zip(views, plan.routes, plan.allowances, strict=True)
+            ]
+            limits = {"tol": request.tol, "seed": request.seed, "max_passes": request.max_passes, "on_step": step}
+            yield list(map(stack.enter_context, operators)), limits | {"cache_bytes": plan.basis_cache_bytes}
+
+    @property
+    def _cores(self) -> int:
+        """Workers that are threads of the driver lend it their cores between passes."""
+        return available_cores() if self.budget.topology.processes else self.budget.topology.workers
+
+    def _algebra_threads(self) -> contextlib.AbstractContextManager[None]:
+        return spectrum.threads(min(self._cores, ALGEBRA_THREADS))
+
+    def _exact(self, operator: Operator) -> Spectrum:
+        """LAPACK gets our cores, but never more than the caller's own limit."""
+        blas = ThreadpoolController().select(user_api="blas")
+        with blas.limit(limits=min([self._cores, *(library["num_threads"] for library in blas.info())])):
+            return spectrum.exact(operator)

@@ -1,0 +1,62 @@
+"""The matrices that the engine solves, and the keys that their records are kept under."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from concap_scale.errors import InputError
+from concap_scale.settings.request import Request
+from concap_scale.similarity import LabelView
+from concap_scale.solving.repair import needs_repair
+from concap_scale.store import Damaged, RunStore
+
+
+def _digest(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """The similarity matrix of a run or of a part of it.
+
+    Inside its own run, a part is named by `subset`. Anywhere else a matrix is named by `identity`, a digest of its
+    content, so that equal identities mean equal matrices.
+    """
+
+    view: LabelView
+    subset: str = ""
+    identity: str = ""
+
+    @classmethod
+    def of(cls, store: RunStore) -> "Matrix":
+        """Named by the checksums that end its chunks, since a manifest cannot tell every two models apart."""
+        stage = "matrix" if store.manifest.problem.kind == "matrix" else "labels"
+        if store.missing(stage):
+            raise InputError(f"The {stage} stage of {store.path} is not finished. Run `concap resume` on it first.")
+        array, checksums = store.array(stage), xxhash.xxh3_128()
+        for block in range(store.layout.n_blocks(stage)):
+            for index in array.chunks_in(*store.layout.region(stage, block)):
+                try:
+                    with array.chunk_path(index).open("rb") as file:
+                        file.seek(max(0, os.fstat(file.fileno()).st_size - 4))
+                        checksums.update(file.read())
+                except FileNotFoundError:
+                    raise needs_repair(Damaged(array.chunk_path(index), "is missing")) from None
+        return cls(LabelView(store), identity=_digest(stage, array.spec, checksums.hexdigest()))
+
+    def part(self, rows: np.ndarray, columns: np.ndarray) -> "Matrix":
+        if (len(rows), len(columns)) == self.view.shape:
+            return self
+        chosen = (xxhash.xxh3_128_hexdigest(axis.astype("<i8").data) for axis in (rows, columns))
+        return Matrix(LabelView(self.view.store, rows, columns), identity=_digest(self.identity, *chosen))
+
+    @property
+    def size(self) -> int:
+        return self.view.shape[0]
+
+    def key(self, request: Request, *mixed_with: "Matrix") -> str:
+        """The name of the folder that holds the records of this matrix, or of its mixture with others."""
+        key = request.key(self.size, self.subset)
+        return f"{_digest(*(matrix.identity for matrix in (self, *mixed_with)))}-{key}" if self.identity else key

@@ -1,0 +1,104 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import concap_scale as cs
+from concap_scale import api
+from concap_scale.cluster import Topology
+from concap_scale.planning.blocks import choose_blocks
+from concap_scale.planning.budget import Budget
+from concap_scale.planning.plan import Planner, refuse_unless_it_fits
+from concap_scale.settings.request import Request
+from concap_scale.store import Problem
+from tests import naive
+
+GB = 10**9
+
+
+def plan_for(n, outputs=10, features=784, memory=4 * GB, workers=2, **request):
+    problem = Problem("model", n, n, sample_shape=(features,)).with_outputs(outputs, features, activation_bytes=10**6)
+    budget = Budget(Topology("cpu", workers, memory))
+    return Planner(problem, choose_blocks(problem, budget), budget, Request(**request)).plan()
+
+
+@given(
+    n=st.integers(1, 2_000_000),
+    outputs=st.integers(1, 1000),
+    features=st.integers(1, 50_000),
+    memory=st.integers(GB, 200 * GB),
+    workers=st.integers(1, 128),
+)
+def test_a_plan_that_is_accepted_stays_in_its_budget(n, outputs, features, memory, workers):
+    plan = plan_for(n, outputs, features, memory, workers)
+    assert plan.blocks.band % plan.blocks.batch == plan.blocks.batch % plan.blocks.model == 0
+    for stage in plan.stages.values():
+        assert 1 <= stage.allowance.at_once <= workers
+        assert stage.peak_memory <= memory or stage.least_memory > memory
+
+
+def test_small_jobs_are_exact_and_large_ones_skip_the_cubic_stage():
+    assert (plan_for(2000).solver, plan_for(2000).similarity) == ("exact", "tiles")
+    assert (plan_for(60_000).solver, plan_for(60_000).similarity) == ("lanczos", "implicit")
+    assert plan_for(8000, tol=1e-6).solver == "exact"
+
+
+def test_a_tight_budget_runs_fewer_tasks_at_once():
+    tasks = [plan_for(60_000, memory=m, workers=64).stages["labels"].allowance.at_once for m in (2 * GB, 100 * GB)]
+    assert tasks[0] < 10 < tasks[1]
+
+
+def test_a_refusal_gives_both_figures_and_a_budget_that_fits(tmp_path):
+    with pytest.raises(
+        cs.InputError, match=r"needs 3\d(\.\d)? GB of memory, and the budget is 4 GB.*--solver lanczos"
+    ) as refusal:
+        refuse_unless_it_fits(plan_for(60_000, solver="exact"), tmp_path)
+    suggested = float(str(refusal.value).split("--memory ")[1].split("GB")[0])
+    assert (
+        plan_for(60_000, solver="exact", memory=int(suggested * GB)).stages["spectrum"].least_memory <= suggested * GB
+    )
+
+
+def test_a_run_too_large_for_the_disk_names_what_would_shrink_it(tmp_path):
+    with pytest.raises(cs.InputError, match=r"of disk, and .* free.*--similarity implicit.*--eval-points"):
+        refuse_unless_it_fits(plan_for(50_000_000, memory=10**13, similarity="tiles"), tmp_path)
+
+
+def test_a_hopeless_job_is_refused_without_reading_it(tmp_path):
+    class Endless:
+        shape, dtype, rows_read = (10**7, 10**7), np.dtype("u1"), 0
+
+        def __getitem__(self, rows):
+            Endless.rows_read += rows.stop - rows.start
+            return np.zeros((rows.stop - rows.start, self.shape[1]), self.dtype)
+
+    with pytest.raises(cs.InputError, match="needs"):
+        cs.entropy(labels=Endless(), out=tmp_path / "run")
+    assert Endless.rows_read < 10
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_plan_writes_nothing_and_foretells_the_disk(tmp_path):
+    options = {"labels": naive.smooth_labels(2048, 1024), "solver": "lanczos", "similarity": "tiles"}
+    plan = api.plan(tmp_path / "run", **options)
+    assert plan.calibrated
+    assert not list(tmp_path.iterdir())
+    cs.entropy(out=tmp_path / "run", **options)
+    assert 0.5 < sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) / plan.disk < 2
+
+
+def test_a_small_run_stays_under_its_planned_peak_and_is_not_far_under(tmp_path):
+    np.save(tmp_path / "labels.npy", np.random.default_rng(0).integers(0, 4, (2600, 300), np.uint8))
+    script = """
+import concap_scale as cs
+from concap_scale import api
+options = dict(labels="labels.npy", solver="exact", workers=1, device="cpu")
+print(api.plan(**options).peak_memory)
+cs.entropy(**options)
+print(next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+    planned, peak = map(int, subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).split())
+    assert planned / 2.5 < peak <= planned
