@@ -12,7 +12,7 @@ import numpy as np
 from concap_scale.analysis.given_runs import RunLike, names_of, one_each, open_stores, require_same_points
 from concap_scale.analysis.mds import embed, stress
 from concap_scale.errors import InputError
-from concap_scale.output.tables import HALF_WIDTH, Table
+from concap_scale.output.tables import HALF_WIDTH, Table, Tabular
 from concap_scale.progress import OnProgress
 from concap_scale.runs.result import INTERVAL
 from concap_scale.settings.keywords import SolveOptions, listing_options
@@ -36,7 +36,7 @@ class Spread:
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Comparison(Tabular):
     """R runs, pair by pair, in bits. Half-widths are those of 95% numerical intervals."""
 
     names: tuple[str, ...]
@@ -118,12 +118,6 @@ class Comparison:
             "within": {group: asdict(spread) for group, spread in self.within.items()},
             "between": [{"groups": pair, **asdict(spread)} for pair, spread in self.between.items()],
         }
-
-    def __str__(self) -> str:
-        return "\n\n".join(map(str, self.tables()))
-
-    def _repr_html_(self) -> str:
-        return "".join(table.html() for table in self.tables())
 
 
 @listing_options

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from concap_scale.errors import InputError
-from concap_scale.output.tables import LOW_HIGH, Table
+from concap_scale.output.tables import LOW_HIGH, Table, Tabular
 from concap_scale.runs.result import INTERVAL, Result
 from concap_scale.runs.run import Run
 from concap_scale.store import Damaged
@@ -25,7 +25,7 @@ class Measurement:
 
 
 @dataclass(frozen=True, eq=False)
-class History:
+class History(Tabular):
     """One network at several steps of its training, in order. Kept runs can be given to `compare`."""
 
     measurements: Sequence[Measurement]
@@ -62,12 +62,6 @@ class History:
             "interval_meaning": INTERVAL,
             "results": [result.to_dict() for result in self.results],
         }
-
-    def __str__(self) -> str:
-        return str(self.tables()[0])
-
-    def _repr_html_(self) -> str:
-        return self.tables()[0].html()
 
 
 def write_index(folder: Path, marker: dict[str, int], measurements: Sequence[Measurement]) -> None:

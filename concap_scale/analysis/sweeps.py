@@ -12,7 +12,7 @@ from concap_scale.analysis.comparison import Spread
 from concap_scale.analysis.given_runs import RunLike, names_of, open_stores, require_same_points
 from concap_scale.data import Selection
 from concap_scale.errors import InputError, whole_number
-from concap_scale.output.tables import HALF_WIDTH, Table
+from concap_scale.output.tables import HALF_WIDTH, Table, Tabular
 from concap_scale.progress import OnProgress
 from concap_scale.runs.result import INTERVAL
 from concap_scale.settings.analyses import REPEATS
@@ -27,7 +27,7 @@ SMALLEST = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Sweep:
+class Sweep(Tabular):
     """`bits[r, s, k]` is run r's capacity on `sample(k, sizes[s])`: those concepts, judged on those points."""
 
     names: tuple[str, ...]
@@ -61,11 +61,8 @@ class Sweep:
         arrays = {"bits": self.bits.tolist(), "half_width": self.half_width.tolist()}
         return plain | arrays | {"interval_meaning": INTERVAL}
 
-    def __str__(self) -> str:
-        return str(self.tables()[0])
-
-    def _repr_html_(self) -> str:
-        return self.tables()[0].html()
+    def _shown(self) -> list[Table]:
+        return self.tables()[:1]
 
 
 def _draw(population: int, size: int, seed: int, repeat: int) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from concap_scale.cli.flags import DATA, MODEL, RESOURCES, SOLVER, Data, Json, RunFolder, numbers, with_flags
-from concap_scale.cli.output import NOT_CONVERGED, complain, print_json, progress
+from concap_scale.cli.flags import DATA, MODEL, RESOURCES, SOLVER, Csv, Data, Json, Plot, RunFolder, numbers, with_flags
+from concap_scale.cli.output import check_outputs, complain, exit_unless, print_json, progress
 from concap_scale.data import Selection
 from concap_scale.settings.analyses import FIGURE_FORMAT, REPEATS, REPORT_FILE, REPORT_TITLE
 
@@ -16,20 +16,8 @@ Groups = Annotated[
     list[str] | None, typer.Option("--group", metavar="TEXT", help="A group of replicates, once for each run.")
 ]
 Work = Annotated[str | None, typer.Option(metavar="FOLDER", help="Keep the work here, so that it can be continued.")]
-Plot = Annotated[str | None, typer.Option(metavar="FILE", help="Also draw it, as .png, .pdf or .svg.")]
-Csv = Annotated[bool, typer.Option("--csv", help="Print a table as CSV.")]
 Sizes = Annotated[str | None, typer.Option(metavar="N,N,...", help="Sample sizes (all the points, halved five times).")]
 Repeats = Annotated[int, typer.Option(metavar="K", help="Samples of each size.")]
-
-
-def _check_outputs(json: bool, csv: bool, plot: str | None) -> None:
-    from concap_scale.errors import InputError
-    from concap_scale.output.files import FIGURE_SUFFIXES, check_output
-
-    if json and csv:
-        raise InputError("--json and --csv both write to standard output. Give only one of them.")
-    if plot is not None:
-        check_output(plot, FIGURE_SUFFIXES)
 
 
 def _present(found: Any, json: bool, csv_table: int | None, plot: str | None, figure: str) -> None:
@@ -46,12 +34,6 @@ def _present(found: Any, json: bool, csv_table: int | None, plot: str | None, fi
         plots.save_figure(getattr(plots, figure)(found), plot)
 
 
-def _exit_unless(converged: bool) -> None:
-    if not converged:
-        complain("The tolerance was not reached. Repeat with a higher --max-passes, or use --solver exact.")
-        raise typer.Exit(NOT_CONVERGED)
-
-
 @with_flags(SOLVER, RESOURCES, without="rank")
 def compare(
     runs: Runs,
@@ -66,11 +48,11 @@ def compare(
     """Measure the conceptual divergence of every pair of runs, and map them."""
     from concap_scale import analysis
 
-    _check_outputs(json, csv, plot)
+    check_outputs(json, csv, plot)
     with progress() as show:
         found = analysis.compare(runs, names=name or None, groups=group or None, out=out, progress=show, **options)
     _present(found, json, 1 if csv else None, plot, "mds_map")
-    _exit_unless(found.converged)
+    exit_unless(found.converged)
 
 
 @with_flags(SOLVER, RESOURCES, without="rank")
@@ -89,7 +71,7 @@ def sweep(
     """Measure capacity against the number of points, from the stored labels."""
     from concap_scale import analysis
 
-    _check_outputs(json, csv, plot)
+    check_outputs(json, csv, plot)
     chosen = None if sizes is None else numbers(sizes, int, "--sizes")
     with progress() as show:
         found = analysis.sweep(
@@ -103,7 +85,7 @@ def sweep(
             **options,
         )
     _present(found, json, 1 if csv else None, plot, "sweep_curves")
-    _exit_unless(found.converged)
+    exit_unless(found.converged)
 
 
 @with_flags(MODEL, DATA, SOLVER, RESOURCES, without="weights")
@@ -123,11 +105,11 @@ def track(
     """Measure capacity at each checkpoint of a training. Tangents are dropped, unless --keep-concepts."""
     from concap_scale import analysis
 
-    _check_outputs(json, csv, plot)
+    check_outputs(json, csv, plot)
     with progress() as show:
         found = analysis.track(model, checkpoints, data, out, pattern=pattern, progress=show, **options)
     _present(found, json, 0 if csv else None, plot, "training_curves")
-    _exit_unless(found.converged)
+    exit_unless(found.converged)
 
 
 def patterns(
@@ -140,7 +122,7 @@ def patterns(
     """Count a ReLU network's activation patterns on a run's points, beside its capacity."""
     from concap_scale import analysis
 
-    _check_outputs(json, csv, plot)
+    check_outputs(json, csv, plot)
     with progress() as show:
         found = analysis.activation_patterns(run, model=model, progress=show)
     _present(found, json, 0 if csv else None, plot, "pattern_entropies")
@@ -199,7 +181,7 @@ def report(
         figure_format=figure_format,
     )
     print(page)
-    _exit_unless(all(found.converged for found in (compared, swept) if found))
+    exit_unless(all(found.converged for found in (compared, swept) if found))
 
 
 COMMANDS = (compare, sweep, track, patterns, report)

@@ -23,6 +23,9 @@ Data = Annotated[str, typer.Option(metavar="SPEC", help="An array file, file:key
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
+Plot = Annotated[str | None, typer.Option(metavar="FILE", help="Also draw it, as .png, .pdf or .svg.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print a table as CSV.")]
+
 
 def numbers(text: str, kind: Callable[[str], Any], flag: str) -> tuple[Any, ...]:
     try:

@@ -11,10 +11,12 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 
+from concap_scale.errors import InputError
+from concap_scale.output.files import FIGURE_SUFFIXES, check_output
 from concap_scale.output.tables import Table
+from concap_scale.progress import OnProgress, Progress
 
 if TYPE_CHECKING:
-    from concap_scale.progress import OnProgress, Progress
     from concap_scale.runs.result import Result
 
 NOT_CONVERGED, STOPPED, INTERRUPTED = 3, 75, 130
@@ -51,14 +53,22 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     print(Table("", rows[0], rows[1:]))
 
 
-def print_result(result: "Result", as_json: bool) -> None:
-    if as_json:
-        print_json(result.to_dict())
-    else:
-        print(result)
-    if not result.converged:
-        complain("The tolerance was not reached. Resume with a higher --max-passes, or use --solver exact.")
+def check_outputs(json: bool, csv: bool, plot: str | None) -> None:
+    if json and csv:
+        raise InputError("Found both --json and --csv, which both write to standard output. Give only one of them.")
+    if plot is not None:
+        check_output(plot, FIGURE_SUFFIXES)
+
+
+def exit_unless(converged: bool) -> None:
+    if not converged:
+        complain("The tolerance was not reached. Go on with a higher --max-passes, or use --solver exact.")
         raise typer.Exit(NOT_CONVERGED)
+
+
+def print_result(result: "Result", as_json: bool) -> None:
+    print_json(result.to_dict()) if as_json else print(result)
+    exit_unless(result.converged)
 
 
 def duration(seconds: float) -> str:
@@ -69,7 +79,7 @@ def duration(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator["OnProgress"]:
+def progress() -> Iterator[OnProgress]:
     """A bar per stage on a terminal; in a log, a line now and then. Both give the time remaining.
 
     Whatever the user's model or loader prints meanwhile goes to stderr, so that stdout stays parseable.
@@ -89,7 +99,7 @@ def progress() -> Iterator["OnProgress"]:
     tasks: dict[str, bars.TaskID] = {}
     logged = time.monotonic()
 
-    def show(event: "Progress") -> None:
+    def show(event: Progress) -> None:
         nonlocal logged
         if event.stage in tasks and event.done < display.tasks[tasks[event.stage]].completed:
             del tasks[event.stage]  # the stage has begun again, for another run

@@ -1,7 +1,6 @@
 """`concap weightspace`. SciPy and Matplotlib are imported inside the commands, to keep `--help` quick."""
 
 import math
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -11,8 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from concap_scale.cli.flags import Csv, Json, Plot
+from concap_scale.cli.output import check_outputs
+from concap_scale.cli.output import progress as showing_progress
 from concap_scale.errors import InputError
 from concap_scale.output.files import FIGURE_SUFFIXES, check_output
+from concap_scale.progress import Progress
 
 if TYPE_CHECKING:
     from concap_scale.weightspace import Machine
@@ -30,9 +33,6 @@ Hidden = Annotated[int, typer.Option(metavar="K", help="Hidden units; odd for a 
 Load = Annotated[float, typer.Option(help="Patterns per weight.")]
 Loads = Annotated[str, typer.Option(metavar="LIST", help="Patterns per weight: 1, or 1,2,3, or 0:5:0.25.")]
 Seed = Annotated[int, typer.Option(help="Seeds the sampled fields of a committee of more than three.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
-Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf.")]
 
 
 @app.command()
@@ -165,13 +165,10 @@ class _Output:
     machine: "Machine"
     json: bool
     csv: bool
-    plot: Path | None = None
+    plot: str | None = None
 
     def __post_init__(self) -> None:
-        if self.json and self.csv:
-            raise InputError("Found both --json and --csv; give one of them, or neither for a text table.")
-        if self.plot is not None:
-            check_output(self.plot, FIGURE_SUFFIXES)
+        check_outputs(self.json, self.csv, self.plot)
 
     @property
     def header(self) -> dict[str, object]:
@@ -231,14 +228,9 @@ def _loads(text: str) -> list[float]:
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[int, int | None], None]]:
-    """A bar on stderr, if that is a terminal."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task("Solving", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    with showing_progress() as show:
+        yield lambda done, total: show(Progress("solving", done, total))
 
 
 def _collect(rows: Iterable[T], total: int | None) -> list[T]:
@@ -246,5 +238,5 @@ def _collect(rows: Iterable[T], total: int | None) -> list[T]:
     with _progress() as progress:
         for row in rows:
             collected.append(row)
-            progress(len(collected), total)
+            progress(len(collected), total or len(collected) + 1)
     return collected

@@ -6,6 +6,7 @@ import io
 import math
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -104,3 +105,19 @@ class Table:
         body = "\n".join(row(index + 1, "td") for index in range(len(self.rows)))
         head = f"<thead>{row(0, 'th')}</thead>" if any(self.header) else ""
         return f"<table>{head}<tbody>{body}</tbody></table>"
+
+
+class Tabular(ABC):
+    """A result that prints as its tables, and shows them in a notebook."""
+
+    @abstractmethod
+    def tables(self) -> list[Table]: ...
+
+    def _shown(self) -> list[Table]:
+        return self.tables()
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self._shown()))
+
+    def _repr_html_(self) -> str:
+        return "".join(table.html() for table in self._shown())

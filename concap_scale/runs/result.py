@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from concap_scale.output.tables import Table
+from concap_scale.output.tables import Table, Tabular
 from concap_scale.runs.subsets import HALF, class_subset, subsets
 from concap_scale.settings.request import Request
 from concap_scale.solving.answers import load_spectrum
@@ -29,7 +29,7 @@ class ClassCapacity:
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class Result(Tabular):
     """A conceptual capacity.
 
     Every interval is the 95% *numerical* error of the solver. It says nothing of the spread over samples of the
@@ -107,11 +107,8 @@ class Result:
             rows.append(("complexity", f"{self.complexity:.4f}  ({span(limits)})" if limits else "undefined"))
         return rows + [("note", note) for note in self.notes] + ([("run", str(self.path))] if self.path else [])
 
-    def __str__(self) -> str:
-        return str(Table("result", ("", ""), self.summary()))
-
-    def _repr_html_(self) -> str:
-        return Table("result", ("", ""), self.summary()).html()
+    def tables(self) -> list[Table]:
+        return [Table("result", ("", ""), self.summary())]
 
 
 def _separation(whole: Estimate, classes: tuple[ClassCapacity, ...]) -> dict[str, Any]:

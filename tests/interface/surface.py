@@ -64,7 +64,18 @@ def calls():
 
 def attributes(owner):
     fields = [field.name for field in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []
-    return sorted({*fields, *(name for name in vars(owner) if name[0] != "_")})
+    return sorted(
+        {
+            *fields,
+            *(
+                name
+                for base in owner.__mro__
+                if base.__module__.startswith("concap")
+                for name in vars(base)
+                if name[0] != "_"
+            ),
+        }
+    )
 
 
 def flags(command, path="concap"):

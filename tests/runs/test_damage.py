@@ -183,10 +183,13 @@ def test_a_run_without_a_journal_still_has_its_result(originals, copy_of):
     assert not done
 
 
-def test_an_unfinished_run_says_that_its_journal_is_lost(files, originals, tmp_path):
+def test_an_unfinished_run_says_that_its_control_record_is_lost(files, originals, tmp_path):
     run = runs.create(tmp_path / "run", **files.options())
     flip(run / "control/zarr.json", 0)
-    with pytest.warns(cs.ConcapWarning, match="lost its journal"), pytest.raises(cs.InputError, match="Repeat the"):
+    with (
+        pytest.warns(cs.ConcapWarning, match="lost its control record"),
+        pytest.raises(cs.InputError, match="Repeat the"),
+    ):
         cs.resume(run)
     assert cs.capacity(out=run, **files.options()).bits == cs.open_run(originals["model"]).result.bits
 
