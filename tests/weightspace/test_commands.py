@@ -102,7 +102,7 @@ def test_the_papers_figure():
         ("experiment --machine parity --alpha 9", "No size"),
         ("experiment --machine parity --sizes 2.5", "whole number"),
         ("experiment --machine parity --instances 1", "instances"),
-        ("figure --out no-such-folder/figure.png", "folder that exists"),
+        ("figure --out /dev/null/figure.png", "folder that is writable"),
     ],
 )
 def test_refusals(command, message):
