@@ -1,12 +1,13 @@
 """The options that every reader takes, the contents that it returns, and the messages that readers share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from concap_scale.data.dataset import Dataset
+from concap_scale.data.encoders import Encoder
 from concap_scale.data.selection import Selection
 from concap_scale.errors import ConcapError, InputError
 
@@ -15,26 +16,45 @@ _MAX_LISTED = 20
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to open a source. Whatever must be closed afterwards goes on `stack`."""
+    """How to open a source, as `open_points` describes it. Whatever must be closed afterwards goes on `stack`."""
 
     stack: ExitStack
     allow_pickle: bool = False
-    label_column: str | int | None = None
-    resize: tuple[int, ...] | None = None  # the common size for images that differ in size
-    selection: Selection = field(default_factory=Selection)  # loaders apply it, since every row costs them work
+    points: bool = False  # the source holds points, which may be several named inputs
     classes: bool = False  # the source holds targets, which may be names
+    label_column: str | int | None = None
+    drop_column: Sequence[str | int] = ()
+    header: bool | None = None
+    input_key: str | None = None
+    encoder: Encoder | None = None
+    text_column: str | int | None = None
+    resize: tuple[int, ...] | None = None  # the common size for images that differ in size
+    selection: Selection = field(default_factory=Selection)  # applied by readers for which every row costs work
+
+    def __post_init__(self) -> None:
+        columns = (self.drop_column,) if isinstance(self.drop_column, str | int) else self.drop_column
+        object.__setattr__(self, "drop_column", () if columns is None else tuple(columns))
+
+    def encoder_of(self, kind: str) -> Encoder | None:
+        """The encoder, if it takes this kind of sample: "text" or "image"."""
+        return self.encoder if self.encoder is not None and self.encoder.takes == kind else None
 
 
 @dataclass(frozen=True)
 class Contents:
     """An opened source, with the targets that it holds itself."""
 
-    data: Dataset
+    data: Dataset  # with `inputs`, the token ids or else the first of them
     targets: Dataset | None = None
     indices: np.ndarray | None = None  # set if the reader has applied the selection: each row's source row
     n_source_rows: int | None = None  # the rows before that selection, if their number is known
+    inputs: Mapping[str, Dataset] = field(default_factory=dict)  # all the arrays, if the model takes them by keyword
+    columns: Sequence[str] | None = None  # the names of the columns of `data`
+    files: Sequence[str] | None = None  # each row's file, relative to the folder
     shuffled: bool = False
-    has_columns: bool = False  # the source is a table, and its reader has applied the column options
+    encoded: bool = False  # the inputs came from the encoder
+    has_columns: bool = False  # the reader has applied the label column and the dropped columns
+    is_text_table: bool = False
 
 
 def choose_key(file: object, key: str | None, shapes: dict[str, tuple[int, ...]]) -> str:

@@ -2,17 +2,17 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from concap_scale.data.arrays import SlicedArray, is_array, is_pair, to_numpy
 from concap_scale.data.container import Contents, ReadOptions, listing, reading
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.formats import binary, cifar, groups, images, loaders, tables, torch_files
+from concap_scale.data.formats import arrow_sources, binary, cifar, groups, images, matlab, objects, tables, torch_files
+from concap_scale.data.formats.arrow_tables import open_arrow_table
 from concap_scale.errors import InputError
 from concap_scale.factories import Factory, seeded
 
@@ -22,10 +22,12 @@ _LEGACY_TORCH_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 
 
 @contextmanager
-def open_array(source: Any, *, allow_pickle: bool = False) -> Iterator[Dataset]:
-    """Open any array of numbers, in memory or on disk, as a Dataset."""
+def open_array(
+    source: Any, *, drop_column: Sequence[str | int] = (), header: bool | None = None, allow_pickle: bool = False
+) -> Iterator[Dataset]:
+    """Open any array of numbers, in memory or on disk, as a Dataset. The keywords are those of `open_points`."""
     with ExitStack() as stack:
-        yield open_contents(source, ReadOptions(stack, allow_pickle)).data
+        yield open_contents(source, ReadOptions(stack, allow_pickle, drop_column=drop_column, header=header)).data
 
 
 def reference(source: Any) -> str | None:
@@ -42,7 +44,7 @@ def reference(source: Any) -> str | None:
 def open_contents(source: Any, options: ReadOptions) -> Contents:
     name = "The array"
     if not isinstance(source, str | os.PathLike):
-        contents = _open_object(source, options)
+        contents = objects.open_object(source, options)
     else:
         name = os.fspath(source)
         with reading(name):
@@ -54,8 +56,28 @@ def open_contents(source: Any, options: ReadOptions) -> Contents:
             contents = _open_path(*located, options)
     if options.classes and contents.targets is not None:
         contents = Contents(contents.targets)
-    _check(contents.data, name, options)
+    if len(contents.inputs) > 1 and not options.points:
+        raise InputError(f"{name} holds several arrays: {listing(contents.inputs)}. Give one of them.")
+    for array in contents.inputs.values() or [contents.data]:
+        _check(array, name, options)
+    _require_options_used(contents, options)
     return contents
+
+
+def _require_options_used(contents: Contents, options: ReadOptions) -> None:
+    if options.label_column is not None and not contents.has_columns:
+        raise InputError(
+            "--label-column names a column of a table, and the data is not one. Give the classes with --targets; "
+            "a column of another table is --targets FILE.csv:COLUMN."
+        )
+    if options.drop_column and not contents.has_columns:
+        raise InputError("--drop-column names a column of a table, and the data is not one. Leave it out.")
+    if options.header is not None and not contents.is_text_table:
+        raise InputError("--header and --no-header are for CSV and TSV files, and the data is not one. Leave it out.")
+    if options.text_column is not None and not (contents.encoded and options.encoder_of("text")):
+        raise InputError(
+            "--text-column needs a table with text in it, and a model with a tokenizer (--model hf:NAME). Leave it out."
+        )
 
 
 def _check(data: Dataset, name: str, options: ReadOptions) -> None:
@@ -87,6 +109,8 @@ def _open_path(path: Path, key: str | None, options: ReadOptions) -> Contents:
     if any((path / marker).is_file() for marker in groups.ZARR_MARKERS):
         return groups.open_zarr(path, key, options)
     if path.is_dir():
+        if shards := arrow_sources.shards(path):
+            return open_arrow_table(arrow_sources.from_files(shards, path), key, options)
         _require_no_key(path, key)
         batches = cifar.training_batches(path)
         return cifar.open_cifar(batches, options) if batches else images.open_images(path, options)
@@ -119,6 +143,10 @@ def _keyed_reader(path: Path, head: bytes) -> Callable[[Path, str | None, ReadOp
         return torch_files.open_torch_file
     if any(head.startswith(b"\x89HDF\r\n", offset) for offset in (0, 512, 1024, 2048)):
         return groups.open_hdf5
+    if arrow_sources.is_arrow_file(path, head):
+        return lambda path, key, options: open_arrow_table(arrow_sources.from_files([path], path), key, options)
+    if head.startswith(b"MATLAB 5") or (path.suffix.lower() == ".mat" and b"\0" in head[:4] and head[2:3] == b"\0"):
+        return matlab.open_matlab
     if path.suffix == ".safetensors" or head[4:10] == b'\0\0\0\0{"':
         return binary.open_safetensors
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -141,31 +169,14 @@ def _advice(path: Path, head: bytes) -> str:
         return "Unpack it first."
     if head.startswith(b"\x80"):
         return "It is a pickle: load it in a file.py:factory, or for CIFAR take the binary version."
-    return "Give .npy, .npz, HDF5, zarr, IDX, .pt, safetensors, CIFAR .bin, .csv or .tsv, or file.py:factory."
+    if path.suffix.lower() == ".mat":
+        return "In MATLAB or Octave, save it with -v7."
+    return (
+        "Give .npy, .npz, HDF5, zarr, IDX, .pt, safetensors, .mat, CIFAR .bin, .csv, .tsv, Parquet or Arrow, "
+        "or file.py:factory."
+    )
 
 
 def _require_no_key(path: Path, key: str | None) -> None:
     if key is not None:
         raise InputError(f"{path} holds no named arrays, so it has no {key!r}. Leave the key out.")
-
-
-def _open_object(source: Any, options: ReadOptions) -> Contents:
-    if is_array(source):
-        return Contents(SlicedArray(source))
-    if hasattr(source, "read") and hasattr(source, "shape"):
-        return Contents(source)
-    if is_pair(source):
-        return Contents(SlicedArray(source[0]), SlicedArray(source[1]))
-    if isinstance(source, list | tuple | range) and not loaders.holds_samples(source):
-        try:
-            return Contents(SlicedArray(np.array([to_numpy(row) for row in source])))
-        except ValueError as error:
-            raise InputError("The rows of the list differ in length. Give them all one shape.") from error
-    if isinstance(source, Mapping):
-        raise InputError(f"Found a mapping with the keys {listing(map(str, source))}. Give one array of it.")
-    if loaders.is_loader(source):
-        return loaders.open_loader(source, options)
-    raise InputError(
-        f"Found a {type(source).__name__} where data was expected. Give an array, a path, a torch Dataset or "
-        "DataLoader, or an iterable of samples."
-    )

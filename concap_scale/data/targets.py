@@ -1,33 +1,89 @@
 """Reading the points' true classes as integers, however they are written."""
 
+import re
 import unicodedata
-import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from concap_scale.data.arrays import SlicedArray
 from concap_scale.data.blocks import blocks
+from concap_scale.data.container import listing
 from concap_scale.data.dataset import Dataset
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.data.encoders import Encoder
+from concap_scale.errors import InputError, doubt
 
 _SUM_TOLERANCE = 1e-2
+_REGRESSION_SHARE = 0.75  # of the rows, if that many targets are all different
+_LEAST_REGRESSION_ROWS = 20
 
 
-def read_targets(dataset: Dataset) -> np.ndarray:
-    """The (N,) int64 classes given by class numbers, one-hot rows or names. Names are numbered in sorted order."""
+class NamedClasses(SlicedArray):
+    """Targets that are positions in a list of names. `stored` says that the data's author chose those numbers."""
+
+    def __init__(self, numbers: np.ndarray, names: Sequence[str], *, stored: bool = False) -> None:
+        super().__init__(numbers)
+        self.names, self.stored = list(names), stored
+
+
+def from_categories(codes: np.ndarray, categories: Sequence[Any]) -> Dataset:
+    """The targets in a categorical column: its values if they are numbers, and otherwise its codes."""
+    if (codes < 0).any():
+        raise _missing(int(codes.argmin()))
+    try:
+        return SlicedArray(np.array(categories, np.float64)[codes])
+    except (TypeError, ValueError):
+        return NamedClasses(codes, list(map(str, categories)))
+
+
+def read_targets(dataset: Dataset, encoder: Encoder | None = None) -> tuple[np.ndarray, dict[int, str]]:
+    """The (N,) int64 classes given by class numbers, one-hot rows or names, and the name of each number.
+
+    Names that come in no order of their own are numbered in sorted order. With an encoder, names get the model's
+    own numbers.
+    """
     if len(dataset.shape) > 2:
         raise InputError(f"The targets have shape {dataset.shape}. Expected one class or one-hot row per point.")
-    parts = [_one_per_row(block, start) for start, block in blocks(dataset)]
-    values = np.concatenate(parts)
+    values = np.concatenate([_one_per_row(block, start) for start, block in blocks(dataset)])
+    names, stored = (dataset.names, dataset.stored) if isinstance(dataset, NamedClasses) else ([], False)
     if values.dtype.kind not in "biuf":
-        values = _from_text(values)
+        values, names = _from_text(values)
+    classes = _whole(values)
+    if not names:
+        _doubt_regression(classes)
+        return classes, {}
+    if encoder is not None and (renumbered := _as_model_classes(classes, names, encoder.classes, stored=stored)):
+        return renumbered
+    _doubt_respellings(names)
+    return classes, _by_number(dict(enumerate(names)))
+
+
+def _by_number(names: dict[int, str]) -> dict[int, str]:
+    return {} if all(name.isdecimal() and int(name) == n for n, name in names.items()) else dict(sorted(names.items()))
+
+
+def _whole(values: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         classes = values.astype(np.int64)
     if (wrong := np.flatnonzero(classes != values)).size:
+        value = values[wrong[0]]
+        cause = ", so the targets look like a regression's" if np.isfinite(value) else ""
         raise InputError(
-            f"The target of row {wrong[0]:,} is {values[wrong[0]]}. Expected whole class numbers, class names "
-            "or one-hot rows; leave the targets out if the task has no classes."
+            f"The target of row {wrong[0]:,} is {value}{cause}. Expected whole class numbers, class names or one-hot "
+            "rows. If the task has no classes, leave the targets out (a column of the data with --drop-column)."
         )
     return classes
+
+
+def _doubt_regression(classes: np.ndarray) -> None:
+    n_distinct = len(np.unique(classes))
+    if len(classes) >= _LEAST_REGRESSION_ROWS and n_distinct >= _REGRESSION_SHARE * len(classes):
+        doubt(
+            f"The {len(classes):,} targets have {n_distinct:,} different values, so they look like a regression's "
+            "or like row numbers. Each value counts as a class; leave the targets out if they are not classes."
+        )
 
 
 def _one_per_row(block: np.ndarray, start: int) -> np.ndarray:
@@ -38,32 +94,75 @@ def _one_per_row(block: np.ndarray, start: int) -> np.ndarray:
         fits = (block >= 0).all(axis=1) & (np.abs(block.sum(axis=1, dtype=float) - 1) <= _SUM_TOLERANCE)
     if not fits.all():
         raise InputError(
-            f"The targets have {block.shape[1]:,} columns, but row {start + int(fits.argmin()):,} is not "
-            "one-hot. Give one class per point."
+            f"The targets have {block.shape[1]:,} columns, but row {start + int(fits.argmin()):,} is not one-hot, as "
+            "in a multi-label task or a regression. Give one class per point, or leave the targets out."
         )
     return block.argmax(axis=1)
 
 
-def _from_text(values: np.ndarray) -> np.ndarray:
+def _missing(row: int) -> InputError:
+    return InputError(f"Row {row:,} has no target. Give every point a class, or remove that row.")
+
+
+def _from_text(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """The numbers that the texts spell, or else each text's position among the sorted names, and those names."""
     names = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.tolist()]
     for row, name in enumerate(names):
         if name is None or str(name).strip().lower() in ("", "nan", "<na>", "n/a", "#n/a"):
-            raise InputError(f"Row {row:,} has no target. Give every point a class, or remove that row.")
+            raise _missing(row)
     text = np.array([unicodedata.normalize("NFKC", str(name)).strip() for name in names])
     try:
-        return text.astype(np.float64)
+        return text.astype(np.float64), []
     except ValueError:
         classes, numbers = np.unique(text, return_inverse=True)
-    _warn_of_respellings(classes.tolist())
-    return numbers
+    return numbers, classes.tolist()
 
 
-def _warn_of_respellings(classes: list[str]) -> None:
+def _doubt_respellings(classes: list[str]) -> None:
     """Warn of names that differ only in spelling. They are not merged, since 'a' and 'A' may be two classes."""
     spellings: dict[str, str] = {}
     for name in classes:
         first = spellings.setdefault(" ".join(name.casefold().rstrip(".,;").split()), name)
         if first != name:
-            message = f"The classes {first!r} and {name!r} count as two. Spell them alike if they are one."
-            warnings.warn(message, ConcapWarning, stacklevel=3)
+            doubt(f"The classes {first!r} and {name!r} count as two. Spell them alike if they are one.")
             return
+
+
+def _as_model_classes(
+    classes: np.ndarray, names: list[str], model_names: Sequence[str], *, stored: bool
+) -> tuple[np.ndarray, dict[int, str]] | None:
+    """The targets and their names under the model's class numbers. If some name has none, doubt it and give None."""
+    used = [n for n in np.unique(classes).tolist() if 0 <= n < len(names)]
+    numbers = dict(zip(used, _model_numbers([names[n] for n in used], model_names), strict=True))
+    unknown = [names[n] for n in used if numbers[n] is None]
+    if unknown and not stored and all(names[n].isdecimal() for n in used):
+        numbers, unknown = {n: int(names[n]) for n in used}, []
+    if not unknown:
+        found = {n: number for n, number in numbers.items() if number is not None}
+        renumbered = np.array([found.get(n, n) for n in classes.tolist()], np.int64)
+        return renumbered, _by_number({number: names[n] for n, number in found.items()})
+    unnamed = all(re.fullmatch(r"LABEL_\d+", name) for name in model_names)
+    if not (stored and unnamed):
+        known = "The model has no class names" if unnamed else f"The model's classes are {listing(model_names)}"
+        doubt(
+            f"These classes of the data each match no single class of the model: {listing(unknown)}. {known}. So the "
+            f"targets are numbered in the data's order ({listing(f'{n} = {names[n]}' for n in used)}), which may "
+            "not be the model's. Name the classes as the model does, or by its class numbers."
+        )
+    return None
+
+
+def _model_numbers(names: list[str], model_names: Sequence[str]) -> list[int | None]:
+    """For each name, the one class that is spelt so: exactly, else in any case, else as a comma-separated synonym."""
+    exact, loose, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
+    for number, name in enumerate(model_names):
+        exact[name].add(number)
+        loose[_folded(name)].add(number)
+        for synonym in name.split(","):
+            synonyms[_folded(synonym)].add(number)
+    matches = (exact[name] or loose[_folded(name)] or synonyms[_folded(name)] for name in names)
+    return [min(found) if len(found) == 1 else None for found in matches]
+
+
+def _folded(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())

@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import zipfile
+import zlib
 from pathlib import Path
 
 import dask.array as da
@@ -13,6 +14,7 @@ import h5py
 import numpy as np
 import pytest
 import safetensors.torch
+import scipy.io
 import scipy.sparse
 import torch
 import zarr
@@ -21,8 +23,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from PIL import Image
 
-from concap_scale.data import Preprocessing, Selection, open_array, open_points, reference
-from concap_scale.data.formats import raw
+from concap_scale.data import Preprocessing, Selection, open_array, open_points, raw, reference
 from concap_scale.errors import ConcapWarning, InputError
 
 X = np.random.default_rng(0).integers(0, 256, (11, 3, 4), dtype=np.uint8)
@@ -298,3 +299,61 @@ def test_images_of_several_sizes_need_resize(tmp_path):
     (tmp_path / "broken.png").write_text("not an image")
     with pytest.raises(InputError, match=r"broken\.png"):
         read_all(tmp_path)
+
+
+def write_matlab_hdf5(path, variables):
+    """As MATLAB's `save -v7.3` lays arrays out."""
+    with h5py.File(path, "w", userblock_size=512) as file:
+        for name, x in variables.items():
+            if scipy.sparse.issparse(x):
+                node = file.create_group(name)
+                node.update({"data": x.data, "ir": x.indices.astype("u8"), "jc": x.indptr.astype("u8")})
+                node.attrs["MATLAB_sparse"] = x.shape[0]
+            else:
+                node = file.create_dataset(name, data=np.atleast_2d(x).T)
+            node.attrs["MATLAB_class"] = np.bytes_("double")
+    with path.open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
+
+
+@pytest.mark.parametrize("write", [write_matlab_hdf5, scipy.io.savemat])
+def test_matlab_files_are_read_as_matlab_shows_them(tmp_path, write):
+    path, flat, y = tmp_path / "x.mat", X.reshape(11, -1) * 1.0, np.arange(11) % 3
+    write(path, {"X": X * 1.0, "S": scipy.sparse.csc_array(flat), "y": y * 1.0})
+    np.testing.assert_array_equal(read_all(f"{path}:S"), flat)
+    for points in (open_points(f"{path}:X", f"{path}:y"), open_points(path, drop_column=["S"])):
+        with points as found:
+            np.testing.assert_array_equal(found.read(2, 7), X[2:7])
+            np.testing.assert_array_equal(found.targets, y)
+
+
+def test_matlab_structs_and_version_4(tmp_path):
+    scipy.io.savemat(tmp_path / "struct.mat", {"set": {"x": X, "name": "digits"}})
+    np.testing.assert_array_equal(read_all(f"{tmp_path}/struct.mat:set/x"), X)
+    scipy.io.savemat(tmp_path / "old.mat", {"x": X[0] * 1.0}, format="4")
+    np.testing.assert_array_equal(read_all(tmp_path / "old.mat"), X[0])
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo", "dia"])
+def test_a_sparse_npz_is_a_matrix(tmp_path, layout):
+    scipy.sparse.save_npz(tmp_path / "x.npz", scipy.sparse.coo_array(X[0]).asformat(layout))
+    np.testing.assert_array_equal(read_all(tmp_path / "x.npz"), X[0])
+
+
+def png_16_bits(colour_type, n_channels):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 1, 1, 16, colour_type, 0, 0, 0))
+    values = chunk(b"IDAT", zlib.compress(b"\0" + struct.pack(">H", 4000) * n_channels))
+    return b"\x89PNG\r\n\x1a\n" + header + values + chunk(b"IEND", b"")
+
+
+@pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")
+def test_deep_images_keep_their_depth_or_say_that_they_do_not(tmp_path):
+    (tmp_path / "a.png").write_bytes(png_16_bits(0, 1))
+    assert read_all(tmp_path).ravel().tolist() == [4000]
+    for content in (png_16_bits(2, 3), png_16_bits(4, 2), png_16_bits(6, 4), b"P6 1 1 65535 " + b"\x0f\x0f" * 3):
+        (tmp_path / "a.png").write_bytes(content)
+        with pytest.warns(ConcapWarning, match=r"a\.png has 16 bits"):
+            assert read_all(tmp_path).ravel().tolist() == [4000 >> 8] * 3

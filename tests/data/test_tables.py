@@ -147,3 +147,69 @@ def test_targets_from_a_table(tmp_path, text, key):
 def test_a_long_file_is_decoded_wherever_its_sample_ends(tmp_path, encoding, padding):
     text = "x" * padding + "a;Größe\n" + f"1\u00a0400,5;{'é' * 200}\n" * 90
     assert load(tmp_path, text.encode(encoding), "Größe") == ([[1400.5]] * 90, [0] * 90)
+
+
+@pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("rownames,a,b,c\n1,1.5,-2,1400.25\n2,0.125,3,17\n3,4,5,6\n", {}),
+        ("row.names,a,b,c\nMazda,1.5,-2,1400.25\nFiat,0.125,3,17\nVolvo,4,5,6\n", {}),
+        ('"a" "b" "c"\n"7" 1.5 -2 1400.25\n"2" 0.125 3 17\n"40" 4 5 6\n', {}),
+        (",Unnamed: 0,a,b,c\n0,4,1.5,-2,1400.25\n1,7,0.125,3,17\n2,9,4,5,6\n", {}),
+        (",3,8,15\n3,1.5,-2,1400.25\n8,0.125,3,17\n15,4,5,6\n", {}),
+        (",2019,2021,2022\nOslo,1.5,-2,1400.25\nRome,0.125,3,17\nBern,4,5,6\n", {}),
+        ("900,902,904,label\n1.5,-2,1400.25,0\n0.125,3,17,1\n4,5,6,0\n", {"label_column": -1}),
+        ("900,902,904,label\n1.5,-2,1400.25,a\n0.125,3,17,b\n4,5,6,a\n", {"label_column": -1}),
+        ("kind,9,2,4\n0,1.5,-2,1400.25\n1,0.125,3,17\n0,4,5,6\n", {"label_column": 0}),
+        ("9,2,4\n1.5,-2,1400.25\n0.125,3,17\n4,5,6\n", {"header": True}),
+        ("Title\n9,b,4\n1.5,-2,1400.25\n0.125,3,17\n4,5,6\n", {"header": True}),
+        (",9,2,4\n5,1.5,-2,1400.25\n3,0.125,3,17\n8,4,5,6\n", {"header": True}),
+        ("a,b,c\n1.5,-2,1400.25\n0.125,3,17\n4,5,6\n", {"header": True}),
+        ("# made today\n1.5,-2,1400.25\n0.125,3,17\n4,5,6\n", {"header": False}),
+        ("id,a,b,c,note\nk1,1.5,-2,1400.25,\nk2,0.125,3,17,wet\nk3,4,5,6,\n", {"drop_column": ["ID", "note"]}),
+        ("1.5,NA,-2,1400.25,x\n0.125,1,3,17,y\n4,2,5,6,z\n", {"drop_column": [1, "-1"]}),
+    ],
+)
+def test_row_names_headers_and_dropped_columns_are_not_values(tmp_path, text, options):
+    (tmp_path / "table.csv").write_text(text)
+    with open_points(tmp_path / "table.csv", **options) as points:
+        assert points.read(0, 9).tolist() == VALUES
+
+
+@pytest.mark.parametrize(("header", "flag"), [("No.,a\n", "--drop-column No."), ("", "--drop-column 0")])
+def test_a_first_column_that_counts_the_rows_is_doubted(tmp_path, header, flag):
+    with pytest.warns(ConcapWarning, match=flag):
+        assert len(load(tmp_path, header + "".join(f"{i + 1},0.{i}\n" for i in range(6)))[0][0]) == 2
+
+
+def test_a_header_of_wavelengths_is_no_point(tmp_path):
+    rows = np.random.default_rng(0).random((6, 4)).round(3)
+    body = "".join(",".join(map(str, row)) + "\n" for row in rows)
+    with pytest.warns(ConcapWarning, match="column names.*--no-header"):
+        np.testing.assert_allclose(load(tmp_path, "900.5,902.1,904,907\n" + body)[0], rows, rtol=1e-6)
+
+
+def test_a_label_matrix_may_begin_with_a_count(tmp_path):
+    labels = np.vstack([np.arange(10), np.random.default_rng(0).integers(0, 3, (5, 10))])
+    np.savetxt(path := tmp_path / "labels.csv", labels, "%d", ",")
+    with pytest.warns(ConcapWarning, match="as data.*--header"), open_array(path) as found:
+        np.testing.assert_array_equal(found.read(0, 9), labels)
+    for header in (False, True):
+        with open_array(path, header=header) as found:
+            np.testing.assert_array_equal(found.read(0, 9), labels[int(header) :])
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (",2,3\n4,5,6\n9,8,9\n", {}, "Line 1 .* no value.*--header"),
+        ("a,b\n1,2\n3,4\n", {"header": False}, "Line 1 .* 'a'"),
+        ("a,b\n1,2\n3,4\n", {"drop_column": ["c"]}, "no column 'c'.*a, b"),
+        ("a,b\n1,2\n3,4\n", {"drop_column": "a", "label_column": "b"}, "no input"),
+    ],
+)
+def test_column_options_that_do_not_fit(tmp_path, text, options, message):
+    (tmp_path / "table.csv").write_text(text)
+    with pytest.raises(InputError, match=message), open_points(tmp_path / "table.csv", **options):
+        pass

@@ -12,9 +12,10 @@ from typing import IO, cast
 import numpy as np
 
 from concap_scale.data.arrays import SlicedArray
-from concap_scale.data.container import Contents, ReadOptions, choose_key
+from concap_scale.data.container import Contents, ReadOptions
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.formats.raw import ByteLayout, RawArray, Spool
+from concap_scale.data.named import open_members
+from concap_scale.data.raw import ByteLayout, RawArray, Spool
 from concap_scale.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -52,19 +53,25 @@ def open_npy(path: Path, options: ReadOptions) -> Contents:
 def open_npz(path: Path, key: str | None, options: ReadOptions) -> Contents:
     archive = options.stack.enter_context(zipfile.ZipFile(path))
     members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
+    if key is None and {"format", "shape", "data"} <= members.keys() and len(members) > 3:
+        from scipy.sparse import load_npz
+
+        return Contents(SlicedArray(load_npz(path), path))
     shapes = {}
     for name, member in members.items():
         with archive.open(member) as header:
             shapes[name] = _npy_layout(header).shape
-    key = choose_key(path, key, shapes)
-    member, name, size = members[key], f"{path}:{key}", path.stat().st_size
-    if member.compress_type != zipfile.ZIP_STORED:
-        stream = options.stack.enter_context(archive.open(member))
-        available = min(member.file_size, size * _MAX_DEFLATE_RATIO)
-        return Contents(_npy(stream, available, name, options, compressed=True))
-    file = options.stack.enter_context(path.open("rb"))
-    start = seek_member(file, member)
-    return Contents(_npy(file, min(start + member.file_size, size), name, options, compressed=False))
+
+    def open_member(key: str) -> Dataset:
+        member, name, size = members[key], f"{path}:{key}", path.stat().st_size
+        if member.compress_type != zipfile.ZIP_STORED:
+            stream = options.stack.enter_context(archive.open(member))
+            return _npy(stream, min(member.file_size, size * _MAX_DEFLATE_RATIO), name, options, compressed=True)
+        file = options.stack.enter_context(path.open("rb"))
+        start = seek_member(file, member)
+        return _npy(file, min(start + member.file_size, size), name, options, compressed=False)
+
+    return open_members(path, key, shapes, open_member, options)
 
 
 def seek_member(file: IO[bytes], member: zipfile.ZipInfo) -> int:
@@ -81,14 +88,18 @@ def open_safetensors(path: Path, key: str | None, options: ReadOptions) -> Conte
         raise ValueError(f"a safetensors header of {length:,} bytes in a file of {size:,}")
     entries = json.loads(file.read(length))
     entries.pop("__metadata__", None)
-    key = choose_key(path, key, {name: tuple(entry["shape"]) for name, entry in entries.items()})
-    kind, shape, (begin, end) = (entries[key][field] for field in ("dtype", "shape", "data_offsets"))
-    if kind not in _SAFETENSORS_TYPES:
-        raise InputError(f"{path}:{key} holds {kind} values, which are not supported. Save them as float32.")
-    start = 8 + length
-    layout = ByteLayout(tuple(shape), np.dtype(_SAFETENSORS_TYPES[kind]), start + begin, bfloat16=kind == "BF16")
-    layout.require(min(size, start + end), path)
-    return Contents(RawArray(file, layout, path))
+
+    def open_member(key: str) -> Dataset:
+        kind, shape, (begin, end) = (entries[key][field] for field in ("dtype", "shape", "data_offsets"))
+        if kind not in _SAFETENSORS_TYPES:
+            raise InputError(f"{path}:{key} holds {kind} values, which are not supported. Save them as float32.")
+        start = 8 + length
+        layout = ByteLayout(tuple(shape), np.dtype(_SAFETENSORS_TYPES[kind]), start + begin, bfloat16=kind == "BF16")
+        layout.require(min(size, start + end), path)
+        return RawArray(file, layout, path)
+
+    shapes = {name: tuple(entry["shape"]) for name, entry in entries.items()}
+    return open_members(path, key, shapes, open_member, options)
 
 
 def _npy_layout(stream: IO[bytes]) -> ByteLayout:

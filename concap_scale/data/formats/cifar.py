@@ -7,7 +7,7 @@ import numpy as np
 from concap_scale.data.blocks import clip
 from concap_scale.data.container import Contents, ReadOptions
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.formats.raw import ByteLayout, RawArray
+from concap_scale.data.raw import ByteLayout, RawArray
 from concap_scale.errors import InputError
 
 _PIXELS = 3 * 32 * 32

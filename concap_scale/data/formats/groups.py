@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from concap_scale.data.arrays import SlicedArray
-from concap_scale.data.container import Contents, ReadOptions, choose_key
+from concap_scale.data.container import Contents, ReadOptions
+from concap_scale.data.dataset import Dataset
+from concap_scale.data.formats import matlab
+from concap_scale.data.named import open_members
 from concap_scale.errors import InputError
 
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
@@ -20,34 +23,44 @@ def open_hdf5(path: Path, key: str | None, options: ReadOptions) -> Contents:
     import h5py
 
     file = options.stack.enter_context(h5py.File(path, "r"))
-    array = file.get(key) if key else None
-    if not isinstance(array, h5py.Dataset):
-        shapes: dict[str, tuple[int, ...]] = {}
-        file.visititems(lambda name, node: shapes.update({name: node.shape} if hasattr(node, "shape") else {}))
-        array = file[choose_key(path, key, shapes)]
+    node = file.get(key) if key else None
+    if isinstance(node, h5py.Dataset) and not matlab.is_variable(node):
+        return Contents(_hdf5_array(node, path))
+    if any(matlab.is_variable(file.get(name)) for name in file):
+        return matlab.open_hdf5_variables(file, path, key, options)
+    shapes: dict[str, tuple[int, ...]] = {}
+    file.visititems(lambda name, node: shapes.update({name: node.shape} if hasattr(node, "shape") else {}))
+    return open_members(path, key, shapes, lambda name: _hdf5_array(file[name], path), options)
+
+
+def _hdf5_array(array: Any, path: Path) -> Dataset:
     name = f"{path}:{array.name}"
     if array.nbytes > _LARGE_BYTES and not array.is_virtual and not array.external:
         if array.chunks:
             _require_written(array, array.id.get_num_chunks() * math.prod(array.chunks), name)
         else:
             _require_written(array, array.id.get_storage_size() // array.dtype.itemsize, name)
-    return Contents(SlicedArray(array, name))
+    return SlicedArray(array, name)
 
 
 def open_zarr(path: Path, key: str | None, options: ReadOptions) -> Contents:
     import zarr
 
-    node: Any = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")
+    node = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")
     if isinstance(node, zarr.Group):
-        arrays = {name: a for name, a in node.members(max_depth=None) if isinstance(a, zarr.Array)}
-        key = choose_key(path, key, {name: array.shape for name, array in arrays.items()})
-        node, path = arrays[key], path / key
-    elif key is not None:
+        arrays = {name: a for name, a in sorted(node.members(max_depth=None)) if isinstance(a, zarr.Array)}
+        shapes = {name: array.shape for name, array in arrays.items()}
+        return open_members(path, key, shapes, lambda name: _zarr_array(arrays[name], path / name), options)
+    if key is not None:
         raise InputError(f"{path} is a single zarr array and has no {key!r}. Leave the key out.")
-    if math.prod(node.shape) * node.dtype.itemsize > _LARGE_BYTES:
+    return Contents(_zarr_array(node, path))
+
+
+def _zarr_array(array: Any, path: Path) -> Dataset:
+    if math.prod(array.shape) * array.dtype.itemsize > _LARGE_BYTES:
         n_files = sum(p.is_file() and p.name not in (*ZARR_MARKERS, ".zattrs") for p in path.rglob("*"))
-        _require_written(node, n_files * math.prod(node.shards or node.chunks), path)
-    return Contents(SlicedArray(node, path))
+        _require_written(array, n_files * math.prod(array.shards or array.chunks), path)
+    return SlicedArray(array, path)
 
 
 def _require_written(array: Any, n_written: int, name: object) -> None:

@@ -3,23 +3,22 @@
 import itertools
 import pickle
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from random import getstate
 from typing import Any
 
 import numpy as np
 
-from concap_scale.data.arrays import SlicedArray, is_pair, to_numpy
+from concap_scale.data.arrays import SlicedArray, is_array, to_numpy
 from concap_scale.data.container import Contents, ReadOptions
-from concap_scale.data.formats.images import pixels
-from concap_scale.data.formats.raw import Spool
-from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.data.formats.images import is_image
+from concap_scale.data.formats.samples import PLAIN, Batch, SampleSplitter
+from concap_scale.data.named import from_inputs, spooled
+from concap_scale.errors import ConcapError, InputError, doubt
 from concap_scale.factories import seeded
 
-_INPUT_KEYS = ("x", "input", "inputs", "image", "images", "img", "pixel_values", "input_ids", "data", "features")
-_TARGET_KEYS = ("y", "label", "labels", "target", "targets")
 _N_COMPARED = 16  # a flip with probability 1/2 then goes unseen once in 65,536 times
 
 
@@ -31,8 +30,8 @@ def holds_samples(items: Sequence[Any]) -> bool:
     """Whether a list holds (x, y) pairs, dicts or images, as opposed to rows of numbers."""
     first = items[0] if items else None
     if isinstance(first, tuple | list) and len(first) >= 2:
-        return _is_image(first[0]) or np.shape(first[0]) != np.shape(first[1])
-    return isinstance(first, Mapping) or _is_image(first)
+        return is_image(first[0]) or isinstance(first[0], Mapping) or np.shape(first[0]) != np.shape(first[1])
+    return isinstance(first, Mapping) or is_image(first)
 
 
 def open_loader(source: Any, options: ReadOptions) -> Contents:
@@ -40,90 +39,82 @@ def open_loader(source: Any, options: ReadOptions) -> Contents:
 
     Random generators are seeded for the pass, so that the same call freezes the same rows again.
     """
-    selection = options.selection
+    selection, splitter = options.selection, SampleSplitter(options)
     with _users_code(source):
-        shuffled, random = _shuffles(source), _augments(source)
-        batch_list = isinstance(source, list | tuple) and is_pair(_parts(source[0]))
+        shuffled, random = _shuffles(source), _augments(source, SampleSplitter(options))
+        batch_list = isinstance(source, list | tuple) and splitter.is_batch(source[0])
         if _is_indexed(source) and not batch_list:
             n_rows: int | None = len(source)
             indices = selection.indices(len(source))
-            items = (_split(source[int(i)], batched=False) for i in indices)
-            spool, targets = _freeze(items, None, options)
+            items = (splitter.split(source[int(i)], batched=False) for i in indices)
+            contents = _freeze(items, None, splitter, options)
         else:
             indices, before = None, _random_state(source)
-            spool, targets = _freeze(_batches(source), selection.limit, options)
+            contents = _freeze(_batches(source, splitter), selection.limit, splitter, options)
             random |= _random_state(source) != before
-            n_rows = None if spool.n_rows == selection.limit else spool.n_rows
+            n_rows = None if contents.data.shape[0] == selection.limit else contents.data.shape[0]
     if indices is None and n_rows is None:
-        indices = np.arange(spool.n_rows, dtype=np.int64)
+        indices = np.arange(contents.data.shape[0], dtype=np.int64)
     faults = ["shuffles"] * shuffled + ["draws random numbers, as augmentation does"] * random
     if faults:
-        _warn(
+        doubt(
             f"The data {' and '.join(faults)}. One seeded pass over it is frozen and measured; "
             "turn shuffling and augmentation off to measure the data set itself."
         )
     drops = _is_torch(source, "DataLoader") and source.drop_last and _is_indexed(source.dataset)
     if drops and n_rows is not None and n_rows < len(source.dataset):
-        _warn(f"The loader has drop_last=True and gave {n_rows:,} of its {len(source.dataset):,} samples.")
-    return Contents(spool.finish(), targets, indices, n_rows, shuffled)
+        doubt(f"The loader has drop_last=True and gave {n_rows:,} of its {len(source.dataset):,} samples.")
+    splitter.doubt_unused_entries()
+    return replace(contents, indices=indices, n_source_rows=n_rows, shuffled=shuffled)
 
 
-def _freeze(
-    batches: Iterable[tuple[np.ndarray, np.ndarray | None]], limit: int | None, options: ReadOptions
-) -> tuple[Spool, SlicedArray | None]:
-    spool, targets = Spool(options.stack), []
-    for x, y in batches:
-        x = x[: limit and limit - spool.n_rows]
-        if x.dtype.kind not in "biuf" and not options.classes:
-            raise InputError(f"Sample {spool.n_rows:,} holds values of type {x.dtype}. Have it yield numbers.")
-        if spool.n_rows and (x.shape[1:] != spool.row_shape or not np.can_cast(x.dtype, spool.dtype)):
-            raise InputError(
-                f"Sample {spool.n_rows:,} is {x.dtype} of shape {x.shape[1:]}, but those before it are "
-                f"{spool.dtype} of shape {spool.row_shape}. Resize, pad or cast them alike. Only a DataLoader's "
-                "items and (x, y) pairs of equal length count as batches."
-            )
-        spool.append(x.astype(spool.dtype, copy=False) if spool.n_rows else x)
-        if y is not None:
-            targets.append(y[: len(x)].copy())
-        if spool.n_rows == limit:
-            break
-    if not spool.n_rows:
-        raise InputError("The data gave no samples. If it is an iterator that was used before, make a new one.")
-    if targets and sum(map(len, targets)) != spool.n_rows:
+def _freeze(batches: Iterable[Batch], limit: int | None, splitter: SampleSplitter, options: ReadOptions) -> Contents:
+    classes = []
+
+    def inputs() -> Iterator[dict[str, np.ndarray]]:
+        n_rows = 0
+        for arrays, y in batches:
+            room = limit and limit - n_rows
+            for x in arrays.values():
+                if x.dtype.kind not in "biuf" and not options.classes:
+                    raise InputError(f"Sample {n_rows:,} holds values of type {x.dtype}. Have it yield numbers.")
+            yield {name: x[:room] for name, x in arrays.items()}
+            if y is not None:
+                classes.append(y[:room].copy())
+            n_rows += len(x[:room])
+            if n_rows == limit:
+                break
+
+    arrays = spooled(inputs(), options)
+    if classes and sum(map(len, classes)) != next(iter(arrays.values())).shape[0]:
         raise InputError("Only some samples come with a target. Yield one for all of them, or for none.")
-    return spool, SlicedArray(np.concatenate(targets)) if targets else None
+    targets = SlicedArray(np.concatenate(classes)) if classes else None
+    if PLAIN in arrays:
+        return Contents(arrays[PLAIN], targets, has_columns=splitter.saw_mapping)
+    contents = from_inputs(arrays, targets, options, "the samples", encoded=splitter.encoded)
+    return replace(contents, has_columns=splitter.saw_mapping)
 
 
-def _batches(source: Any) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+def _batches(source: Any, splitter: SampleSplitter) -> Iterator[Batch]:
     batched = True if _is_torch(source, "DataLoader") and source.batch_sampler is not None else None
+    collated = batched and source.collate_fn is sys.modules["torch.utils.data"].default_collate
     if _is_torch(source, "IterableDataset"):
         batched = False
     for item in source:
         if batched is None:
-            batched = is_pair(_parts(item))
-        yield _split(item, batched=batched)
+            batched = splitter.is_batch(item)
+        if collated and isinstance(item, Mapping):
+            item = {key: _restacked(value) for key, value in item.items()}
+        yield splitter.split(item, batched=batched)
 
 
-def _parts(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, Mapping):
-        inputs = [key for key in _INPUT_KEYS if key in item] or [key for key in item if key not in _TARGET_KEYS]
-        if len(inputs) != 1:
-            raise InputError(f"A sample is a dict with the keys {list(item)}. Yield x or (x, y) instead.")
-        return item[inputs[0]], next((item[key] for key in _TARGET_KEYS if key in item), None)
-    if isinstance(item, tuple | list) and item and not np.isscalar(item[0]):
-        return item[0], item[1] if len(item) > 1 else None
-    return item, None
-
-
-def _split(item: Any, *, batched: bool) -> tuple[np.ndarray, np.ndarray | None]:
-    """An item's rows and their targets. What is not a class, such as a mask or a box, is left out."""
-    x, y = _parts(item)
-    rows = pixels(x) if _is_image(x) else to_numpy(x)
-    classes = None if y is None or isinstance(y, Mapping) or _is_image(y) else to_numpy(y)
-    if not batched:
-        rows, classes = rows[None], None if classes is None else classes[None]
-    usable = classes is not None and classes.ndim in (1, 2) and len(classes) == len(rows)
-    return rows, classes if usable else None
+def _restacked(value: Any) -> Any:
+    """torch collates samples that are lists of L numbers into a list of L batches. This gives them as (batch, L)."""
+    if isinstance(value, list) and value:
+        parts = list(map(_restacked, value))
+        if all(map(is_array, parts)) and len({tuple(part.shape) for part in parts}) == 1:
+            return np.stack(list(map(to_numpy, parts)), axis=1)
+    return value
 
 
 def _shuffles(source: Any) -> bool:
@@ -136,7 +127,7 @@ def _shuffles(source: Any) -> bool:
     return bool((np.diff(order) < 0).any())
 
 
-def _augments(source: Any) -> bool:
+def _augments(source: Any, splitter: SampleSplitter) -> bool:
     """Whether any of the first few samples changes when it is read again under another seed."""
     source = source.dataset if _is_torch(source, "DataLoader") else source
     if not _is_indexed(source):
@@ -144,7 +135,7 @@ def _augments(source: Any) -> bool:
 
     def sample(index: int, seed: int) -> bytes:
         with seeded(seed):
-            return _split(source[index], batched=False)[0].tobytes()
+            return b"".join(x.tobytes() for x in splitter.split(source[index], batched=False)[0].values())
 
     try:
         return any(sample(i, 2 * i) != sample(i, 2 * i + 1) for i in range(min(len(source), _N_COMPARED)))
@@ -194,12 +185,3 @@ def _is_indexed(source: Any) -> bool:
 def _is_torch(value: object, name: str) -> bool:
     data = sys.modules.get("torch.utils.data")
     return data is not None and isinstance(value, getattr(data, name))
-
-
-def _is_image(value: object) -> bool:
-    image = sys.modules.get("PIL.Image")
-    return image is not None and isinstance(value, image.Image)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ConcapWarning, stacklevel=3)

@@ -22,8 +22,18 @@ def parse(cell: str, mark: str) -> float | None:
     return _WORDS.get(text.lower())
 
 
+def value(cell: str) -> float | None:
+    """The value of `cell` with a decimal point, or else with a decimal comma."""
+    found = parse(cell, ".")
+    return parse(cell, ",") if found is None else found
+
+
 def is_number(cell: str) -> bool:
-    return parse(cell, ".") is not None or parse(cell, ",") is not None
+    return value(cell) is not None
+
+
+def is_text(cell: str) -> bool:
+    return not is_number(cell) and not is_missing(cell)
 
 
 def is_missing(cell: str) -> bool:

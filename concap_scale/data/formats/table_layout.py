@@ -1,20 +1,17 @@
 """Finding the table in a text file from its first lines: delimiter, header, columns."""
 
-import csv
-import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
-from concap_scale.data.container import listing
+from concap_scale.data.columns import column_index, doubt_features, is_row_names
+from concap_scale.data.container import ReadOptions
 from concap_scale.data.formats import numerals
-from concap_scale.errors import ConcapWarning, InputError
-
-Row = tuple[int, list[str]]  # a line number, counting from 1, and its cells
+from concap_scale.data.formats.lines import Row, split
+from concap_scale.data.formats.table_header import counts_up, first_data_row
+from concap_scale.errors import InputError
 
 _DELIMITERS = "\t;|, "  # earlier ones win, since a comma may be a decimal mark and a space mere padding
-_LABEL_NAMES = ("label", "labels", "class", "classes", "target", "targets", "category", "species")
-_ID_NAMES = ("id", "index")
 
 
 @dataclass(frozen=True)
@@ -28,21 +25,13 @@ class TableLayout:
     label: int | None
     unused: list[int]  # columns that are empty in the first lines, and must stay so
 
+    def name(self, index: int) -> str:
+        """The column as a flag names it: by its heading, or else its number."""
+        return self.header[index] if index < len(self.header) and self.header[index] else str(index)
+
     def column(self, index: int) -> str:
         named = index < len(self.header) and self.header[index]
         return f"column {self.header[index]!r}" if named else f"column {index} (counting from 0)"
-
-
-def split(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    """The rows that are not blank, without empty cells at their end."""
-    if delimiter == " ":
-        lines = (line.replace("\t", " ").strip() for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        while cells and not cells[-1].strip():
-            cells.pop()
-        if cells:
-            yield reader.line_num, cells
 
 
 def find_delimiter(lines: list[str]) -> str:
@@ -59,7 +48,9 @@ def find_delimiter(lines: list[str]) -> str:
     return next((d for d in "\t;," if 2 * sum(d in line for line in lines) > len(lines)), "\t")
 
 
-def find_layout(rows: list[Row], label: str | int | None, name: object, *, only_label: bool) -> TableLayout:
+def find_layout(
+    rows: list[Row], label: str | int | None, name: object, options: ReadOptions, *, only_label: bool
+) -> TableLayout:
     """Work out the layout from the first rows of the file. With `only_label`, no other column is read."""
     if not rows:
         raise InputError(f"{name} has no rows. Save or copy it again.")
@@ -69,118 +60,64 @@ def find_layout(rows: list[Row], label: str | int | None, name: object, *, only_
     width = max(widths, key=lambda w: (widths[w], w))
     full = [cells for cells in numeric if len(cells) == width]
     unused = [c for c in range(width) if not any(cells[c] for cells in full)]
-    text = [c for c in range(width) if c not in unused and 2 * sum(_is_text(r[c]) for r in full) > len(full)]
+    text = [c for c in range(width) if 2 * sum(numerals.is_text(cells[c]) for cells in full) > len(full)]
     numbers = [c for c in range(width) if c not in unused and c not in text]
 
-    first = _first_data_row(rows, numbers, label, name)
-    headers = [_uncommented(cells) for _, cells in rows[:first]]
+    first = first_data_row(rows, width, numbers, label, name, options)
     body = [cells for _, cells in rows[first:] if len(cells) == width]
     if not body:
         raise InputError(f"{name} has a header but no rows of data under it. Save or copy it again.")
+    headers = [_uncommented(cells) for _, cells in rows[:first]] if options.header is not False else []
     headers = [h for h in headers if sum(map(bool, h)) >= max(1, width - len(unused) - 1)]
-    row_names = bool(headers) and width > 1 and (0 in text or _counts_up([cells[0] for cells in body]))
-    if row_names and width > 2 and len(headers[-1]) == width - 1:  # R leaves the row names' header out
+    if headers and _leaves_out_row_names(headers[-1], [cells[0] for cells in body], width):
         headers[-1] = ["", *headers[-1]]
     headers = [h for h in headers if len(h) >= width]
-    index = None if label is None else _label_index(label, headers, width, name)
-    header = next((h for h in headers if index is not None and h[index] == label), headers[-1] if headers else [])
-    unused = [c for c in unused if not (header and header[c])]
-    unnamed = {0} if header and header[0] in ("", "Unnamed: 0") else set()  # pandas' index
+    n_columns = max([width, *map(len, headers[-1:])])
+    index = None if label is None else column_index(label, headers, n_columns, name)
+    dropped = {column_index(column, headers, n_columns, name) for column in options.drop_column}
+    named = (h for h in headers if index is not None and h[index : index + 1] == [label])
+    header = next(named, headers[-1] if headers else [])
+    unused = [c for c in unused if c not in dropped and not (header and header[c])]
+    row_names = list(takewhile(lambda c: header and is_row_names(header[c]), range(width)))
 
-    values = [c for c in range(width) if c != index and c not in unused and c not in unnamed]
+    values = [c for c in range(max(width, len(header))) if c not in (index, *unused, *dropped, *row_names)]
+    if not values and (index is None or not only_label):
+        raise InputError(f"There is no input in {name}, apart from the targets and dropped columns. Add one.")
     if only_label:
         index, values = (values[0] if index is None else index), []
     layout = TableLayout(rows[first][0], header, max(width, len(header)), values, index, unused)
-    if len(header) > width and not only_label:
+    if options.classes and set(text) & set(values):
         raise InputError(
-            f"The header of {name} has {len(header)} columns, but line {layout.first_line} has {width} values. "
-            f"Fill in {layout.column(width)}, or remove it."
+            f"{name} has several columns. Name the one with the classes, as in {name}:{layout.name(values[-1])}."
         )
-    for c in values:
-        if c in text:
-            raise InputError(
-                f"In {name}, {layout.column(c)} holds text, such as {body[0][c][:40]!r} on line "
-                f"{layout.first_line}. If it is the class, add --label-column {header[c] if header else c}; "
-                "otherwise write it as plain numbers or remove it."
-            )
-        if header and len(values) > 1 and header[c].lower() in _LABEL_NAMES + _ID_NAMES:
-            _warn(f"In {name}, {layout.column(c)} is read as values. If it is not, see --label-column or remove it.")
+    _check_values(layout, body, text, name)
+    if not options.classes:
+        doubt_features(list(map(layout.name, values)), [numerals.value(cells[values[0]]) for cells in body], name)
     return layout
 
 
-def _first_data_row(rows: list[Row], numbers: list[int], label: str | int | None, name: object) -> int:
-    """The position in `rows` at which the data begin, below any titles and headers.
-
-    A row with a fault in it counts as data, so that it is reported and not passed over as a title.
-    """
-    if not numbers:  # nothing but class names
-        return int(any(cell.lower() in (*_LABEL_NAMES, "y", str(label).lower()) for cell in rows[0][1]))
-    last_header = -1
-    for at, (_, cells) in enumerate(rows):
-        found = [cells[c] if c < len(cells) else "" for c in numbers]
-        n_numbers = sum(map(numerals.is_number, found))
-        if is_comment(cells) and (0 in numbers or n_numbers < len(found)):
-            continue
-        if n_numbers == len(found):
-            break
-        if (not n_numbers and any(map(_is_text, found))) or _is_numbered_header(cells, rows[at + 1 :]):
-            last_header = at
-    else:
-        return min(last_header + 1, len(rows))
-    if _is_numbered_header(cells, rows[at + 1 :], label) or (last_header < 0 and _is_bare_numbering(rows[at:], name)):
-        return at + 1
-    for earlier in range(last_header + 1, at):
-        cells = rows[earlier][1]
-        found = [cells[c] for c in numbers if c < len(cells)]
-        faulty = 2 * sum(map(numerals.is_number, found)) >= len(numbers) or not any(map(_is_text, cells))
-        if faulty and not is_comment(cells):
-            return earlier
-    return at
-
-
-def _is_numbered_header(cells: list[str], below: list[Row], label: str | int | None = None) -> bool:
-    """Whether `cells` is a header in which pandas has numbered the columns, such as `,0,1,2` or `0,1,2,label`."""
-    numbers = [cell for cell in cells if numerals.is_number(cell)]
-    others = [(c, cell) for c, cell in enumerate(cells) if not numerals.is_number(cell)]
-
-    def names_column(c: int, cell: str) -> bool:
-        recurs = any(row[c : c + 1] == [cell] for _, row in below)
-        return not recurs and ((c == 0 and not cell) or cell == label or cell.lower() in (*_LABEL_NAMES, "y"))
-
-    return bool(others) and _counts_up(numbers) and all(names_column(c, cell) for c, cell in others)
-
-
-def _is_bare_numbering(rows: list[Row], name: object) -> bool:
-    """A first row of `0,1,2,...` is pandas' header, or data. Either way the user is told."""
-    (line, cells), below = rows[0], [cell for _, row in rows[1:] for cell in row]
-    if len(cells) < 2 or cells[0] != "0" or not _counts_up(cells) or not below:
+def _leaves_out_row_names(header: list[str], first_column: list[str], width: int) -> bool:
+    """Whether the header is one cell short because R wrote it. R's row names are distinct, and texts or whole."""
+    if len(header) != width - 1 or (width == 2 and header != ["x"]):  # R heads a lone vector "x".
         return False
-    whole = all(cell.lstrip("-").isdecimal() for cell in below)
-    header = not whole or (len(cells) >= 8 and max(map(int, below)) < len(cells) - 1)
-    if header or len(cells) > 3:
-        _warn(
-            f"Line {line} of {name} counts 0, 1, ... and is read as {'column names' if header else 'data'}. "
-            f"If that is wrong, {'put a row of column names above it' if header else 'remove it'}."
-        )
-    return header
+    names = 2 * sum(map(numerals.is_text, first_column)) > len(first_column)
+    numbers = all(map(str.isdecimal, first_column)) and len(set(first_column)) == len(first_column) > 1
+    return names or numbers or counts_up(first_column)
 
 
-def _label_index(label: str | int, headers: list[list[str]], width: int, name: object) -> int:
-    for fold in (str, str.casefold):
-        for header in headers:
-            matches = [c for c, cell in enumerate(header) if fold(cell) == fold(str(label).strip())]
-            if len(matches) > 1:
-                raise InputError(f"{name} has {len(matches)} columns named {label!r}. Give the number of one.")
-            if matches and not isinstance(label, int):
-                return matches[0]
-    if str(label).removeprefix("-").isdecimal() and -width <= int(label) < width:
-        return int(label) % width
-    names = f"one of {listing(filter(None, headers[-1]))}, or " if headers else ""
-    raise InputError(f"{name} has no column {label!r}. Give {names}a number from 0 to {width - 1} (-1 is the last).")
-
-
-def is_comment(cells: list[str]) -> bool:
-    return cells[0].lstrip().startswith("#") and not numerals.is_missing(cells[0])
+def _check_values(layout: TableLayout, body: list[list[str]], text: list[int], name: object) -> None:
+    for c in layout.values:
+        if c >= len(body[0]):
+            raise InputError(
+                f"The header of {name} has {len(layout.header)} columns, but most lines have {len(body[0])} values. "
+                f"Fill in {layout.column(c)}, or add --drop-column {layout.name(c)}."
+            )
+        if c in text:
+            raise InputError(
+                f"In {name}, {layout.column(c)} holds text, such as {body[0][c][:40]!r} on line "
+                f"{layout.first_line}. If it is the class, add --label-column {layout.name(c)}; otherwise write it "
+                f"as plain numbers, or add --drop-column {layout.name(c)}."
+            )
 
 
 def _uncommented(cells: list[str]) -> list[str]:
@@ -188,15 +125,3 @@ def _uncommented(cells: list[str]) -> list[str]:
     if cells[0] == "#" and len(cells) > 1:
         return cells[1:]
     return [cells[0].removeprefix("#").strip(), *cells[1:]]
-
-
-def _is_text(cell: str) -> bool:
-    return not numerals.is_number(cell) and not numerals.is_missing(cell)
-
-
-def _counts_up(cells: list[str]) -> bool:
-    return bool(cells) and any(cells == [str(i + start) for i in range(len(cells))] for start in (0, 1))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ConcapWarning, stacklevel=3)

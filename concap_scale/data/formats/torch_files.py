@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from concap_scale.data.arrays import SlicedArray, is_array, is_pair, to_numpy
-from concap_scale.data.container import Contents, ReadOptions, choose_key
+from concap_scale.data.container import Contents, ReadOptions
 from concap_scale.data.dataset import Dataset
 from concap_scale.data.formats.binary import seek_member
 from concap_scale.data.formats.loaders import is_loader, open_loader
-from concap_scale.data.formats.raw import ByteLayout, RawArray
+from concap_scale.data.named import open_members
+from concap_scale.data.raw import ByteLayout, RawArray
 from concap_scale.errors import ConcapWarning, InputError
 
 _LARGE_BYTES = 1 << 28
@@ -69,8 +70,8 @@ def _contents(saved: Any, path: Path, key: str | None, options: ReadOptions) -> 
     if key is None and is_pair(saved):
         return Contents(_dataset(saved[0], path, options), _dataset(saved[1], path, options))
     arrays = _arrays(saved, "")
-    key = choose_key(path, key, {name: tuple(array.shape) for name, array in arrays.items()})
-    return Contents(_dataset(arrays[key], path, options))
+    shapes = {name: tuple(array.shape) for name, array in arrays.items()}
+    return open_members(path, key, shapes, lambda name: _dataset(arrays[name], path, options), options)
 
 
 def _arrays(value: Any, name: str) -> dict[str, Any]:

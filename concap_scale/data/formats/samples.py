@@ -1,0 +1,99 @@
+"""Splitting what a loader yields into the model's inputs and the targets."""
+
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from concap_scale.data.arrays import is_array, is_pair, to_numpy
+from concap_scale.data.columns import ID_NAMES, split_columns
+from concap_scale.data.container import ReadOptions, listing
+from concap_scale.data.formats.images import as_rgb, is_image, pixels
+from concap_scale.data.named import TARGET_KEYS
+from concap_scale.errors import InputError, doubt
+
+Batch = tuple[dict[str, np.ndarray], np.ndarray | None]  # rows of each input, and their targets
+
+PLAIN = ""  # the name of a lone input, which the model takes by position
+_IMAGE_KEYS = ("image", "images", "img")
+_INPUT_KEYS = ("x", "input", "inputs", *_IMAGE_KEYS, "pixel_values", "input_ids", "data", "features")
+
+
+class SampleSplitter:
+    """Splits the samples or batches of one loader, and remembers what it met among them."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._roles: dict[tuple[Any, ...], tuple[dict[str, Any], Any]] = {}
+        self._unused: tuple[str, list[str]] | None = None  # the lone input, and the entries left out beside it
+        self.encoded = False
+
+    @property
+    def saw_mapping(self) -> bool:
+        return bool(self._roles)
+
+    def is_batch(self, item: Any) -> bool:
+        inputs, y = self._parts(item)
+        return is_pair((next(iter(inputs.values())), y))
+
+    def split(self, item: Any, *, batched: bool) -> Batch:
+        """An item's rows and their targets. A target that is not a class, such as a mask or a box, is left out."""
+        inputs, y = self._parts(item)
+        arrays: dict[str, np.ndarray] = {}
+        for name, x in inputs.items():
+            if is_image(x) and (encoder := self._options.encoder_of("image")):
+                arrays |= encoder.encode_images([as_rgb(x)])
+                self.encoded = True
+            else:
+                rows = pixels(x) if is_image(x) else to_numpy(x)
+                arrays[name] = rows if batched else rows[None]
+        if y is None or isinstance(y, Mapping) or is_image(y):
+            return arrays, None
+        classes = to_numpy(y) if batched else to_numpy(y)[None]
+        usable = classes.ndim in (1, 2) and len(classes) == len(next(iter(arrays.values())))
+        return arrays, classes if usable else None
+
+    def doubt_unused_entries(self) -> None:
+        if self._unused and self._options.points:
+            key, others = self._unused
+            doubt(
+                f"The model gets only {key!r} of each sample, and not {listing(others)}. To pass them all by keyword, "
+                f"add --input-key {key}. If they are not inputs, name them with --drop-column."
+            )
+
+    def _parts(self, item: Any) -> tuple[dict[str, Any], Any]:
+        x, y = item, None
+        if isinstance(item, tuple | list) and item and not np.isscalar(item[0]):
+            x, y = item[0], item[1] if len(item) > 1 else None
+        if not isinstance(x, Mapping):
+            return {PLAIN: x}, y
+        if (keys := tuple(x)) not in self._roles:
+            self._roles[keys] = self._find_roles(x)
+        inputs, label = self._roles[keys]
+        return {name: x[key] for name, key in inputs.items()}, y if label is None else x[label]
+
+    def _find_roles(self, sample: Mapping[Any, Any]) -> tuple[dict[str, Any], Any]:
+        """The sample's key for each input, and the key of its target."""
+        keys, input_key = {str(key): key for key in sample}, self._options.input_key
+        names, label = split_columns(list(keys), self._options, "the samples", TARGET_KEYS)
+        names = [name for name in names if name not in TARGET_KEYS or name == input_key]
+        known = [name for name in names if name in (*_INPUT_KEYS, input_key)]
+        others = [n for n in names if n not in known and n.lower() not in ID_NAMES and _is_numeric(sample[keys[n]])]
+        # Beside an image, a mask is more often a segmentation to be predicted than an input.
+        masked = any("mask" in name.lower() or name.endswith("_ids") for name in others)
+        if len(known) == 1 and others and input_key is None and (known[0] in _IMAGE_KEYS or not masked):
+            self._unused, others = (known[0], others), []
+        inputs = known + others or names
+        if not inputs:
+            raise InputError(f"A sample is a dict with the keys {list(sample)}, and none is an input. Add one.")
+        lone = len(inputs) == 1 and input_key is None
+        return {PLAIN if lone else name: keys[name] for name in inputs}, None if label is None else keys[label]
+
+
+def _is_numeric(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, Number) or is_array(value) or is_image(value)

@@ -1,0 +1,119 @@
+"""Data with several inputs: arrays of equal length that the model takes by keyword."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from concap_scale.data.columns import TARGET_NAMES, split_columns
+from concap_scale.data.container import Contents, ReadOptions, choose_key, listing
+from concap_scale.data.dataset import Dataset
+from concap_scale.data.raw import Spool
+from concap_scale.errors import InputError
+
+TARGET_KEYS = ("y", *TARGET_NAMES)
+_KEYWORD_ONLY = ("input_ids", "inputs_embeds")
+# Arrays with such names are separate data sets that share a file, and no model takes them as keywords.
+_NOT_A_KEYWORD = re.compile(r"arr_\d+|(.*_|[xy])?(train|test|val|valid|validation)(_.*|[xy])?", re.IGNORECASE)
+
+
+def open_members(
+    file: object,
+    key: str | None,
+    shapes: dict[str, tuple[int, ...]],
+    open_member: Callable[[str], Dataset],
+    options: ReadOptions,
+) -> Contents:
+    """The array of a file that `key` names. For points it may also name a group of arrays, or be None for all."""
+    prefix = f"{key or ''}/".strip("/")
+    group = {name.rpartition("/")[2]: name for name in shapes if name.rpartition("/")[0] == prefix}
+    keywords = all(name.isidentifier() and not _NOT_A_KEYWORD.fullmatch(name) for name in group)
+    has_input = any(name.lower() not in TARGET_KEYS for name in group)
+    if options.points and keywords and has_input and (len(group) > 1 or options.input_key in group):
+        where = f"{file}:{prefix}" if prefix else file
+        advice = f"To read one array alone, name it as {file}:KEY."
+        return open_named(list(group), lambda name: open_member(group[name]), options, where, advice)
+    return Contents(open_member(choose_key(file, key, shapes)))
+
+
+def open_named(
+    names: list[str], open_entry: Callable[[str], Dataset], options: ReadOptions, where: object, advice: str = ""
+) -> Contents:
+    """The inputs and targets among the entries of a mapping or a group."""
+    kept, label = split_columns(names, options, where, TARGET_KEYS)
+    arrays = {name: open_entry(name) for name in kept}
+    targets = None if label is None else open_entry(label)
+    every = arrays | ({} if label is None or targets is None else {label: targets})
+    if len({array.shape[:1] for array in every.values()}) > 1:
+        shapes = listing(f"{name} {array.shape}" for name, array in every.items())
+        raise InputError(
+            f"The arrays of {where} differ in length: {shapes}. Give each a row per point, or leave one out with "
+            f"--drop-column. {advice}".strip()
+        )
+    return from_inputs(arrays, targets, options, where)
+
+
+def from_inputs(
+    arrays: dict[str, Dataset], targets: Dataset | None, options: ReadOptions, where: object, *, encoded: bool = False
+) -> Contents:
+    """A lone input becomes plain data, which the model takes by position, unless it is known to need its keyword."""
+    if not arrays:
+        raise InputError(f"There is no input in {where}, apart from the targets and dropped columns. Add one.")
+    for name, array in arrays.items():
+        if array.dtype.kind not in "biuf":
+            raise InputError(
+                f"In {where}, {name!r} holds values of type {array.dtype}. Convert them to real numbers, or leave "
+                f"them out with --drop-column {name}."
+            )
+    first = "input_ids" if "input_ids" in arrays else next(iter(arrays))
+    plain = len(arrays) == 1 and not encoded and options.input_key is None and first not in _KEYWORD_ONLY
+    return Contents(arrays[first], targets, inputs={} if plain else arrays, has_columns=True, encoded=encoded)
+
+
+def choose_input(inputs: Mapping[str, Dataset], input_key: str | None, *, at_layer: bool) -> str | None:
+    """The keyword of the input at which tangents are taken, or None if they must be taken at a layer."""
+    if input_key is not None:
+        if input_key not in inputs:
+            found = f"the data has the inputs {listing(inputs)}" if inputs else "the data is one array with no name"
+            raise InputError(f"--input-key is {input_key!r}, but {found}. Correct it, or leave it out.")
+        if input_key.endswith("_ids") and inputs[input_key].dtype.kind != "f":
+            raise InputError(
+                f"--input-key is {input_key!r}, but ids have no tangent. Leave it out, and name the layer that "
+                "embeds them with --layer."
+            )
+        return input_key
+    floating = [name for name, array in inputs.items() if array.dtype.kind == "f" and "mask" not in name.lower()]
+    if len(floating) > 1 and not at_layer:
+        raise InputError(
+            f"The data has {len(floating)} floating inputs: {listing(floating)}. Name the one to take tangents at "
+            "with --input-key, or a layer with --layer. Leave out what the model does not take with --drop-column."
+        )
+    return floating[0] if len(floating) == 1 else None
+
+
+def spooled(blocks: Iterable[Mapping[str, np.ndarray]], options: ReadOptions) -> dict[str, Dataset]:
+    """Copy blocks of named arrays to temporary files. The name of plain data is the empty string."""
+    spools: dict[str, Spool] = {}
+    n_rows = 0
+    for block in blocks:
+        spools = spools or {name: Spool(options.stack) for name in block}
+        lengths = {len(rows) for rows in block.values()}
+        if block.keys() != spools.keys() or len(lengths) > 1:
+            found = listing(f"{name} {rows.shape}" for name, rows in block.items())
+            raise InputError(
+                f"The batch that starts at sample {n_rows:,} holds {found}. Expected {listing(spools)}, each with "
+                "a row per sample. Give every sample the same entries."
+            )
+        for name, rows in block.items():
+            spool = spools[name]
+            if n_rows and (rows.shape[1:] != spool.row_shape or not np.can_cast(rows.dtype, spool.dtype)):
+                raise InputError(
+                    f"Sample {n_rows:,} {f'of {name!r} ' if name else ''}is {rows.dtype} of shape {rows.shape[1:]}, "
+                    f"but those before it are {spool.dtype} of shape {spool.row_shape}. Resize, pad or cast them "
+                    "alike. Of a loader's items, only a DataLoader's and (x, y) pairs of equal length count as batches."
+                )
+            spool.append(rows.astype(spool.dtype, copy=False) if n_rows else rows)
+        n_rows += lengths.pop()
+    if not n_rows:
+        raise InputError("The data gave no samples. If it is an iterator that was used before, make a new one.")
+    return {name: spool.finish() for name, spool in spools.items()}
