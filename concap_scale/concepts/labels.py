@@ -5,11 +5,37 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from concap_scale.concepts.guard import LOST, Guard, with_rival
 from concap_scale.concepts.tangents import ModelJob
 from concap_scale.kernels import Array
-from concap_scale.store import ChunkedArray, spans
+from concap_scale.store import spans
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+CENTRE_POINTS = 255  # enough for a median
+GOLDEN = (5**0.5 - 1) / 2
+
+
+def scattered(length: int, count: int) -> np.ndarray:
+    """About `count` ascending positions that cover `range(length)` evenly, and follow no period of the data."""
+    if length <= count:
+        return np.arange(length)
+    return np.unique((np.arange(count) * GOLDEN % 1 * length).astype(np.int64))
+
+
+def centre_of(points: np.ndarray) -> np.ndarray:
+    """A float32 point inside the cloud of (n, D) points. Without one, scores cancel badly far from the origin.
+
+    It is a median, so that a huge cell cannot drag it away. Each coordinate is a value of its column, rounded to a
+    power of two near the column's spread. Subtracting it is then exact for integers, whose ties must stay ties, and a
+    column around 0 is left alone.
+    """
+    middle = (len(points) - 1) // 2
+    columns = np.ascontiguousarray(points.T, float)
+    median = np.partition(columns, middle)[:, middle]
+    spread = np.partition(abs(columns - median[:, None]), middle)[:, middle]
+    step = np.ldexp(0.5, np.frexp(spread)[1])
+    rounded = np.where(spread > 0, np.rint(median / step) * step, median)
+    return np.clip(rounded, -FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)
 
 
 def relative_to_first_output(
@@ -20,62 +46,69 @@ def relative_to_first_output(
     An argmax ignores what all outputs share, so output 0 needs no slope, which saves 1/U of the work. Offsets
     are taken from the largest instead: output 0 may be masked with a bias of -1e9.
     """
-    offsets = bias + np.einsum("bud,d->bu", weights, centre, dtype=float)
-    if weights.shape[1] == 1:  # one output competes with the constant 0
-        slopes, offsets = weights, np.hstack([np.zeros_like(offsets), offsets])
-    else:
-        slopes = weights[:, 1:] - weights[:, :1]
+    offsets = with_rival(bias + np.einsum("bud,d->bu", weights, centre, dtype=float))
+    slopes = weights if weights.shape[1] == 1 else weights[:, 1:] - weights[:, :1]
     return slopes, np.maximum(offsets - offsets.max(axis=1, keepdims=True), -FLOAT32_MAX).astype(np.float32)
 
 
 class LabelBands(ModelJob):
     """Labels stored concepts or, given a model, concepts that are made and dropped."""
 
-    def __call__(self, block: int) -> int:
-        """Returns how many concepts give their own point another class than the network does."""
+    def __call__(self, block: int) -> np.ndarray:
+        """Returns the guard's (rows, 3) record of checks, which is all zeros if the band was finished already."""
+        band = self.store.layout.rows("labels", block)
+        checks = np.zeros((band.stop - band.start, 3), np.uint16)
         if self.store.is_finished("labels", block):
-            return 0
-        stored, blocks = self.store.array("labels"), self.store.manifest.blocks
-        with self.store.block("labels", block) as (band,):
-            labels = np.empty((band.stop - band.start, stored.shape[1]), stored.dtype)
-            for part in spans(len(labels), blocks.batch):
+            return checks
+        stored = self.store.array("labels")
+        with self.store.block("labels", block):
+            labels = np.empty((len(checks), stored.shape[1]), stored.dtype)
+            for part in spans(len(labels), self.store.manifest.blocks.batch):
                 rows = slice(band.start + part.start, band.start + part.stop)
-                slopes, offsets = relative_to_first_output(*self._concepts(rows), self._centre)
+                weights, bias = self._concepts(rows)
+                slopes, offsets = relative_to_first_output(weights, bias, self._centre)
                 labels[part] = self.backend.label(slopes, offsets, self._evaluation_points())
+                checks[part] = self._check(weights, bias, labels[part], rows)
             stored.write(labels, band)
-            return self._disagreements(labels, band)
+        return checks
 
     def _concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         if self.model is not None:
             return self.concepts(rows)
         return self.store.array("concepts/weights").read(rows), self.store.array("concepts/bias").read(rows)
 
-    @property
-    def _points(self) -> ChunkedArray:
-        return self.store.array("points" if self.store.manifest.problem.layer is None else "features")
-
-    @functools.cached_property
-    def _centre(self) -> np.ndarray:
-        """Any point inside the cloud will do. Without one, float32 scores cancel badly far from the origin."""
-        first = self._points.read(slice(0, self.store.manifest.blocks.points))
-        return first.reshape(len(first), -1).mean(axis=0, dtype=float).astype(np.float32)
+    def _read_points(self, rows: slice | np.ndarray) -> np.ndarray:
+        points = self.store.array("points" if self.store.manifest.problem.layer is None else "features").read(rows)
+        return points.reshape(len(points), -1)
 
     @functools.cached_property
     def _chosen(self) -> np.ndarray:
         return self.store.array("eval_indices").read()
+
+    @functools.cached_property
+    def _guard(self) -> Guard:
+        columns = scattered(len(self._chosen), self.store.manifest.blocks.points)
+        return Guard(columns, self._read_points(self._chosen[columns]))
+
+    @functools.cached_property
+    def _centre(self) -> np.ndarray:
+        sample = self._guard.points
+        return centre_of(sample[scattered(len(sample), CENTRE_POINTS)])
 
     def _evaluation_points(self) -> Iterator[Array]:
         for part in spans(len(self._chosen), self.store.manifest.blocks.points):
             yield self.cached(part.start, functools.partial(self._load_points, part))
 
     def _load_points(self, part: slice) -> Array:
-        points = self._points.read(self._chosen[part])
-        return self.backend.put(points.reshape(len(points), -1) - self._centre)
+        return self.backend.pack_points(self._read_points(self._chosen[part]) - self._centre)
 
-    def _disagreements(self, labels: np.ndarray, band: slice) -> int:
-        """A tangent touches the network at its own point, so H[i, i] is the prediction, near-ties aside."""
-        if self.store.manifest.problem.kind != "model":
-            return 0
-        columns = np.arange(*np.searchsorted(self._chosen, [band.start, band.stop]))
-        rows = self._chosen[columns] - band.start
-        return int((labels[rows, columns] != self.store.array("predictions").read(band)[rows]).sum())
+    def _check(self, weights: np.ndarray, bias: np.ndarray, labels: np.ndarray, rows: slice) -> np.ndarray:
+        checks = self._guard.compare(weights, bias, labels, seed=rows.start)
+        if self.store.manifest.problem.kind == "model":
+            # A tangent touches the network at its own point, so H[i, i] is the prediction, near-ties aside.
+            predicted = self.store.array("predictions").read(rows)
+            columns = np.arange(*np.searchsorted(self._chosen, [rows.start, rows.stop]))
+            labelled, evaluated = predicted.copy(), self._chosen[columns] - rows.start
+            labelled[evaluated] = labels[evaluated, columns]
+            checks[:, LOST] = self._guard.lost(weights, bias, self._read_points(rows), predicted, labelled)
+        return checks

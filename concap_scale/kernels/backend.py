@@ -54,10 +54,14 @@ class Backend(Protocol):
 
     def put(self, array: np.ndarray) -> Array: ...
 
+    def pack_points(self, points: np.ndarray) -> Array:
+        """An (m, D) float32 block of points, ready for many calls of `label`. The result has `nbytes`."""
+
     def label(self, slopes: np.ndarray, offsets: np.ndarray, points: Iterable[Array]) -> np.ndarray:
         """The (B, M) first argmax over u of `offsets[i, u] + slopes[i, u - 1] @ x`; class 0 has no slope.
 
-        `slopes` is (B, U - 1, D), `offsets` (B, U) and each block of `points` (m, D), all float32.
+        `slopes` is (B, U - 1, D), `offsets` (B, U) and each block of `points` (m, D), all float32. A block is an
+        array or a result of `pack_points`.
         """
 
     def pack_rows(self, labels: np.ndarray, n_classes: int) -> Packed:

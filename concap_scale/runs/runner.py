@@ -13,6 +13,7 @@ import numpy as np
 
 from concap_scale.cluster import Pool
 from concap_scale.concepts import LabelBands, WriteConcepts, WriteFeatures
+from concap_scale.concepts.guard import LOST
 from concap_scale.errors import ConcapWarning
 from concap_scale.inputs.opened import OpenInputs
 from concap_scale.jobs import Allowance, Job
@@ -50,7 +51,7 @@ class Runner:
         if self._compute("concepts", functools.partial(WriteConcepts, store, model)):
             self._warn_if_near_chance()
         strays = self._compute("labels", functools.partial(LabelBands, store, None if problem.keep_concepts else model))
-        self._warn_of_strays(sum(strays))
+        self._warn_of_strays(sum(int(checks[:, LOST].sum()) for checks in strays))
         if strays and not problem.keep_concepts:
             self._warn_if_near_chance()
 

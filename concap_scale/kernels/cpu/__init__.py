@@ -30,6 +30,9 @@ class CpuBackend:
     def put(self, array: np.ndarray) -> np.ndarray:
         return array
 
+    def pack_points(self, points: np.ndarray) -> np.ndarray:
+        return points
+
     def label(self, slopes: np.ndarray, offsets: np.ndarray, points: Iterable[np.ndarray]) -> np.ndarray:
         return argmax.label(slopes, offsets, points)
 

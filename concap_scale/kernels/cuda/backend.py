@@ -63,6 +63,9 @@ class CudaBackend:
     def put(self, array: np.ndarray) -> Array:
         return self._workspace().upload(f"a {array.shape} block", array)
 
+    def pack_points(self, points: np.ndarray) -> Array:
+        return self.put(points)
+
     def label(self, slopes: np.ndarray, offsets: np.ndarray, points: Iterable[Array]) -> np.ndarray:
         return labelling.label(self._workspace(), slopes, offsets, points)
 

@@ -1,0 +1,129 @@
+"""A check of every band of labels against the definition in float64, whichever backend computed them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+CHECKED, DIFFERED, LOST = range(3)  # the columns of a record of checks, which has a row for each concept
+
+ONE_IN = 1024  # of the labels is checked. In float64 a label costs five to ten times what it does in the kernel.
+FEWEST = 256  # labels of a batch are checked, however small it is
+POINTS_PER_ROW = 32  # at least, to repay converting the concept to float64
+
+NORMAL_SHARE = 1e-5  # of the labels may be so nearly tied that float32 and float64 differ
+CHANCE = 1e-6  # that a run with that share is doubted
+
+ROUNDING = 4 * float(np.finfo(np.float32).eps)  # of a network's outputs and gradients, relative to their size
+UNRESOLVED_SHARE = 0.25  # of a concept's labels are within that rounding of a tie, for it to count as lost
+NEAR_TIE = 1e-4  # of a concept's usual lead: below this, its own point may go either way
+MAX_NAMED = 5
+
+
+def definition(weights: np.ndarray, bias: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The (B, classes, m) float64 scores that (B, U, D) concepts give (m, D) points."""
+    products = weights.reshape(-1, weights.shape[2]).astype(float) @ points.astype(float).T
+    return with_rival(products.reshape(*bias.shape, len(points)) + bias[:, :, None])
+
+
+def with_rival(scores: np.ndarray) -> np.ndarray:
+    """Scores by class, along axis 1. A single output competes with the constant 0."""
+    return np.concatenate([np.zeros_like(scores), scores], axis=1) if scores.shape[1] == 1 else scores
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Holds some evaluation points as they are stored, so that nothing is shared with the route that it checks."""
+
+    columns: np.ndarray  # of the label matrix
+    points: np.ndarray  # (len(columns), D)
+
+    def compare(self, weights: np.ndarray, bias: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+        """The (B, 3) record of checks for a batch of concepts and their (B, M) labels, with no row marked lost."""
+        rng, wanted = np.random.default_rng(seed), max(FEWEST, labels.size // ONE_IN)
+        n_points = min(len(self.points), max(POINTS_PER_ROW, math.isqrt(8 * wanted), wanted // len(labels)))
+        rows = rng.permutation(len(labels))[: math.ceil(wanted / n_points)]
+        some = rng.permutation(len(self.points))[:n_points]
+        expected = definition(weights[rows], bias[rows], self.points[some]).argmax(axis=1)
+        checks = np.zeros((len(labels), 3), np.uint16)
+        checks[rows, CHECKED] = n_points
+        checks[rows, DIFFERED] = (labels[np.ix_(rows, self.columns[some])] != expected).sum(axis=1)
+        return checks
+
+    def lost(
+        self, weights: np.ndarray, bias: np.ndarray, own_points: np.ndarray, predicted: np.ndarray, labelled: np.ndarray
+    ) -> np.ndarray:
+        """Which tangents float32 has lost, given the class of each one's own point by the network and in the labels.
+
+        A tangent's score at x is `f(x_i) + J (x - x_i)`. Both terms were rounded to float32, and far from the other
+        points they are large and cancel. The stored concept is then wrong itself, which `compare` cannot see.
+        """
+        sample = self.points[:: max(1, len(self.points) // POINTS_PER_ROW)]
+        centre = np.sort(sample, axis=0)[len(sample) // 2]
+        with np.errstate(over="ignore", invalid="ignore"):
+            # In float32, which is quick, and near enough to give sizes and to pick the rows that need a closer look.
+            at_centre = with_rival(bias + weights @ centre)
+            climb = with_rival((weights @ (own_points - centre)[:, :, None])[:, :, 0])
+            noise = ROUNDING * (abs(at_centre + climb) + abs(climb))
+            lead, blur = _leads(at_centre[:, :, None], noise)
+        lost = ~np.isfinite(noise).all(axis=1)
+        for i in np.flatnonzero(~lost & ((lead <= 100 * blur)[:, 0] | (predicted != labelled))):
+            scores = definition(weights[i, None], bias[i, None], np.vstack([own_points[i], sample]))
+            lead, blur = _leads(scores[:, :, 1:], noise[i, None])
+            unresolved = (lead > 0) & (lead < blur)  # an exact tie is resolved: it goes to the first class
+            stray = abs(scores[0, predicted[i], 0] - scores[0, labelled[i], 0]) > NEAR_TIE * np.median(lead)
+            lost[i] = stray or unresolved.mean() > UNRESOLVED_SHARE
+        return lost
+
+
+def _leads(scores: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """By how much the best of (B, classes, m) scores leads the second, and the sum of those two classes' noise."""
+    two = np.argpartition(scores, -2, axis=1)[:, -2:]
+    best = np.take_along_axis(scores, two, axis=1)
+    return best[:, 1] - best[:, 0], np.take_along_axis(noise[:, :, None], two, axis=1).sum(axis=1)
+
+
+def share_differing(checks: np.ndarray) -> float | None:
+    """The share of the checked labels that differed from the definition, or None if none were checked."""
+    checked = int(checks[:, CHECKED].sum())
+    return int(checks[:, DIFFERED].sum()) / checked if checked else None
+
+
+def bits_at_stake(share: float, n_concepts: int) -> float:
+    """How far the capacity can move when this share of the labels, at random, is wrong.
+
+    An agreement of two concepts involves two labels, so a share `q = 1 - (1 - share)^2` of them is replaced, and
+    the density matrix becomes `(1 - q) rho + q sigma`. The entropy of that mixture is within `h(q) + q log2 N` of
+    the entropy of rho, whatever sigma is. Here h is the binary entropy.
+    """
+    q = 1 - (1 - share) ** 2
+    return sum(-p * math.log2(p) for p in (q, 1 - q) if p > 0) + q * math.log2(n_concepts)
+
+
+def _beyond_chance(differed: int, checked: int) -> bool:
+    """Whether Chernoff's bound on so many differences at the normal rate is under CHANCE."""
+    expected = NORMAL_SHARE * checked
+    return differed > expected and differed * (1 + math.log(expected / differed)) - expected < math.log(CHANCE)
+
+
+def doubts(checks: np.ndarray, rows_in_data: np.ndarray, n_concepts: int, tol: float) -> list[str]:
+    """What the (N, 3) record of a run says against its capacity. `rows_in_data` has each concept's row number."""
+    messages = []
+    if len(lost := rows_in_data[checks[:, LOST] > 0]):
+        named = ", ".join(map(str, lost[:MAX_NAMED]))
+        more = f" and {len(lost) - MAX_NAMED:,} more" if len(lost) > MAX_NAMED else ""
+        subject = f"concept at row {named}" if len(lost) == 1 else f"concepts at rows {named}{more}"
+        messages.append(
+            f"float32 cannot resolve the {subject} of the data (counting from 0): the network's outputs there are "
+            "too large beside the differences that decide the labels. The capacity depends on that rounding. Look "
+            "for a huge value in the data, such as a code for a missing one, or a large constant in the outputs."
+        )
+    checked, differed = (int(checks[:, column].sum()) for column in (CHECKED, DIFFERED))
+    if _beyond_chance(differed, checked) and (bits := bits_at_stake(differed / checked, n_concepts)) > tol:
+        messages.append(
+            f"{differed:,} of {checked:,} sampled labels ({100 * differed / checked:.2g}%) differ from the definition "
+            f"in float64. That could move the capacity by up to {bits:.2g} bits, which its interval leaves out, and "
+            f"the tolerance is {tol:g}. Look for huge values in the data, or outputs that are tied to within float32 "
+            "rounding. If there are none, run `concap doctor` to test the kernels on this machine."
+        )
+    return messages
