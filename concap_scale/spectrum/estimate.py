@@ -7,25 +7,42 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from concap_scale.spectrum.exact import exact
-from concap_scale.spectrum.krylov import WIDTH, Deflation, Krylov, Reading
+from concap_scale.spectrum.krylov import NARROW, WIDTH, Deflation, Krylov
 from concap_scale.spectrum.protocols import Checkpoint, Operator
 from concap_scale.spectrum.quadrature import ROUNDING_BITS, sampling_error
+from concap_scale.spectrum.record_names import step_name
 from concap_scale.spectrum.results import Estimate, Spectrum, Step
+from concap_scale.spectrum.ritz import Reading
+from concap_scale.spectrum.rounding import rounding_bits, rounding_notes
 
 MIN_TOL = 2 * ROUNDING_BITS
+NARROW_SIZE = 10_000  # rows; below this a solve is too quick for narrow blocks to save much
 LONGEST_STRIDE = 3  # steps between readings, so a sudden convergence costs at most two passes more
 
 OnStep = Callable[[Step], None]
 
 
 def typical_depth(size: int, tol: float) -> float:
-    """A rule of thumb from trained networks: 10 steps at N = 8,000 and 16 at 60,000, to 0.001 bits."""
+    """Passes that a solve is likely to take."""
+    return _wide_depth(size, tol) * (0.8 if _narrow_pays(size, tol) else 1)
+
+
+def _narrow_pays(size: int, tol: float) -> bool:
+    """32 probes go twice as deep in each pass, which pays if their noise is within the tolerance.
+
+    For trained networks that is so from 0.002 bits at N = 10,000, and from 0.001 bits at 40,000.
+    """
+    return size >= NARROW_SIZE and tol >= 2e-3 * math.sqrt(NARROW_SIZE / size)
+
+
+def _wide_depth(size: int, tol: float) -> float:
+    """A rule of thumb from trained networks, for 64 probes: 10 steps at N = 8,000 and 16 at 60,000, to 0.001 bits."""
     return max(6.0, 3 * math.log(size) - 17) * (1e-3 / max(tol, MIN_TOL)) ** 0.4
 
 
 def max_depth(size: int, tol: float) -> int:
     """Beyond this the small eigenproblems cost more than fresh probes. The memory budget has no say in it."""
-    return min(64, max(32, round(2 * typical_depth(size, tol))))
+    return min(64, max(32, round(2 * _wide_depth(size, tol))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +55,19 @@ class Term:
     deflation: Deflation | None = None
 
 
+def _probes_for(terms: Sequence[Term], tol: float) -> int:
+    """How many probes a batch has. Steps that were begun with the other number are continued, not thrown away."""
+
+    def begun(width: int) -> bool:
+        prefix = terms[0].deflation.name if terms[0].deflation else ""
+        return any(term.checkpoint.load(step_name(prefix, 0, 0, narrow=width == NARROW)) for term in terms)
+
+    if (size := terms[0].operator.size) < NARROW_SIZE:
+        return WIDTH
+    best, other = (NARROW, WIDTH) if _narrow_pays(size, tol) else (WIDTH, NARROW)
+    return other if begun(other) and not begun(best) else best
+
+
 class _BasisFull(Exception):
     """The basis would outgrow the matrix, which is therefore small enough to solve exactly."""
 
@@ -45,17 +75,21 @@ class _BasisFull(Exception):
 class _Sampler:
     """Runs every term on the same probes and combines them probe by probe, so that shared noise cancels."""
 
-    def __init__(self, terms: Sequence[Term], seed: int, cache_bytes: int, on_step: OnStep, spent: int) -> None:
-        self._terms, self._seed, self._on_step = terms, seed, on_step
+    def __init__(
+        self, terms: Sequence[Term], tol: float, seed: int, cache_bytes: int, on_step: OnStep, spent: int
+    ) -> None:
+        self._terms, self._tol, self._seed, self._on_step = terms, tol, seed, on_step
         self._cache_bytes = cache_bytes // len(terms)
         self._weights = np.array([term.weight for term in terms])
         self._size = terms[0].operator.size
         self._room = min(t.operator.size - (len(t.deflation.values) if t.deflation else 0) for t in terms)
+        self._width = _probes_for(terms, tol)
         self.passes = spent
         self.batches: list[list[Reading]] = []  # [batch][term]
         self.history: list[Step] = []
 
-    def run(self, tol: float, max_passes: int) -> Estimate:
+    def run(self, max_passes: int) -> Estimate:
+        tol = self._tol
         depth = self._deepen(tol, max_passes)
         # More probes cannot close the gap between the two quadrature rules.
         while self.history[-1].half_width > tol > self._floor and self.passes + depth <= max_passes:
@@ -65,25 +99,36 @@ class _Sampler:
 
     def _deepen(self, tol: float, max_passes: int) -> int:
         """Step the first batch for as long as that pays, and return its depth."""
-        noise: dict[int, float] = {}  # by the depths that were read
+        seen: dict[int, tuple[float, int]] = {}  # the noise and the converged values, by the depths that were read
         spaces: list[Krylov] = []
         depth, fitting = 0, self._room // WIDTH - 1
         deepest = min(max_depth(self._size, tol), max(1, max_passes - self.passes))
         while depth < fitting:
-            spaces = spaces or self._start(batch=0)
+            spaces = spaces or self._start(0, min(deepest, fitting))
             steps = min(self._stride(depth, tol), deepest - depth, fitting - depth)
             self.batches = [self._read_after(steps, spaces)]
             self._record()
             depth += steps
-            noise[depth] = self._noise
-            before = [value for at, value in noise.items() if at <= depth - 3]
-            stalled = bool(before) and self._noise > 0.9 * before[-1]
-            # Fresh probes only help if the gap leaves them a fair part of the tolerance.
-            if stalled and self._floor - ROUNDING_BITS < (tol - ROUNDING_BITS) / 4:
+            seen[depth] = self._noise, min(len(term.residuals) for term in self.batches[0])
+            before = [state for at, state in seen.items() if at <= depth - 3]
+            if before and self._fresh_probes_pay(before[-1], seen[depth], tol):
                 return depth
-            if self.history[-1].half_width <= tol or depth == deepest:
+            # What a rounded matrix costs, no pass wins back.
+            hopeless = self._rounding > max(tol, 0.9 * self.history[-1].half_width - tol)
+            if self.history[-1].half_width <= tol or hopeless or depth == deepest:
                 return depth
         raise _BasisFull
+
+    def _fresh_probes_pay(self, before: tuple[float, int], now: tuple[float, int], tol: float) -> bool:
+        """Whether the noise has stopped falling, and the gap leaves it a fair part of the tolerance.
+
+        The noise is itself noisy. While eigenvalues keep converging and the end is near, a few more steps are cheaper
+        than a second batch, which would double the passes.
+        """
+        (noise_before, head_before), (noise, head) = before, now
+        nearly_there = head > 1.1 * head_before and noise < 1.3 * (tol - self._floor)
+        room = self._floor - ROUNDING_BITS < (tol - ROUNDING_BITS) / 4
+        return noise > 0.9 * noise_before and room and not nearly_there
 
     def _stride(self, depth: int, tol: float) -> int:
         """Steps to the next reading. Once readings cost a fair part of a pass, hopeless ones are left out."""
@@ -93,32 +138,43 @@ class _Sampler:
         return max(1, min(LONGEST_STRIDE, round(earliest) - depth))
 
     def _add_batch(self, depth: int) -> None:
-        self.batches.append(self._read_after(depth, self._start(batch=len(self.batches))))
+        self.batches.append(self._read_after(depth, self._start(len(self.batches), depth)))
         self._record()
 
-    def _start(self, batch: int) -> list[Krylov]:
+    def _start(self, batch: int, deepest: int) -> list[Krylov]:
         return [
-            Krylov(term.operator, term.checkpoint, self._seed, batch, self._cache_bytes, term.deflation)
+            Krylov(
+                term.operator,
+                term.checkpoint,
+                seed=self._seed,
+                batch=batch,
+                width=self._width,
+                cache_bytes=self._cache_bytes,
+                deflation=term.deflation,
+                prefetch_until=deepest if len(self._terms) == 1 else 0,  # a mixture shares its parts' workers
+            )
             for term in self._terms
         ]
 
     def _read_after(self, steps: int, spaces: list[Krylov]) -> list[Reading]:
         for step in range(1, steps + 1):
             for space in spaces:
-                space.step()
+                space.take_pass()
             self.passes += 1
             if step < steps:
                 self._on_step(self.history[-1]._replace(passes=self.passes))
         return [space.read() for space in spaces]
 
     def _record(self) -> None:
-        samples = np.concatenate([self._weights @ [term.samples for term in batch] for batch in self.batches])
-        gaps = np.mean([[term.gap for term in batch] for batch in self.batches], axis=0)
-        self._noise = sampling_error(samples)
-        rounding = np.mean([[term.rounding for term in batch] for batch in self.batches], axis=0)
-        self._floor = float(np.abs(self._weights) @ (np.abs(gaps) / 2 + rounding) + ROUNDING_BITS)
-        bits = float(samples.mean() - self._weights @ gaps / 2)
-        self.history.append(Step(self.passes, bits, self._floor + self._noise))
+        gauss = np.hstack([[term.samples for term in batch] for batch in self.batches])  # (terms, probes)
+        gaps = np.hstack([[term.gaps for term in batch] for batch in self.batches])
+        middle, reach = self._weights @ (gauss - gaps / 2), np.abs(self._weights) @ gaps / 2
+        # Each end of the interval is a mean over the probes, and in a shallow rule their errors are far from equal.
+        self._noise = max(sampling_error(middle - reach), sampling_error(middle + reach))
+        rounding = [[rounding_bits(term.rule.nodes, term.rule.counts) for term in batch] for batch in self.batches]
+        self._rounding = float(np.abs(self._weights) @ np.mean(rounding, axis=0))
+        self._floor = abs(float(reach.mean())) + self._rounding + ROUNDING_BITS
+        self.history.append(Step(self.passes, float(middle.mean()), self._floor + self._noise))
         self._on_step(self.history[-1])
 
 
@@ -138,16 +194,17 @@ def lanczos(
 
     `cache_bytes` says how much of the basis stays in memory, and has no effect on the result.
     """
-    sampler = _Sampler([Term(operator, checkpoint, 1.0, deflation)], seed, cache_bytes, on_step, spent)
+    sampler = _Sampler([Term(operator, checkpoint, 1.0, deflation)], tol, seed, cache_bytes, on_step, spent)
     try:
-        entropy = sampler.run(tol, max_passes).within(0.0, float(np.log2(operator.size)))
+        entropy = sampler.run(max_passes).within(0.0, float(np.log2(operator.size)))
     except _BasisFull:
         spectrum = exact(operator)
         return replace(spectrum, entropy=replace(spectrum.entropy, history=tuple(sampler.history)))
     first = sampler.batches[0][0]
     eigenvalues = first.rule.known[len(first.rule.known) - len(first.residuals) :]
     rules = tuple(reading.rule for (reading,) in sampler.batches)
-    return Spectrum("lanczos", operator.size, entropy, eigenvalues, first.residuals, rules)
+    notes = rounding_notes(first.rule.nodes, first.rule.counts)
+    return Spectrum("lanczos", operator.size, entropy, eigenvalues, first.residuals, rules, notes=notes)
 
 
 def combination(
@@ -161,6 +218,6 @@ def combination(
 ) -> Estimate | None:
     """A weighted sum of entropies to `tol` bits, or None if the matrices are better solved exactly."""
     try:
-        return _Sampler(terms, seed, cache_bytes, on_step, spent=0).run(tol, max_passes)
+        return _Sampler(terms, tol, seed, cache_bytes, on_step, spent=0).run(max_passes)
     except _BasisFull:
         return None

@@ -7,7 +7,10 @@ import numpy as np
 
 
 class Operator(Protocol):
-    """A density matrix rho: symmetric, positive semi-definite, with trace 1."""
+    """A density matrix rho: symmetric, positive semi-definite, with trace 1.
+
+    It may also have `prefetch(vectors)`, to hear early of an array that `multiply` will probably be given next.
+    """
 
     @property
     def size(self) -> int: ...

@@ -4,31 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import entr, stdtrit
-
-from concap_scale.errors import InputError
 
 ROUNDING_BITS = 1e-4  # allowed for float32 products
-NEGATIVE_MASS = 1e-3  # of the trace: far more than rounding leaves below zero
 
 
 def entropy_terms(p: np.ndarray) -> np.ndarray:
     """`-p log2 p`, and 0 for p <= 0. Nothing is cut off: at N = 10^6 real eigenvalues are as small as 1e-8."""
-    return entr(np.maximum(p, 0)) / np.log(2)
+    return np.maximum(p, 0) * -np.log2(np.where(p > 0, p, 1.0)) + 0.0
+
+
+def student(degrees: int) -> float:
+    """The 97.5% point of Student's t by Fisher's expansion, which spares every run the import of scipy.special.
+
+    It is right to 1e-6 from 15 degrees of freedom up, and to 0.004 at 3.
+    """
+    return float(np.polyval([1.589534, 2.555850, 2.822499, 2.372271, 1.959964], 1 / degrees))
 
 
 def sampling_error(samples: np.ndarray) -> float:
     """Half the 95% Student interval of the mean."""
-    return float(stdtrit(len(samples) - 1, 0.975) * samples.std(ddof=1) / np.sqrt(len(samples)))
-
-
-def refuse_if_indefinite(values: np.ndarray, counts: np.ndarray | float = 1.0) -> None:
-    mass = float((counts * np.minimum(values, 0)).sum())
-    if mass < -NEGATIVE_MASS:
-        raise InputError(
-            f"the matrix is not positive semi-definite: its negative eigenvalues sum to about {mass:.2g} "
-            f"of its trace, the lowest being at most {values.min():.2g}. Entropy needs a Gram or kernel matrix."
-        )
+    return float(student(len(samples) - 1) * samples.std(ddof=1) / np.sqrt(len(samples)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,15 +35,24 @@ class Quadrature:
     nodes: np.ndarray  # (k,) Gauss nodes for the other N - h
     weights: np.ndarray  # (k, b): each probe's weights sum to N - h on average
 
+    @property
+    def counts(self) -> np.ndarray:
+        """(k,): how many eigenvalues each node stands for."""
+        return self.weights.mean(axis=1)
+
     def samples(self, f: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """One estimate of `sum(f(eigenvalues))` per probe.
 
         The tail's count and trace are known exactly, so a line through f costs nothing and only the remainder
         is sampled. A third moment would cancel catastrophically.
         """
+        a, b = self.line(f)
+        exactly = f(self.known).sum() + a * (self.size - len(self.known)) + b * (1 - self.known.sum())
+        return exactly + (f(self.nodes) - a - b * self.nodes) @ self.weights
+
+    def line(self, f: Callable[[np.ndarray], np.ndarray]) -> tuple[float, float]:
+        """`a` and `b` of the line `a + b p` that is nearest to f over the tail, by least squares."""
         scale = np.abs(self.nodes).max(initial=np.finfo(float).tiny)
-        line = np.stack([np.ones_like(self.nodes), self.nodes / scale], axis=1)
-        values, root = f(self.nodes), np.sqrt(self.weights.mean(axis=1))
-        fit = np.linalg.lstsq(line * root[:, None], values * root, rcond=1e-7)[0]
-        moments = np.array([self.size - len(self.known), (1 - self.known.sum()) / scale])
-        return f(self.known).sum() + fit @ moments + (values - line @ fit) @ self.weights
+        terms, root = np.stack([np.ones_like(self.nodes), self.nodes / scale], axis=1), np.sqrt(self.counts)
+        a, b = np.linalg.lstsq(terms * root[:, None], f(self.nodes) * root, rcond=1e-7)[0]
+        return a, b / scale

@@ -4,14 +4,16 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy.linalg
 
 from concap_scale.spectrum.estimate import OnStep, lanczos
-from concap_scale.spectrum.exact import exact
-from concap_scale.spectrum.krylov import RESIDUAL, WIDTH, Deflation
+from concap_scale.spectrum.exact import eigenpairs, exact
+from concap_scale.spectrum.krylov import WIDTH, Deflation
 from concap_scale.spectrum.protocols import Checkpoint, Operator
-from concap_scale.spectrum.quadrature import ROUNDING_BITS, entropy_terms, refuse_if_indefinite
+from concap_scale.spectrum.quadrature import ROUNDING_BITS, entropy_terms
+from concap_scale.spectrum.record_names import deflation_prefix
 from concap_scale.spectrum.results import Spectrum, Step
+from concap_scale.spectrum.ritz import RESIDUAL
+from concap_scale.spectrum.rounding import refuse_if_indefinite
 from concap_scale.spectrum.tall import cholesky_q, column_norms, gram, times, with_noise
 
 MAX_ITERATIONS = 20
@@ -117,7 +119,7 @@ def randomized(
     pairs, spent = _leading_pairs(operator, checkpoint, rank, seed, max_passes, on_step)
     limits = bounds(pairs.values, operator.size, operator.sum_of_squares())
     count = pairs.n_converged(rank)
-    found = Deflation(pairs.values[:count].copy(), pairs.vectors[:, :count].copy(), f"after{spent}-")
+    found = Deflation(pairs.values[:count].copy(), pairs.vectors[:, :count].copy(), deflation_prefix(spent))
     residuals = pairs.residuals[:count]
     del pairs
     rest = lanczos(
@@ -133,12 +135,15 @@ def randomized(
     )
     if rest.solver == "exact":
         return _with_vectors(rest, operator, rank)
+    if rest.notes:  # the proofs assume that no eigenvalue is negative
+        limits = min(limits[0], rest.entropy.interval[0]), max(limits[1], rest.entropy.interval[1])
     entropy = rest.entropy.within(*limits)
-    return Spectrum("randomized", operator.size, entropy, found.values, residuals, rest.rules, found.vectors, limits)
+    return Spectrum(
+        "randomized", operator.size, entropy, found.values, residuals, rest.rules, found.vectors, limits, rest.notes
+    )
 
 
 def _with_vectors(spectrum: Spectrum, operator: Operator, rank: int) -> Spectrum:
     """An exact spectrum with what the randomised solver promises besides."""
-    first = max(0, operator.size - rank)
-    _, vectors = scipy.linalg.eigh(operator.dense().T, overwrite_a=True, subset_by_index=(first, operator.size - 1))
-    return replace(spectrum, vectors=vectors[:, ::-1].astype(np.float32), bounds=spectrum.entropy.interval)
+    _, vectors = eigenpairs(operator, min(rank, operator.size))
+    return replace(spectrum, vectors=vectors.astype(np.float32), bounds=spectrum.entropy.interval)

@@ -1,6 +1,16 @@
-"""What the names of the solvers' checkpoints say about them."""
+"""The names of the solvers' checkpoints, and what they say about them."""
 
 import re
+
+
+def step_name(prefix: str, batch: int, index: int, *, narrow: bool) -> str:
+    """A Lanczos step's name. `narrow` is for a batch of 32 probes, and `prefix` for a deflation."""
+    return f"{prefix}batch{batch}{'-narrow' * narrow}-step{index}"
+
+
+def deflation_prefix(spent: int) -> str:
+    """For the Lanczos steps that follow `spent` passes of subspace iteration."""
+    return f"after{spent}-"
 
 
 def rests_on(later: str, earlier: str) -> bool:
@@ -12,8 +22,9 @@ def rests_on(later: str, earlier: str) -> bool:
 
 
 def is_step(name: str) -> bool:
-    """Whether a checkpoint cost a pass. The first of each batch holds only its probes."""
-    return "-step" in name and not name.endswith("-step0")
+    """Whether a checkpoint ends a pass. A batch's first holds only its probes, and a narrow step is half a pass."""
+    start, _, index = name.partition("-step")
+    return index not in ("", "0") and not (start.endswith("-narrow") and int(index) % 2)
 
 
 def is_plain_lanczos(name: str) -> bool:

@@ -1,43 +1,139 @@
-"""Renyi entropies from a spectrum that has been measured already."""
+"""Renyi entropies from a spectrum that has been measured already, each with bounds of its own.
+
+They rest only on what every stored result has: the converged eigenvalues, the Gauss rules and the entropy.
+"""
 
 import math
+from dataclasses import replace
+from numbers import Real
 
 import numpy as np
 
 from concap_scale.errors import InputError
-from concap_scale.spectrum.quadrature import sampling_error
+from concap_scale.spectrum.moments import TailMoments
+from concap_scale.spectrum.quadrature import ROUNDING_BITS, Quadrature, entropy_terms, sampling_error
 from concap_scale.spectrum.results import Estimate, Spectrum
+from concap_scale.spectrum.ritz import RESIDUAL
+from concap_scale.spectrum.rounding import entry_error
+
+RESOLVED_BITS = 0.01  # an order is `converged` if its half-width is within this, or within the entropy's
+SKEW = 1.3  # on Student's t: where few eigenvalues carry a high power, its samples are as skewed as a chi-square
 
 
-def renyi(spectrum: Spectrum, order: float) -> Estimate:
-    """`log2(sum(p ** order)) / (1 - order)`.
-
-    Above order 1 the power is smoother at 0 than `p log p` is, so the rule that resolved the entropy resolves
-    it too, and the entropy's own half-width is allowed for quadrature and rounding.
-    """
-    if not order >= 1:
-        raise InputError(f"Renyi orders from 1 up are supported, not {order}: lower ones hang on the unresolved tail.")
-    entropy = spectrum.entropy
-    if order < 1 + 1e-6:
+def renyi(spectrum: Spectrum, order: float | str) -> Estimate:
+    """`log2(sum(p ** order)) / (1 - order)`, for an order from 1 to "inf", or from 0 after an exact solve."""
+    order, entropy = _checked(order, spectrum), spectrum.entropy
+    if abs(order - 1) < 1e-6:
         return entropy
-    rules = spectrum.rules
-    top = float(np.concatenate([spectrum.eigenvalues, spectrum.tail()[0]]).max())
+    found = _from_rules(spectrum, order) if spectrum.rules else _from_eigenvalues(spectrum, order)
+    # Rounding can move a whole diagonal one way, and with it the trace that every eigenvalue is divided by.
+    drift = 6 * (entry_error(*spectrum.tail()) + entry_error(spectrum.eigenvalues))
+    found = replace(found, interval=(found.interval[0] - drift, found.interval[1] + drift))
+    found = found.within(0.0, math.log2(spectrum.size))
+    resolved = found.half_width <= max(entropy.half_width, RESOLVED_BITS)
+    return replace(found, converged=entropy.converged and resolved)
+
+
+def _checked(order: float | str, spectrum: Spectrum) -> float:
+    if isinstance(order, str) and order.strip().lower() in ("inf", "infinity"):
+        return math.inf
+    if not isinstance(order, Real) or not float(order) >= 0:
+        raise InputError(f'A Renyi order is a number from 0 up, or "inf", not {order!r}.')
+    if float(order) < 1 and spectrum.rules:
+        raise InputError(
+            f"The {spectrum.solver} solver gives Renyi orders from 1 up, not {order}: lower ones hang on the smallest "
+            "eigenvalues, which it does not resolve. Use --solver exact."
+        )
+    return float(order)
+
+
+class _Power:
+    """`(p / top) ** order`, scaled since high orders underflow, and 0 for p <= 0.
+
+    Near order 1 the sum is divided by almost 0, so the part that the trace fixes is taken out, and no error in the
+    trace is magnified.
+    """
+
+    def __init__(self, order: float, top: float) -> None:
+        self._order, self._top, self._slope = order, top, float(abs(order - 1) < 0.5)
+
+    def __call__(self, p: np.ndarray) -> np.ndarray:
+        scaled = np.maximum(p, 0) / self._top
+        return np.where(p > 0, scaled**self._order, 0) - self._slope * scaled
+
+    def bits(self, total: float) -> float:
+        total += self._slope / self._top
+        if total <= 0:
+            return math.copysign(math.inf, self._order - 1)
+        return math.log2(total) / (1 - self._order) + math.log2(self._top) * (self._order / (1 - self._order))
+
+
+def _from_eigenvalues(spectrum: Spectrum, order: float) -> Estimate:
+    """Each eigenvalue may be off by LAPACK's error, and in a rounded matrix by twice the lowest one's depth."""
+    values = spectrum.eigenvalues
+    error = max(float(spectrum.residuals.max()), -2 * float(values[-1]))
+    top = float(values[0])
+    least, most = -math.log2(top + error), -math.log2(max(top - error, 1 / spectrum.size))
     if order == math.inf:
-        # A Ritz value that has not converged only bounds the largest eigenvalue from below.
-        low = -math.log2(top) - entropy.half_width if len(spectrum.eigenvalues) else 0.0
-        found = Estimate(-math.log2(top), (low, -math.log2(top) + entropy.half_width), low > 0 or top > 0.999)
-        return found.within(0.0, math.log2(spectrum.size))
+        return Estimate(-math.log2(top), (least, most), True)
+    power = _Power(order, top + error)
+    at = np.where(values > spectrum.residuals, values, 0)  # or a low order would count zeros as eigenvalues
+    terms = np.stack([power(at), power(values - error), power(values + error)])
+    low, high = sorted(power.bits(float(ends.sum())) for ends in (terms.min(axis=0), terms.max(axis=0)))
+    slack = 1e-14 / abs(order - 1)  # for the arithmetic here
+    found = Estimate(power.bits(float(terms[0].sum())), (low - slack, high + slack), True)
+    return found.within(least, most * order / (order - 1) if order > 1 else math.inf)
 
-    def power(p: np.ndarray) -> np.ndarray:
-        return (np.maximum(p, 0) / top) ** order  # scaled, or high orders underflow
 
-    def bits(total: float) -> float:
-        return (math.log2(max(total, 1.0)) + order * math.log2(top)) / (1 - order)
+def _from_rules(spectrum: Spectrum, order: float) -> Estimate:
+    deflated = len(spectrum.eigenvalues) if spectrum.solver == "randomized" else 0
+    tails = [TailMoments(rule, deflated) for rule in spectrum.rules]
+    seen = max(float(np.append(rule.known, rule.nodes).max()) for rule in spectrum.rules)
+    entropy = spectrum.entropy  # taken at twice its half-width, so that its own misses are not added to these
+    peaked = _most_peaked(entropy.bits - 2 * entropy.half_width, spectrum.size)
+    ceilings = [min(_ceiling(tail, deflated), max(peaked[0], seen * (1 + 1e-6))) for tail in tails]
+    # A Ritz value is never above the largest eigenvalue, and a converged one is within its residual of it.
+    largest = max(seen, *ceilings, *(spectrum.eigenvalues + spectrum.residuals)[:1].tolist())
+    least, most = -math.log2(largest) - ROUNDING_BITS, -math.log2(seen) + ROUNDING_BITS
+    if order == math.inf:
+        return Estimate(-math.log2(seen), (least, most), True)
 
-    if rules:
-        samples = np.concatenate([rule.samples(power) for rule in rules])
-        total, error = float(samples.mean()), sampling_error(samples)
-    else:
-        total, error = float(power(spectrum.eigenvalues).sum()), 0.0
-    interval = (bits(total + error) - entropy.half_width, bits(total - error) + entropy.half_width)
-    return Estimate(bits(total), interval, entropy.converged).within(0.0, math.log2(spectrum.size))
+    power = _Power(order, largest)
+
+    def pooled(rules: list[Quadrature]) -> np.ndarray:
+        return np.concatenate([rule.samples(power) for rule in rules])
+
+    totals = [float(pooled(list(spectrum.rules)).mean())]
+    rounding = 2 * max(float(rule.counts @ np.abs(power(-rule.nodes))) for rule in spectrum.rules)
+    for rules in [tail.gauss() for tail in tails], [t.lobatto(c) for t, c in zip(tails, ceilings, strict=True)]:
+        samples = pooled(rules)
+        error = SKEW * sampling_error(samples) + rounding
+        totals += [float(samples.mean()) - error, float(samples.mean()) + error]
+    bits = [power.bits(total) for total in totals]
+    found = Estimate(bits[0], (min(bits) - ROUNDING_BITS, max(bits) + ROUNDING_BITS), True)
+    # The largest eigenvalue alone gives a part of the sum, and the entropies fall as the order grows.
+    most = min(most * order / (order - 1), entropy.bits + 2 * entropy.half_width)
+    of_peaked = _Power(order, peaked[0])
+    return found.within(max(least, of_peaked.bits(float(of_peaked(peaked).sum())) - ROUNDING_BITS), most)
+
+
+def _ceiling(tail: TailMoments, deflated: int) -> float:
+    """A value that no eigenvalue of the tail passes."""
+    rule = tail.rule
+    top = max(float(rule.nodes.max()), 1e-12)
+    candidates = top * (1 + np.geomspace(1e-6, 1 / top, 1000))
+    possible = tail.could_hide(candidates) & (candidates < 1)
+    if len(rule.known) > deflated:  # Lanczos counts a value exactly only when none above it is missing
+        possible &= candidates < rule.known.min() * (1 + RESIDUAL)
+    return float(candidates[np.argmin(possible)])
+
+
+def _most_peaked(bits: float, size: int) -> np.ndarray:
+    """One large eigenvalue and an even spread of the rest, with an entropy of `bits` or just under.
+
+    No spectrum with as much entropy has a larger eigenvalue, or less Renyi entropy of any order above 1.
+    """
+    peaks = np.geomspace(1 / size, 1, 10_000)
+    rest = (1 - peaks) / (size - 1)
+    first = np.argmax(entropy_terms(peaks) + (size - 1) * entropy_terms(rest) <= max(bits, 0))
+    return np.append(peaks[first], np.full(size - 1, rest[first]))

@@ -51,6 +51,7 @@ class Spectrum:
     rules: tuple[Quadrature, ...] = ()
     vectors: np.ndarray | None = None  # (N, k) float32 for the first k eigenvalues, from the randomised solver
     bounds: tuple[float, float] | None = None  # proven, from the randomised solver
+    notes: tuple[str, ...] = ()  # sentences on what casts doubt on the entropy
 
     def tail(self) -> tuple[np.ndarray, np.ndarray]:
         """The density of the eigenvalues after `eigenvalues`: descending nodes, and how many each stands for."""
@@ -60,4 +61,4 @@ class Spectrum:
         known = rule.known[len(self.eigenvalues) :]
         nodes = np.concatenate([known, rule.nodes])
         order = np.argsort(-nodes)
-        return nodes[order], np.concatenate([np.ones(len(known)), rule.weights.mean(axis=1)])[order]
+        return nodes[order], np.concatenate([np.ones(len(known)), rule.counts])[order]

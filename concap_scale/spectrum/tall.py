@@ -31,10 +31,6 @@ def threads(count: int) -> Iterator[None]:
             _map.reset(token)
 
 
-def side_by_side(*calls: Callable[[], T]) -> list[T]:
-    return list(_map.get()(lambda call: call(), calls))
-
-
 def _by_slab(work: Callable[[slice], T], n_rows: int) -> Iterator[T]:
     return _map.get()(work, [slice(start, start + SLAB_ROWS) for start in range(0, n_rows, SLAB_ROWS)])
 
@@ -54,6 +50,11 @@ def times(a: np.ndarray, small: np.ndarray) -> np.ndarray:
     product = np.empty((len(a), small.shape[1]), np.float32)
     list(_by_slab(lambda rows: np.copyto(product[rows], a[rows].astype(float) @ small), len(a)))
     return product
+
+
+def add_product(total: np.ndarray, a: np.ndarray, small: np.ndarray) -> None:
+    """`total += a @ small`, without a temporary as large as `total`."""
+    list(_by_slab(lambda rows: np.add(total[rows], a[rows] @ small, out=total[rows]), len(a)))
 
 
 def project_out(w: np.ndarray, blocks: Sequence[np.ndarray]) -> np.ndarray:

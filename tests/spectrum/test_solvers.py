@@ -5,47 +5,15 @@ import pytest
 
 from concap_scale import spectrum as sp
 from concap_scale.errors import InputError
+from concap_scale.spectrum import estimate
 from concap_scale.spectrum.randomized import bounds
+from concap_scale.spectrum.record_names import is_step
 from tests import naive
 from tests.naive import MemoryCheckpoint as Memory
+from tests.spectrum.operators import OPTIONS, Diagonal, Interrupted
 
-OPTIONS = {"tol": 1e-3, "seed": 0, "max_passes": 200, "cache_bytes": 1 << 30}
 SOLVERS = {"lanczos": sp.lanczos, "randomized": functools.partial(sp.randomized, rank=16)}
 iterative = pytest.mark.parametrize("solve", SOLVERS.values(), ids=SOLVERS)
-
-
-@pytest.fixture(autouse=True)
-def serial_blas():
-    with sp.threads(1):  # as in a run
-        yield
-
-
-class Interrupted(Exception):
-    pass
-
-
-class Diagonal:
-    """A prescribed spectrum in the cosine basis, multiplied in float32 like the real ones."""
-
-    def __init__(self, eigenvalues, fail_after=np.inf):
-        self.eigenvalues = np.asarray(eigenvalues, float) / np.sum(eigenvalues)
-        self.size, self.passes, self.fail_after = len(eigenvalues), 0, fail_after
-        self.order = np.random.default_rng(1).permutation(self.size)
-
-    def multiply(self, vectors):
-        from scipy.fft import dct, idct
-
-        if self.passes >= self.fail_after:
-            raise Interrupted
-        self.passes += 1
-        inner = dct(vectors, axis=0, norm="ortho") * self.eigenvalues[self.order, None].astype(vectors.dtype)
-        return idct(inner, axis=0, norm="ortho").astype(float)
-
-    def dense(self):
-        return self.multiply(np.eye(self.size))
-
-    def sum_of_squares(self):
-        return float((self.eigenvalues**2).sum())
 
 
 def padded(values, size=4096):
@@ -172,3 +140,42 @@ def test_shared_probes_resolve_a_small_difference():
     found = sp.combination([sp.Term(a, Memory()), sp.Term(b, Memory(), -1)], **OPTIONS | {"tol": 3e-4})
     assert found.converged
     assert found.bits == pytest.approx(naive.bits(a.eigenvalues) - naive.bits(b.eigenvalues), abs=3e-4)
+
+
+class Prefetching(Diagonal):
+    """Notes each announced block with the number of steps saved by then, and each product."""
+
+    def __init__(self, eigenvalues, checkpoint):
+        super().__init__(eigenvalues)
+        self.checkpoint, self.announced, self.multiplied = checkpoint, [], []
+
+    def prefetch(self, vectors):
+        self.announced.append((vectors, len(self.checkpoint)))
+
+    def multiply(self, vectors):
+        self.multiplied.append(vectors)
+        return super().multiply(vectors)
+
+
+def test_each_product_is_announced_before_its_block_is_saved_and_none_in_vain():
+    checkpoint, options = Memory(), OPTIONS | {"max_passes": 3}
+    operator = Prefetching(POWER_LAW[:600], checkpoint)
+    expected = sp.lanczos(Diagonal(POWER_LAW[:600]), Memory(), **options).entropy
+    assert sp.lanczos(operator, checkpoint, **options).entropy == expected
+    checkpoint.drop("batch0-step0")
+    sp.lanczos(operator, checkpoint, **options)
+    assert [saved for _, saved in operator.announced] == [0, 1, 2]
+    assert all(block is used for (block, _), used in zip(operator.announced, operator.multiplied, strict=True))
+
+
+def test_narrow_blocks_reach_a_loose_tolerance_in_fewer_products_and_begun_steps_are_continued(monkeypatch):
+    values, loose, wide, narrow = POWER_LAW[:2000], OPTIONS | {"tol": 0.01}, Memory(), Memory()
+    begun = sp.lanczos(Diagonal(values), wide, **loose).entropy
+    monkeypatch.setattr(estimate, "NARROW_SIZE", 0)
+    assert sp.lanczos(Diagonal(values, fail_after=0), wide, **loose).entropy == begun
+    operator = Diagonal(values)
+    for options in (loose, OPTIONS | {"max_passes": 5}):
+        entropy = sp.lanczos(operator, narrow, **options).entropy
+        assert entropy.interval[0] < naive.bits(operator.eigenvalues) < entropy.interval[1]
+        assert operator.passes == 2 * entropy.passes == 2 * sum(map(is_step, narrow))  # a pass is 64 columns
+        assert entropy.passes < begun.passes if options is loose else entropy.passes == 5
