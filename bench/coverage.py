@@ -1,4 +1,7 @@
-"""How often the 95% interval holds the exact value, on trained networks' labels at the default tolerance."""
+"""How often the 95% interval holds the exact value, on trained networks' labels at the default tolerance.
+
+It also compares each point's share with a dense solve.
+"""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +15,7 @@ from bench.sizes import labels_of
 from concap_scale import spectrum
 from concap_scale.kernels import get_backend
 from tests.naive import MemoryCheckpoint
+from tests.spectrum.operators import OPTIONS
 
 N = 4000
 cpu = get_backend("cpu")
@@ -21,11 +25,14 @@ class Labels:
     """The implicit product as a run computes it, without the store and Dask around it."""
 
     def __init__(self, labels):
-        self.size, self._trace = len(labels), labels.size
+        self.size, self._trace, self._labels = len(labels), labels.size, labels
         stripes = (labels[:, start : start + 1024] for start in range(0, labels.shape[1], 1024))
         self._stripes = [cpu.pack_stripe([stripe], stripe.shape, 10) for stripe in stripes]
-        rows = cpu.pack_rows(labels, 10)
-        self._counts = cpu.count([(rows, rows)])
+
+    @functools.cached_property
+    def _counts(self):
+        rows = cpu.pack_rows(self._labels, 10)
+        return cpu.count([(rows, rows)])
 
     def multiply(self, vectors):
         return cpu.multiply_stripes(self._stripes, vectors) / self._trace
@@ -39,7 +46,7 @@ class Labels:
 
 def trial(operator, solve, exact, seeds):
     def one(seed):
-        found = solve(operator, MemoryCheckpoint(), tol=1e-3, seed=seed, max_passes=200, cache_bytes=1 << 30)
+        found = solve(operator, MemoryCheckpoint(), **OPTIONS | {"seed": seed})
         return found.entropy, found.bounds
 
     with threadpool_limits(1), ThreadPoolExecutor(CORES) as pool:
@@ -60,6 +67,20 @@ def trial(operator, solve, exact, seeds):
     }
 
 
+def share_errors(operator, solve, expected):
+    """Each point's share from the checkpoints of one solve, against a dense eigendecomposition."""
+    checkpoint = MemoryCheckpoint()
+    solved = solve(operator, checkpoint, **OPTIONS)
+    shares = spectrum.shares(solved, checkpoint, 1 / operator.size)
+    errors = abs(shares / expected - 1)
+    return {
+        "median_relative_error": float(np.median(errors)),
+        "worst_relative_error": float(errors.max()),
+        "sum": float(shares.sum()),
+        "interval": solved.entropy.interval,
+    }
+
+
 def measure(network):
     found = {}
     for name, labels, seeds in (
@@ -67,10 +88,10 @@ def measure(network):
         ("perceptron", labels_of(networks.trained(networks.small), N, "small"), 50),
     ):
         operator = Labels(labels)
-        exact = spectrum.exact(operator).entropy.bits
-        found[name] = {
-            "exact": exact,
-            "lanczos": trial(operator, spectrum.lanczos, exact, seeds),
-            "randomized": trial(operator, functools.partial(spectrum.randomized, rank=64), exact, seeds // 10),
-        }
+        shares = spectrum.exact_shares(operator)
+        exact, randomized = float(shares.sum()), functools.partial(spectrum.randomized, rank=64)
+        found[name] = {"exact": exact}
+        for solver, solve, count in (("lanczos", spectrum.lanczos, seeds), ("randomized", randomized, seeds // 10)):
+            found[name][solver] = trial(operator, solve, exact, count)
+            found[name][solver]["shares"] = share_errors(operator, solve, shares)
     return found

@@ -7,6 +7,7 @@ from concap_scale.spectrum.protocols import Checkpoint, Operator
 from concap_scale.spectrum.quadrature import Quadrature
 from concap_scale.spectrum.randomized import randomized, subspace_width
 from concap_scale.spectrum.results import Estimate, Spectrum, Step
+from concap_scale.spectrum.shares import exact_shares, shares
 from concap_scale.spectrum.tall import threads
 
 __all__ = [
@@ -21,9 +22,11 @@ __all__ = [
     "Term",
     "combination",
     "exact",
+    "exact_shares",
     "lanczos",
     "max_depth",
     "randomized",
+    "shares",
     "subspace_width",
     "threads",
     "typical_depth",

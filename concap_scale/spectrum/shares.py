@@ -1,0 +1,89 @@
+"""Each row's part of the entropy: the diagonal of `f(rho)`, with `f(p) = -p log2 p`."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from concap_scale.errors import ConcapError
+from concap_scale.spectrum.exact import eigenpairs
+from concap_scale.spectrum.krylov import NARROW
+from concap_scale.spectrum.protocols import Checkpoint, Operator
+from concap_scale.spectrum.quadrature import entropy_terms
+from concap_scale.spectrum.record_names import deflation_prefix, step_name
+from concap_scale.spectrum.results import Spectrum
+from concap_scale.spectrum.ritz import Ritz
+from concap_scale.spectrum.tall import add_product
+
+VECTOR_BYTES = 1 << 28  # of Ritz vectors at once; the basis is read again for each such group
+
+Load = Callable[[int], dict[str, np.ndarray]]
+
+
+def exact_shares(operator: Operator) -> np.ndarray:
+    """(N,) bits, from every eigenpair. It holds two N x N matrices."""
+    values, vectors = eigenpairs(operator, operator.size)
+    return np.einsum("ij,ij,j->i", vectors, vectors, entropy_terms(values))
+
+
+def shares(spectrum: Spectrum, checkpoint: Checkpoint, diagonal: np.ndarray | float) -> np.ndarray:
+    """(N,) bits, from the steps that an iterative solve left in `checkpoint`, with no further pass.
+
+    `diagonal` is that of rho: 1 / N for labels. The shares sum to the solve's entropy.
+    """
+    if not spectrum.rules:
+        raise ValueError("an exact solve leaves no steps to take shares from; use exact_shares")
+    total = sum(_of_batch(spectrum, checkpoint, batch, diagonal) for batch in range(len(spectrum.rules)))
+    return np.maximum(total, 0) / len(spectrum.rules)
+
+
+def _of_batch(spectrum: Spectrum, checkpoint: Checkpoint, batch: int, diagonal: np.ndarray | float) -> np.ndarray:
+    """The solver's estimator, row by row: the head exactly, a line through the tail exactly, and the rest by probes."""
+    size, stored = spectrum.size, spectrum.rules[batch]
+    deflated, prefix = np.empty((size, 0), np.float32), ""
+    if spectrum.vectors is not None:
+        # The first reading follows the subspace iteration by one pass.
+        deflated, prefix = spectrum.vectors, deflation_prefix(spectrum.entropy.history[0].passes - 1)
+    width = stored.weights.shape[1]
+    depth = (len(stored.known) - deflated.shape[1] + len(stored.nodes)) // width
+
+    def load(index: int) -> dict[str, np.ndarray]:
+        name = step_name(prefix, batch, index, narrow=width == NARROW)
+        if (record := checkpoint.load(name)) is None:
+            raise ConcapError(f"Shares come from the solver's steps, but {name} is gone. Solve again to have them.")
+        return record
+
+    ritz = Ritz.of([load(index)["coefficients"] for index in range(depth + 1)])
+    reading = ritz.read(size, stored.known[: deflated.shape[1]])
+    rule, head, tail = reading.rule, ritz.vectors[:, : ritz.head], ritz.vectors[:, ritz.head :]
+    a, b = rule.line(entropy_terms)
+
+    def beyond_line(p: np.ndarray) -> np.ndarray:
+        return entropy_terms(p) - a - b * p
+
+    # Each probe z's part in the tail, and g(rho) z for that part: the mean of their product is g(rho)'s diagonal.
+    probes = ritz.probes[ritz.head :]
+    both = _combined(load, width, size, tail @ np.hstack([probes, beyond_line(rule.nodes)[:, None] * probes]))
+    found = a + b * diagonal + np.einsum("ij,ij->i", both[:, :width], both[:, width:], dtype=float) / width
+
+    in_tail, done = np.ones(size), 0
+    for group in itertools.chain([deflated], _in_groups(load, width, size, head)):
+        found += np.einsum("ij,ij,j->i", group, group, beyond_line(rule.known[done : done + group.shape[1]]))
+        in_tail -= np.einsum("ij,ij->i", group, group)
+        done += group.shape[1]
+    # The entropy is midway between the Gauss and Radau rules, which differ over the many smallest eigenvalues.
+    return found - reading.gaps.mean() / 2 * in_tail / in_tail.sum()
+
+
+def _in_groups(load: Load, width: int, size: int, mixing: np.ndarray) -> Iterator[np.ndarray]:
+    count = max(width, VECTOR_BYTES // (4 * size))
+    for first in range(0, mixing.shape[1], count):
+        yield _combined(load, width, size, mixing[:, first : first + count])
+
+
+def _combined(load: Load, width: int, size: int, mixing: np.ndarray) -> np.ndarray:
+    """`Q @ mixing` in float32, with one block of the basis Q in memory at a time."""
+    product = np.zeros((size, mixing.shape[1]), np.float32)
+    for index, part in enumerate(np.split(mixing.astype(np.float32), len(mixing) // width)):
+        add_product(product, load(index)["basis"], part)
+    return product
