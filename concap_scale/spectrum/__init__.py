@@ -2,6 +2,7 @@
 
 from concap_scale.spectrum.estimate import MIN_TOL, Term, combination, lanczos, max_depth, typical_depth
 from concap_scale.spectrum.exact import exact
+from concap_scale.spectrum.extrapolation import PART_TOL, Extrapolation, column_parts, extrapolate
 from concap_scale.spectrum.krylov import WIDTH
 from concap_scale.spectrum.protocols import Checkpoint, Operator
 from concap_scale.spectrum.quadrature import Quadrature
@@ -12,17 +13,21 @@ from concap_scale.spectrum.tall import threads
 
 __all__ = [
     "MIN_TOL",
+    "PART_TOL",
     "WIDTH",
     "Checkpoint",
     "Estimate",
+    "Extrapolation",
     "Operator",
     "Quadrature",
     "Spectrum",
     "Step",
     "Term",
+    "column_parts",
     "combination",
     "exact",
     "exact_shares",
+    "extrapolate",
     "lanczos",
     "max_depth",
     "randomized",

@@ -1,0 +1,87 @@
+"""The capacity on all N points, from N concepts judged on a random sample of M of them.
+
+Halving the sample twice shows what a doubling adds, and how quickly that gain is dying away.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from concap_scale.spectrum.quadrature import sampling_error
+from concap_scale.spectrum.results import Estimate
+
+PART_TOL = 0.02  # bits: enough for the parts, whose errors are a fraction of it, and largely shared
+FEWEST_POINTS = 256
+LARGEST_RATIO = 0.95  # of one doubling's gain to the one before: nearer 1, the gains show no sign of ending
+CHECKED_UP_TO = 30  # N / M, by the benchmark part `extrapolation`
+HALVES, QUARTERS = ("half0", "half1"), ("quarter0", "quarter1", "quarter2", "quarter3")
+
+
+@dataclass(frozen=True)
+class Extrapolation:
+    """The capacity on all points with its 95% interval, or None for both. The note says which, in a sentence."""
+
+    bits: float | None
+    interval: tuple[float, float] | None
+    note: str
+
+
+def column_parts(n_points: int) -> dict[str, np.ndarray]:
+    """The ascending columns of each part to solve, by name; none if there are too few to extrapolate from.
+
+    The parts are random, or sorted data would make them unlike a sample. The order comes from a hash (SplitMix64)
+    and not from a generator, since stored results depend on it.
+    """
+    if n_points < FEWEST_POINTS:
+        return {}
+    keys = np.arange(1, n_points + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    order = np.argsort(keys)
+    return {
+        name: np.sort(order[k * n_points // len(names) : (k + 1) * n_points // len(names)])
+        for names in (HALVES, QUARTERS)
+        for k, name in enumerate(names)
+    }
+
+
+def extrapolate(whole: Estimate, parts: Mapping[str, Estimate], n_concepts: int, n_points: int) -> Extrapolation:
+    """From the entropy on the sample, and on each of its `column_parts` to `PART_TOL`, all with one seed."""
+    too_few = f"{n_points:,} evaluation points are too few to extrapolate to all {n_concepts:,}"
+    if n_points < FEWEST_POINTS:
+        return Extrapolation(None, None, f"{too_few}: it takes at least {FEWEST_POINTS}.")
+    halves, quarters = (np.array([parts[name].bits for name in names]) for names in (HALVES, QUARTERS))
+    gain, gain_before = whole.bits - float(halves.mean()), float(halves.mean() - quarters.mean())
+    # The middle of a solver's interval is seldom off by more than a quarter of its half-width.
+    error = max(estimate.half_width for estimate in (whole, *(parts[name] for name in HALVES + QUARTERS))) / 4
+    if gain - error > LARGEST_RATIO * (max(gain_before, 0) + error):
+        return Extrapolation(
+            None,
+            None,
+            f"{too_few}: the last two doublings of the points added {gain_before:.2f} and {gain:.2f} bits, so the "
+            "capacity is not yet levelling off. Use more points.",
+        )
+    # From here on each gain is at least half the one before, and at most the present ratio of it.
+    ratio = min(max(gain / gain_before, 0.5), 1.0) if gain_before > 0 else 1.0
+    doublings = math.log2(n_concepts / n_points)
+    least, most = _sum_of_gains(0.5, doublings), _sum_of_gains(ratio, doublings)
+    bits = whole.bits + max(gain, 0) * (least + most) / 2
+    # The mean of the quarters varies from sample to sample as the whole does.
+    sampling = sampling_error(quarters) * math.sqrt(1 - n_points / n_concepts)
+    low = whole.interval[0] + max(gain - error, 0) * least - sampling
+    high = whole.interval[1] + (max(gain, 0) + error) * most + sampling
+    found = Estimate(bits, (low, high), True).within(0.0, math.log2(n_concepts))
+    note = f"The capacity on all {n_concepts:,} points is extrapolated from {n_points:,} of them, not measured."
+    if n_concepts > (CHECKED_UP_TO + 0.5) * n_points:
+        note += (
+            f" That is 1 in {n_concepts / n_points:,.0f}, beyond the range that was checked (up to 1 in "
+            f"{CHECKED_UP_TO}), so its interval may hold less often than it should."
+        )
+    return Extrapolation(found.bits, found.interval, note)
+
+
+def _sum_of_gains(ratio: float, doublings: float) -> float:
+    """`ratio + ratio ** 2 + ...` over a number of doublings that need not be whole."""
+    return doublings if ratio > 1 - 1e-9 else ratio * (1 - ratio**doublings) / (1 - ratio)
