@@ -1,12 +1,14 @@
 """Finds and calls the user's functions, which are named as `file.py:factory` or `package.module:factory`."""
 
+import ast
 import importlib
 import importlib.util
+import os
 import random
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,11 +52,16 @@ class Factory:
     def __str__(self) -> str:
         return f"{self.location}:{self.name}"
 
-    def __call__(self) -> Any:
+    def __call__(self, /, **arguments: Any) -> Any:
         with _LOCK, _importable_beside(self.location), _blamed_on(self):
-            return self._function()()
+            return self._function()(**arguments)
 
-    def _function(self) -> Callable[[], Any]:
+    def function(self) -> Callable[..., Any]:
+        """Imports the user's function or class, without calling it."""
+        with _LOCK, _importable_beside(self.location), _blamed_on(self):
+            return self._function()
+
+    def _function(self) -> Callable[..., Any]:
         where = self.location
         found: Any = _import_file(where) if isinstance(where, Path) else importlib.import_module(where)
         for part in self.name.split("."):
@@ -67,6 +74,45 @@ class Factory:
         if not callable(found) or (hasattr(found, "state_dict") and not isinstance(found, type)):
             return lambda: found  # The name is of the array or module itself, not of a function that makes it.
         return found
+
+
+def hub_name(spec: object) -> str | None:
+    """The Hugging Face name or absolute folder in `hf:NAME_OR_FOLDER`, or None for any other model."""
+    if not isinstance(spec, str) or not spec.startswith("hf:"):
+        return None
+    name = spec.removeprefix("hf:")
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
+        return str(folder.absolute())
+    names_own_function = re.fullmatch(_DOTTED, name) and _local_file("hf")
+    return None if names_own_function else name
+
+
+def reference(spec: str | os.PathLike[str]) -> str:
+    """The text from which a later process, in any folder, opens the same model."""
+    if (name := hub_name(spec)) is not None:
+        return f"hf:{name}"
+    return str(Factory.parse(os.fspath(spec)) or Path(spec).expanduser().absolute())
+
+
+def parse_model_args(texts: Iterable[str]) -> dict[str, Any]:
+    """Reads `NAME=VALUE` texts. A value is a Python literal, true or false, or else plain text. No code is run."""
+    arguments: dict[str, Any] = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not equals or not name.isidentifier():
+            raise InputError(f"--model-arg takes NAME=VALUE, such as width=64, not {text!r}.")
+        if name in arguments:
+            raise InputError(f"--model-arg gives {name} twice. Give it once.")
+        try:
+            arguments[name] = ast.literal_eval(value)
+        except (ValueError, TypeError, SyntaxError):
+            if value.startswith(("[", "(", "{", "'", '"')):
+                raise InputError(
+                    f"--model-arg {text} is not a Python literal. Close its brackets, and put quotes around words."
+                ) from None
+            arguments[name] = {"true": True, "false": False}.get(value, value)
+    return arguments
 
 
 def _local_file(module: str) -> Path | None:
@@ -104,7 +150,7 @@ def _blamed_on(factory: Factory) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         raise InputError(
             f"{factory} failed with {type(error).__name__}: {error}. It must import cleanly (keep a script's "
-            "work under `if __name__ == '__main__':`) and be callable with no arguments."
+            "work under `if __name__ == '__main__':`) and run with no arguments but those of --model-arg."
         ) from error
 
 

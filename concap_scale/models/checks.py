@@ -1,19 +1,21 @@
 """Runs a model on the first few points, to find what is wrong with it before a run writes anything."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.errors import ConcapError, InputError, doubt
 from concap_scale.factories import seeded
 from concap_scale.models import footprint
+from concap_scale.models.differences import check_slopes
+from concap_scale.models.inputs import Rows, count, take
 from concap_scale.models.model import Model
 from concap_scale.models.network import Network
+from concap_scale.models.outputs import class_names
 
 _BATCH_ROWS = 3
 _BEYOND_ROUNDING = 1e-3
@@ -34,6 +36,7 @@ _INTERACT = (
     "without running statistics or exported in training mode, or for a mean, softmax or attention over the "
     "batch axis (batch_first=False), and make it work per sample."
 )
+_QUANTISED = "Quantised layers have no gradient. Give the model as it was before quantisation."
 _PROBABILITIES = (
     "The model returns probabilities ({}), but capacity is defined on logits, whose tangents differ. "
     "Remove the final softmax or sigmoid in the factory."
@@ -50,31 +53,38 @@ class ModelInfo:
     activation_bytes: int  # peak working memory of `Network.tangents` per sample, without its result
     weights_fingerprint: str
     probe_logits: list[list[float]]
+    class_names: list[str] = field(default_factory=list)  # by the model's own class number, whatever --outputs says
 
 
-def check_model(model: Model, rows: np.ndarray, *, source_dtype: np.dtype | None = None) -> ModelInfo:
+def check_model(model: Model, rows: Rows, *, source_dtype: np.dtype | None = None) -> ModelInfo:
     """Refuses a model whose tangents at these first few preprocessed rows would be wrong or undefined."""
     network = model.build()
     fingerprint = footprint.weights_fingerprint(network.module)
-    rows = np.asarray(rows, np.float32)
-    batch = rows[:_BATCH_ROWS] if len(rows) > 1 else np.concatenate([rows, rows])
-    with seeded(0), _rejections(rows.shape[1:], source_dtype):
+    rows = rows if isinstance(rows, dict) else np.asarray(rows, np.float32)
+    batch = take(rows, slice(_BATCH_ROWS) if count(rows) > 1 else [0, 0])
+    with seeded(0), _rejections(rows, source_dtype):
+        with network.running(gradients=True), model.originals.guarded():
+            logits, features = network.evaluate_all(batch)
+        _require_gradients(logits)
+        _require_logits(network, logits, features)
+        names = class_names(network.module, logits.shape[1])
+        del logits  # Its graph holds as much memory as that of the next pass.
         together, rounding = _check_batch(network, batch)
         alone, n_features, flat = _check_each(network, rows)
         _require_same(together[: len(alone)], alone[: len(together)], rounding)
-        activation_bytes = footprint.activation_bytes(network, batch[:2])
-    if flat:
-        warnings.warn(
-            "The model's gradient is zero at each of the first points, so its concepts there are constants. "
-            "Check the preprocessing, and look for rounding or a step function in the model.",
-            ConcapWarning,
-            stacklevel=2,
-        )
-    parameter_bytes = footprint.parameter_bytes(network.module)
-    return ModelInfo(alone.shape[1], n_features, parameter_bytes, activation_bytes, fingerprint, alone.tolist())
+        activation_bytes = footprint.activation_bytes(network, take(batch, slice(2)))
+        if flat:
+            doubt(
+                "The model's gradient is zero at each of the first points, so its concepts there are constants. "
+                "Check the preprocessing, and look for rounding or a step function in the model."
+            )
+        else:
+            check_slopes(network, batch, features.detach(), _mixture(torch.from_numpy(together)))
+    sizes = (n_features, footprint.parameter_bytes(network.module), activation_bytes)
+    return ModelInfo(alone.shape[1], *sizes, fingerprint, alone.tolist(), names)
 
 
-def _check_batch(network: Network, batch: np.ndarray) -> tuple[np.ndarray, float]:
+def _check_batch(network: Network, batch: Rows) -> tuple[np.ndarray, float]:
     """Checks the rows as one batch. Returns their logits, and the largest change in a logit that rounding explains."""
     with network.running(gradients=True):
         logits, features = network.evaluate(batch)
@@ -83,7 +93,7 @@ def _check_batch(network: Network, batch: np.ndarray) -> tuple[np.ndarray, float
         gradient = network.gradient(logits, features, along, keep=True)
         _require_finite(gradient, "gradient")
         # Large terms that cancel leave errors on the scale of the terms, not of their sum.
-        terms = (gradient * features.detach()).abs().sum() / len(batch) / logits.shape[1] ** 0.5
+        terms = (gradient * features.detach()).abs().sum() / len(logits) / logits.shape[1] ** 0.5
         rounding = _BEYOND_ROUNDING * float(logits.detach().abs().max() + 1e-2 * terms)
         if np.abs(network.forward(batch)[0] - logits.detach().numpy()).max() > rounding:
             raise InputError(
@@ -91,21 +101,20 @@ def _check_batch(network: Network, batch: np.ndarray) -> tuple[np.ndarray, float
                 "ignores eval mode, sampling, state kept between calls, or an export made in training mode."
             )
         # Between independent samples these gradients are exactly zero, whatever the kinks and rounding.
-        for row in (0, len(batch) - 1):
-            others = torch.arange(len(batch)) != row
+        for row in (0, len(logits) - 1):
+            others = torch.arange(len(logits)) != row
             leak = network.gradient(logits, features, along * ~others[:, None], keep=True).abs()
             if leak[others].max() > 1e-6 * leak.max():
                 raise InputError(_INTERACT.format("one sample's outputs have a gradient in the others"))
-        _require_logits(network, logits, features, gradient)
         return logits.detach().numpy(), rounding
 
 
-def _check_each(network: Network, rows: np.ndarray) -> tuple[np.ndarray, int, bool]:
+def _check_each(network: Network, rows: Rows) -> tuple[np.ndarray, int, bool]:
     """Checks each row alone. Returns the logits, the number of features, and whether every gradient is zero."""
     alone, flat = [], True
     with network.running(gradients=True):
-        for row in range(len(rows)):
-            logits, features = network.evaluate(rows[row : row + 1])
+        for row in range(count(rows)):
+            logits, features = network.evaluate(take(rows, [row]))
             _require_finite(logits, "output", row)
             gradient = network.gradient(logits, features, _mixture(logits), keep=False)
             _require_finite(gradient, "gradient", row)
@@ -138,7 +147,16 @@ def _require_finite(values: Tensor, what: str, first_row: int = 0) -> None:
         )
 
 
-def _require_logits(network: Network, logits: Tensor, features: Tensor, gradient: Tensor) -> None:
+def _require_gradients(logits: Tensor) -> None:
+    """Torch passes no gradient through an operation that has no backward pass, and only warns of it."""
+    if any("WarnNotImplemented" in node.name() for node in footprint.graph_nodes(logits)):
+        raise InputError(
+            "The model has an operation with no backward pass, such as a quantised layer, so its tangents would "
+            "leave out that branch. Give the model as it was before quantisation, or give --layer a later module."
+        )
+
+
+def _require_logits(network: Network, logits: Tensor, features: Tensor) -> None:
     """Refuses probabilities. Log-softmax is accepted: it shifts every output alike, which changes no argmax."""
     node = logits.grad_fn
     while node is not None and node.name().startswith(_LAYOUT_NODES):
@@ -148,13 +166,14 @@ def _require_logits(network: Network, logits: Tensor, features: Tensor, gradient
     values = logits.detach()
     if values.min() >= 0 and (values.sum(dim=1) - 1).abs().max() < 1e-4 and values.shape[1] > 1:
         # Logits may sum to 1 by chance, but then their sum is not constant.
+        gradient = network.gradient(logits, features, _mixture(logits), keep=True)
         of_sum = network.gradient(logits, features, torch.ones_like(logits), keep=True)
         if gradient.any() and of_sum.abs().max() <= 1e-2 * gradient.abs().max() + 1e-6:
             raise InputError(_PROBABILITIES.format("they are never negative and sum to 1"))
 
 
 @contextmanager
-def _rejections(shape: tuple[int, ...], source_dtype: np.dtype | None) -> Iterator[None]:
+def _rejections(rows: Rows, source_dtype: np.dtype | None) -> Iterator[None]:
     """Turns an exception in the model into a refusal, with advice that fits it."""
     try:
         yield
@@ -162,16 +181,34 @@ def _rejections(shape: tuple[int, ...], source_dtype: np.dtype | None) -> Iterat
         raise
     except Exception as error:
         lines = str(error).strip().splitlines() or [""]
-        detail = lines[-1] if "TorchScript" in lines[0] else lines[0]  # TorchScript puts a traceback first
-        advice = "Give the shape of one sample with --input-shape, and see --channels-last and --resize."
-        if "requires grad" in detail:
-            advice = "Its graph is cut off from its input: keep `forward` in torch, or give --layer a later module."
-        elif "indices" in detail and "Long" in detail:
-            stored = "" if source_dtype is None else f" (the data is {source_dtype})"
-            advice = (
-                f"It takes integer tokens{stored}, which have no gradient. Give it as a factory that calls "
-                "`.long()` on its input, with --layer naming the embedding."
-            )
-        raise InputError(
-            f"The model rejects float32 samples of shape {shape} ({type(error).__name__}: {detail}). {advice}"
-        ) from error
+        detail = lines[-1] if "TorchScript" in lines[0] else lines[0]  # TorchScript puts a traceback first.
+        if isinstance(rows, dict):
+            given = ", ".join(f"{key} as {values.dtype} of shape {values.shape[1:]}" for key, values in rows.items())
+        else:
+            given = f"float32 samples of shape {rows.shape[1:]}"
+        advice = _advice(error, detail, isinstance(rows, dict), source_dtype)
+        raise InputError(f"The model rejects {given} ({type(error).__name__}: {detail}). {advice}") from error
+
+
+def _advice(error: Exception, detail: str, by_keyword: bool, source_dtype: np.dtype | None) -> str:
+    if "requires grad" in detail:
+        return "Its graph is cut off from its input: keep `forward` in torch, or give --layer a later module."
+    if "indices" in detail and "Long" in detail:
+        stored = "" if source_dtype is None else f" (the data is {source_dtype})"
+        return (
+            f"It takes integer tokens{stored}, which have no gradient. Give the data as a mapping of the ids and "
+            "their mask, named as `forward` names them, with --layer naming the embedding."
+        )
+    if "index out of range in self" in detail:
+        return "A token id is outside its vocabulary, or a sequence is too long. Use the model's own tokenizer."
+    if "quantized::" in detail or "Quantized" in detail:
+        return _QUANTISED
+    if "modified by an inplace operation" in detail:
+        return "It overwrites a tensor that its gradient needs. Make that step of `forward` return a new tensor."
+    if '"forward"' in detail and isinstance(error, NotImplementedError):
+        return "Give it a `forward` method that returns the logits."
+    if isinstance(error, NameError | AttributeError | ImportError | KeyError | NotImplementedError):
+        return "Check that its `forward` and its backward pass run in plain PyTorch, in eval mode."
+    if by_keyword:
+        return "Give each array the type and the shape that the model was trained on."
+    return "Give the shape of one sample with --input-shape, and see --channels-last and --resize."

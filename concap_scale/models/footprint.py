@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
 
+from concap_scale.models.copies import named_tensors
+from concap_scale.models.inputs import Rows, count, n_bytes
 from concap_scale.models.network import Network
-from concap_scale.models.recipes import named_tensors
 
 # The widest layer holds this many tensors at once: its input and output, their gradients, and oneDNN's two copies.
 _WIDEST_COPIES = 6
@@ -30,11 +30,11 @@ def weights_fingerprint(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def activation_bytes(network: Network, rows: np.ndarray) -> int:
+def activation_bytes(network: Network, rows: Rows) -> int:
     """The memory that one sample's tangent takes: what its graph saves, plus several copies of the widest tensor."""
     weights = {t.untyped_storage().data_ptr() for t in named_tensors(network.module).values() if not t.is_sparse}
     saved: dict[int, int] = {}
-    sizes = [rows.nbytes]
+    sizes = [n_bytes(rows)]
 
     def on_save(tensor: Tensor) -> Tensor:
         if not tensor.is_sparse and (storage := tensor.untyped_storage()).data_ptr() not in weights:
@@ -51,14 +51,14 @@ def activation_bytes(network: Network, rows: np.ndarray) -> int:
                 hooks.enter_context(part.register_forward_hook(lambda _, __, output: measure(output)))
         with torch.autograd.graph.saved_tensors_hooks(on_save, lambda tensor: tensor):
             logits, features = network.evaluate(rows)
-        for node in _graph(logits):
+        for node in graph_nodes(logits):
             node.register_prehook(measure)
         network.gradient(logits, features, torch.ones_like(logits), keep=False)
-    inputs = 2 * (rows.nbytes + features.numel() * features.itemsize)
-    return -(-(sum(saved.values()) + _WIDEST_COPIES * max(sizes) + inputs) // len(rows))
+    inputs = 2 * (n_bytes(rows) + features.numel() * features.itemsize)
+    return -(-(sum(saved.values()) + _WIDEST_COPIES * max(sizes) + inputs) // count(rows))
 
 
-def _graph(output: Tensor) -> Iterator[Any]:
+def graph_nodes(output: Tensor) -> Iterator[Any]:
     seen, pending = set(), [output.grad_fn]
     while pending:
         node = pending.pop()

@@ -2,10 +2,9 @@
 
 import io
 import os
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from concap_scale.errors import ConcapError, ConcapWarning, InputError
-from concap_scale.factories import Factory, seeded
+from concap_scale import factories
+from concap_scale.errors import ConcapError, InputError, doubt
+from concap_scale.factories import Factory, hub_name, seeded
 from concap_scale.models import recipes
+from concap_scale.models.arguments import with_arguments
+from concap_scale.models.copies import Originals, address, named_tensors, private_copy
+from concap_scale.models.hub import load_classifier
+from concap_scale.models.inputs import Rows, match_inputs
 from concap_scale.models.network import Network
-from concap_scale.models.recipes import Recipe, call_factory, freeze, named_tensors, private_copy, unwrapped
-from concap_scale.models.weights import archive_members, load_file, load_weights
+from concap_scale.models.outputs import chosen_outputs
+from concap_scale.models.recipes import Recipe, call_factory, freeze, unwrapped
+from concap_scale.models.scripts import with_own_graphs
+from concap_scale.models.state_dicts import load_weights
+from concap_scale.models.weights import archive_members, load_file
 
 SetWeights = Callable[[nn.Module], None]
 
@@ -34,47 +41,84 @@ class Model:
     reference: str | None = None
     weights_reference: str | None = None
     layer: str | None = None
+    key: str | None = None
+    outputs: tuple[int, ...] | None = None
+    originals: Originals = field(default_factory=Originals, repr=False, compare=False)
 
     def build(self, device: str = "cpu") -> Network:
         with torch.inference_mode(False), torch.no_grad():
-            return Network(self.recipe(device), self.layer, device)
+            return Network(with_own_graphs(self.recipe(device), device), self.layer, device, self.key, self.outputs)
+
+    def taking(self, rows: Rows, key: str | None) -> "Model":
+        """This model, set up for rows like these. `key` names the entry of a dict that tangents are taken at.
+
+        Token ids have no gradient, so without a layer they are measured from the embedding that the model names.
+        """
+        key, layer = match_inputs(self.build().module, rows, key, self.layer)
+        return replace(self, key=key, layer=layer)
 
 
-def open_model(model: Any, weights: Any = None, *, allow_pickle: bool = False, layer: str | None = None) -> Model:
-    """`model` is a module, a factory, `file.py:factory`, `package.module:factory` or a model file.
+def open_model(
+    model: Any,
+    weights: Any = None,
+    *,
+    allow_pickle: bool = False,
+    layer: str | None = None,
+    model_args: Mapping[str, Any] | None = None,
+    outputs: Sequence[int] | None = None,
+) -> Model:
+    """`model` is a module, a factory, `file.py:factory`, `package.module:factory`, `hf:NAME` or a model file.
 
-    `weights` is a file or a state dict. With `layer`, tangents are taken at that module's output.
+    `weights` is a state dict, a file or `file:KEY`. `model_args` are the factory's keywords. With `layer`, tangents
+    are taken at that module's output. With `outputs`, only those of the model's outputs are measured.
     """
-    if isinstance(model, str | os.PathLike):
+    chosen = None if outputs is None else chosen_outputs(outputs)
+    reference = factories.reference(model) if isinstance(model, str | os.PathLike) else None
+    if reference is not None and hub_name(model) is None:
         model = Factory.parse(os.fspath(model)) or _existing_file(model, "model")
-    weights_file = _existing_file(weights, "weights") if isinstance(weights, str | os.PathLike) else None
-
-    def set_weights(module: nn.Module) -> None:
-        if weights_file is None:
-            load_weights(module, weights, "the given state dict")
-        else:
-            with _loading(weights_file):
-                load_weights(module, load_file(weights_file, allow_pickle=allow_pickle), weights_file)
-
-    reference = str(model) if isinstance(model, Factory | Path) else None
-    with torch.inference_mode(False), seeded(0), _loading(reference or "the model"):
-        source = _read_file(model, allow_pickle) if isinstance(model, Path) else model
-        recipe = _recipe(source, None if weights is None else set_weights)
-        if layer is not None and isinstance(recipe, recipes.FromExport | recipes.FromTorchScript):
-            raise InputError(
-                "--layer cannot look inside an exported or TorchScript model. Give it as a factory with --weights."
-            )
-        opened = Model(recipe, reference, str(weights_file) if weights_file else None, layer)
-        if layer is not None or isinstance(model, Path):
-            opened.build()  # an unknown layer or a damaged archive is refused now
+    is_factory = callable(model) and not isinstance(model, nn.Module) and type(model).__name__ != "ExportedProgram"
+    if model_args and not is_factory:
+        raise InputError("--model-arg passes arguments to a factory or a class, but this model is already built.")
+    with torch.inference_mode(False), seeded(0):
+        saved, set_weights, weights_reference = _open_weights(weights, allow_pickle)
+        with _loading(reference or "the model"):
+            if is_factory:
+                recipe, originals = _from_factory(with_arguments(model, model_args or {}, saved), set_weights)
+            elif (name := hub_name(model)) is not None:
+                recipe, originals = _from_own_module(load_classifier(name), set_weights), Originals()
+            else:
+                source = _read_file(model, allow_pickle) if isinstance(model, Path) else model
+                recipe, originals = _from_built(source, set_weights)
+            if layer is not None and isinstance(recipe, recipes.FromExport | recipes.FromTorchScript):
+                raise InputError(
+                    "--layer cannot look inside an exported or TorchScript model. Give it as a factory with --weights."
+                )
+            opened = Model(recipe, reference, weights_reference, layer, None, chosen, originals)
+            if layer is not None or isinstance(model, Path):
+                opened.build()  # An unknown layer or a damaged archive is refused now.
     return opened
+
+
+def _open_weights(weights: Any, allow_pickle: bool) -> tuple[Any, SetWeights | None, str | None]:
+    """What the weights hold, a function that loads them into a module, and the text from which they reopen."""
+    if weights is None:
+        return None, None, None
+    if not isinstance(weights, str | os.PathLike):
+        return weights, partial(load_weights, saved=weights, name="the given state dict"), None
+    spec = os.fspath(weights)
+    before, _, after = spec.rpartition(":")
+    has_key = not Path(spec).expanduser().exists() and Path(before).expanduser().is_file()
+    file, key = _existing_file(before if has_key else spec, "weights"), after if has_key else None
+    with _loading(file):
+        saved = load_file(file, allow_pickle=allow_pickle)
+    return saved, partial(load_weights, saved=saved, name=file, key=key), f"{file}:{key}" if has_key else str(file)
 
 
 def _existing_file(spec: str | os.PathLike[str], what: str) -> Path:
     path = Path(spec).expanduser()
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
-        forms = "a model file, file.py:factory or an installed package.module:factory"
+        forms = "a model file, file.py:factory, an installed package.module:factory or hf:NAME_OR_FOLDER"
         raise InputError(f"The {what} {spec} {problem}. Give {forms if what == 'model' else 'a weights file'}.")
     return path.absolute()
 
@@ -114,49 +158,53 @@ def _read_file(path: Path, allow_pickle: bool) -> Any:
     return module
 
 
-def _recipe(source: Any, set_weights: SetWeights | None) -> Recipe:
+def _from_built(source: Any, set_weights: SetWeights | None) -> tuple[Recipe, Originals]:
     if type(source).__name__ == "ExportedProgram":
         source = recipes.FromExport(_saved(torch.export.save, source))
     if isinstance(source, recipes.FromExport | recipes.FromTorchScript):
         if set_weights is not None:
             raise InputError("An exported or TorchScript model holds its own weights. Leave out --weights.")
-        return source
-    if isinstance(source, nn.Module):
-        return _from_module(unwrapped(source), set_weights)
-    if not callable(source):
+        return source, Originals()
+    if not isinstance(source, nn.Module):
         raise InputError(
             f"The model is a {type(source).__name__}. Give a torch.nn.Module, a function that builds one, or a path."
         )
-    return _from_factory(source, set_weights)
-
-
-def _from_module(original: nn.Module, set_weights: SetWeights | None) -> Recipe:
+    original = unwrapped(source)
     scripted = isinstance(original, torch.jit.ScriptModule)
     module = recipes.FromTorchScript(_saved(torch.jit.save, original))("cpu") if scripted else private_copy(original)
+    return _from_own_module(module, set_weights), Originals(original)
+
+
+def _from_own_module(module: nn.Module, set_weights: SetWeights | None) -> Recipe:
+    """The recipe for a module that is not the caller's, and so may be changed."""
     if set_weights is not None:
         set_weights(module.float())
     freeze(module, "cpu")
+    scripted = isinstance(module, torch.jit.ScriptModule)
     return recipes.FromTorchScript(_saved(torch.jit.save, module)) if scripted else recipes.FromModule(module)
 
 
-def _from_factory(factory: Callable[[], Any], set_weights: SetWeights | None) -> Recipe:
+def _from_factory(factory: Callable[[], Any], set_weights: SetWeights | None) -> tuple[Recipe, Originals]:
     module, again = call_factory(factory), call_factory(factory, seed=1)
-    first, second = named_tensors(module), named_tensors(again)
-    if module is again or not {id(t) for t in first.values()}.isdisjoint(map(id, second.values())):
-        # The factory hands out a module that already exists, which is not ours to change.
-        factory = partial(recipes.copy_of_result, factory)
+    originals = Originals()
+    if module is again or not _identities(module).isdisjoint(_identities(again)):
+        # The factory hands out a module or tensors that already exist, which are not ours to change.
+        factory, originals = partial(recipes.copy_of_result, factory), Originals(module)
         module, again = call_factory(factory), call_factory(factory, seed=1)
     if set_weights is not None:
         set_weights(module.float())
     freeze(module, "cpu")
     if set_weights is None and _differ(module, freeze(again, "cpu")):
-        warnings.warn(
+        doubt(
             "The factory gives other weights on every call and there is no --weights, so an untrained "
-            "network is measured, initialised from seed 0.",
-            ConcapWarning,
-            stacklevel=4,
+            "network is measured, initialised from seed 0."
         )
-    return recipes.FromFactory(factory, module)
+    return recipes.FromFactory(factory, module), originals
+
+
+def _identities(module: nn.Module) -> set[int]:
+    """Where the module's values are kept. Two tensors with one address change together."""
+    return {address(tensor) or id(tensor) for tensor in named_tensors(module).values()}
 
 
 def _differ(a: nn.Module, b: nn.Module) -> bool:

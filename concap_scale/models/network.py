@@ -1,18 +1,22 @@
 """A private copy of a model, and its tangents."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from concap_scale.errors import InputError
+from concap_scale.errors import ConcapError, InputError
+from concap_scale.models.inputs import EMBEDDINGS, Rows, count, take
+from concap_scale.models.outputs import as_logits
+from concap_scale.models.pooling import SparsePooling
+from concap_scale.models.scripts import is_recurrent
 from concap_scale.models.torch_settings import follow_thread_limit, full_precision, without_cudnn
 
 _MAX_LISTED_LAYERS = 60
-_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
 class Tangents(NamedTuple):
@@ -24,37 +28,82 @@ class Tangents(NamedTuple):
 
 
 class Network:
-    """Runs `module`, a private frozen copy in float32 and eval mode. Only one thread may use it at a time."""
+    """Runs `module`, a private frozen copy in float32 and eval mode. Only one thread may use it at a time.
 
-    def __init__(self, module: nn.Module, layer: str | None = None, device: str = "cpu") -> None:
-        self.module = module
-        self.layer = layer
+    Tangents are taken at the output of `layer`, or else at the input. If the rows are a dict, `key` names that input.
+    With `outputs`, the logits are those of the model's outputs, in that order.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        layer: str | None = None,
+        device: str = "cpu",
+        key: str | None = None,
+        outputs: Sequence[int] | None = None,
+    ) -> None:
+        self.module, self.layer, self.key, self.outputs = module, layer, key, outputs
         self.device = torch.device(device)
-        self._tapped: list[Tensor] = []
-        self._recurrent = any(isinstance(part, nn.RNNBase) for part in module.modules())
+        self._recurrent = is_recurrent(module)
+        self._may_pool = self.device.type == "cpu" and any(weight.ndim == 4 for weight in module.parameters())
+        self._reentrant = False
+        self._batch_limit: int | None = None
+        self._tap = _Tap(layer)
         for name, part in module.named_modules():
-            if isinstance(part, _EMBEDDINGS):
+            if isinstance(part, EMBEDDINGS):
                 part.register_forward_pre_hook(_TokenGate(name, allowed=layer is not None))
         if layer is not None:
-            _find_layer(module, layer).register_forward_hook(_Tap(layer, self._tapped))
+            _find_layer(module, layer).register_forward_hook(self._tap)
 
-    def tangents(self, x: np.ndarray) -> Tangents:
-        """Takes one backward pass per output over the whole batch, which is right only if samples do not interact."""
-        with self.running(gradients=True):
-            logits, features = self.evaluate(x)
-            n_rows, n_outputs = logits.shape
-            weights = features.new_empty((n_rows, n_outputs, *features.shape[1:]))
-            for output in range(n_outputs):
-                chosen = torch.zeros_like(logits)
-                chosen[:, output] = 1
-                weights[:, output] = self.gradient(logits, features, chosen, keep=output < n_outputs - 1)
-            return Tangents(_rows(logits), weights.reshape(n_rows, n_outputs, -1).cpu().numpy(), _rows(features))
+    def tangents(self, x: Rows, relative: bool = False) -> Tangents:
+        """Takes one backward pass per output over the whole batch, which is right only if samples do not interact.
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        With `relative`, the slope of output 0 is subtracted from every slope, which changes no argmax and saves one
+        pass. The logits stay as they are, and so does a single output, which is judged by its sign.
+        """
+        return Tangents(*self._in_batches(partial(self._tangents, relative=relative), x, gradients=True))
+
+    def forward(self, x: Rows) -> tuple[np.ndarray, np.ndarray]:
         """(B, U) logits and (B, D) features, without gradients."""
-        with self.running(gradients=False):
+        logits, features = self._in_batches(lambda rows: [*map(_rows, self.evaluate(rows))], x, gradients=False)
+        return logits, features
+
+    def _tangents(self, x: Rows, relative: bool) -> list[np.ndarray]:
+        with SparsePooling() if self._may_pool else nullcontext():
             logits, features = self.evaluate(x)
-            return _rows(logits), _rows(features)
+        n_rows, n_outputs = logits.shape
+        first = int(relative and n_outputs > 1)
+        weights = features.new_empty((n_rows, n_outputs, *features.shape[1:]))
+        weights[:, :first] = 0
+        for output in range(first, n_outputs):
+            chosen = torch.zeros_like(logits)
+            chosen[:, output], chosen[:, :first] = 1, -1
+            weights[:, output] = self.gradient(logits, features, chosen, keep=output < n_outputs - 1)
+        return [_rows(logits), weights.reshape(n_rows, n_outputs, -1).cpu().numpy(), _rows(features)]
+
+    def _in_batches(self, compute: Callable[[Rows], list[np.ndarray]], x: Rows, *, gradients: bool) -> list[np.ndarray]:
+        """Computes all rows at once, or in halves, quarters and so on once the device has run out of memory."""
+        parts: list[list[np.ndarray]] = []
+        done = 0
+        while done < count(x):
+            rows = take(x, slice(done, done + (self._batch_limit or count(x))))
+            try:
+                with self.running(gradients=gradients):
+                    corrections = full_precision.enforce()
+                    part = compute(rows)
+                    # A factory that ran in another thread meanwhile may have turned TF32 on for the whole process.
+                    parts.append(part if full_precision.enforce() == corrections else compute(rows))
+                done += count(rows)
+            except RuntimeError as error:
+                if not _is_out_of_memory(error):
+                    raise
+                if count(rows) == 1:
+                    raise ConcapError(
+                        f"The device {self.device} ran out of memory on a single point. Free its memory, lower "
+                        "--device-memory to leave more to the model, or resume with --device cpu."
+                    ) from error
+                self._batch_limit = count(rows) // 2
+        return parts[0] if len(parts) == 1 else [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
     @contextmanager
     def running(self, *, gradients: bool) -> Iterator[None]:
@@ -71,34 +120,54 @@ class Network:
                 stack.enter_context(without_cudnn)  # cuDNN has no RNN backward pass in eval mode
             yield
 
-    def evaluate(self, x: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The (B, U) logits, and the tensor that tangents are taken at: the input, or the output of the layer."""
-        inputs = torch.tensor(np.ascontiguousarray(x), dtype=torch.float32, device=self.device)
+    def evaluate(self, x: Rows, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The (B, U) logits, and the tensor that tangents are taken at, to which `offset` is added first."""
+        logits, features = self.evaluate_all(x, offset)
+        if self.outputs is None:
+            return logits, features
+        if max(self.outputs) >= logits.shape[1]:
+            raise InputError(
+                f"--outputs names output {max(self.outputs)}, but the model has {logits.shape[1]}. "
+                f"Give numbers from 0 to {logits.shape[1] - 1}."
+            )
+        return logits[:, list(self.outputs)], features
+
+    def evaluate_all(self, x: Rows, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Like `evaluate`, with all the model's outputs."""
+        named = x if isinstance(x, dict) else {}
+        inputs = {key: self._tensor(values, as_float=values.dtype.kind == "f") for key, values in named.items()}
+        n_rows = count(x)
         if self.layer is None:
-            # The clone lets the first layer work in place.
-            return as_logits(self.module(inputs.requires_grad_().clone()), len(x)), inputs
+            leaf = self._tensor(x[str(self.key)] if isinstance(x, dict) else x, as_float=True)
+            leaf = (leaf if offset is None else leaf + offset).requires_grad_()
+            given = leaf.clone()  # The clone lets the first layer work in place.
+            output = self.module(**inputs | {str(self.key): given}) if named else self.module(given)
+            return as_logits(output, n_rows), leaf
+        tapped = self._tap.start(offset)
         try:
-            logits, tapped = as_logits(self.module(inputs), len(x)), self._tapped.copy()
+            output = self.module(**inputs) if isinstance(x, dict) else self.module(self._tensor(x, as_float=True))
         finally:
-            self._tapped.clear()
+            self._tap.start(None)
+        logits = as_logits(output, n_rows)
         if len(tapped) != 1:
             raise InputError(
                 f"The layer {self.layer!r} runs {len(tapped)} times in a forward pass. "
                 "Give --layer a module that runs exactly once."
             )
-        if tapped[0].shape[:1] != (len(x),):
+        if tapped[0].shape[:1] != (n_rows,):
             raise InputError(
-                f"The layer {self.layer!r} gives shape {tuple(tapped[0].shape)} for {len(x)} samples. "
+                f"The layer {self.layer!r} gives shape {tuple(tapped[0].shape)} for {n_rows} samples. "
                 "Give --layer a module whose output has the batch as its first axis."
             )
         return logits, tapped[0]
 
+    def _tensor(self, values: np.ndarray, *, as_float: bool) -> Tensor:
+        return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32 if as_float else None, device=self.device)
+
     def gradient(self, logits: Tensor, features: Tensor, along: Tensor, *, keep: bool) -> Tensor:
         """The gradient of `sum(logits * along)` in `features`. With `keep`, the graph stays for another call."""
-        if logits.requires_grad:
-            (found,) = torch.autograd.grad(logits, features, along, retain_graph=keep, allow_unused=True)
-            if found is not None:
-                return found
+        if logits.requires_grad and (found := self._backward(logits, features, along, keep)) is not None:
+            return found
         source = "its input" if self.layer is None else f"the layer {self.layer!r}"
         raise InputError(
             f"The model's graph is cut off from {source}, so its outputs have no gradient. Look in `forward` "
@@ -106,32 +175,55 @@ class Network:
             "that comes after it."
         )
 
+    def _backward(self, logits: Tensor, features: Tensor, along: Tensor, keep: bool) -> Tensor | None:
+        total = (logits * along).sum()  # Giving `along` to autograd instead would import SymPy, which takes a second.
+        if not self._reentrant:
+            try:
+                return torch.autograd.grad(total, features, retain_graph=keep, allow_unused=True)[0]
+            except RuntimeError as error:
+                if "use_reentrant" not in str(error):
+                    raise
+                self._reentrant = True
+        # Reentrant activation checkpoints work only with `backward`. The weights are frozen, so they gather nothing.
+        features.grad = None
+        total.backward(retain_graph=keep)
+        return features.grad
+
 
 class _Tap:
     """A forward hook that starts the graph at a layer's output."""
 
-    def __init__(self, name: str, tapped: list[Tensor]) -> None:
-        self._name, self._tapped = name, tapped
+    def __init__(self, name: str | None) -> None:
+        self._name = name
+        self.start(None)
+
+    def start(self, offset: Tensor | None) -> list[Tensor]:
+        """Returns the list that the layer's next outputs go to, with `offset` added to them."""
+        self._offset = offset
+        self._tapped: list[Tensor] = []
+        return self._tapped
 
     def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Any:
         first = output[0] if type(output) in (tuple, list) and output else output
         if not isinstance(first, Tensor) or not first.is_floating_point():
             raise InputError(f"The layer {self._name!r} gives no float tensor. Give --layer another module.")
-        leaf = first.detach().clone().requires_grad_()
+        leaf = (first.detach().clone() if self._offset is None else first.detach() + self._offset).requires_grad_()
         self._tapped.append(leaf)
         with torch.enable_grad():  # a frozen backbone is often run under no_grad
             return leaf.clone() if first is output else type(output)([leaf.clone(), *output[1:]])
 
 
 class _TokenGate:
-    """Turns float32 points back into token ids as they enter an embedding. Ids below 2^24 are exact in float32."""
+    """Turns points into token ids as they enter an embedding. Ids below 2^24 are exact in float32."""
 
     def __init__(self, name: str, *, allowed: bool) -> None:
         self._name, self._allowed = name, allowed
 
     def __call__(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if not inputs or not inputs[0].is_floating_point():
+        if not inputs or inputs[0].dtype in (torch.int32, torch.int64):
             return None
+        if not inputs[0].is_floating_point():
+            return (inputs[0].long(), *inputs[1:])
         if not self._allowed:
             raise InputError(
                 f"The model takes integer tokens, which have no gradient. Add --layer {self._name} to measure "
@@ -158,34 +250,9 @@ def _find_layer(module: nn.Module, name: str) -> nn.Module:
     raise InputError(f"The model has no layer {name!r}. Its layers are: {shown}{more}.")
 
 
-def as_logits(output: Any, n_rows: int) -> Tensor:
-    """The (B, U) logits in a model's output: a tensor, an object with `.logits`, a dict, or a tuple's first item."""
-    if isinstance(output, Tensor):
-        shape = tuple(output.shape)
-        if not output.is_floating_point():
-            raise InputError(f"The model returns {output.dtype} values. Have it return logits, not classes.")
-        # A squeeze() in the model drops the axis of a single output or of a single sample.
-        batched = shape[:1] == (n_rows,) or (n_rows == 1 and len(shape) <= 1)
-        if not batched or not output.numel() or sum(n > 1 for n in shape[1:]) > 1:
-            raise InputError(
-                f"The model returns shape {shape} for {n_rows} samples; expected ({n_rows}, outputs). "
-                "Check --input-shape, or wrap the model so that it returns one row of logits per sample."
-            )
-        return output.reshape(n_rows, -1).float()
-    if getattr(output, "logits", None) is not None:
-        return as_logits(output.logits, n_rows)
-    if isinstance(output, Mapping):
-        keys = [k for k in ("logits", "out", "output") if k in output]
-        keys = keys or [k for k, value in output.items() if isinstance(value, Tensor)]
-        if len(keys) != 1 and "logits" not in keys:
-            raise InputError(
-                f"The model returns a dict with the keys {list(output)}. Put the logits under 'logits', "
-                "or wrap the model so that it returns only them."
-            )
-        return as_logits(output[keys[0]], n_rows)
-    if isinstance(output, tuple | list) and output:
-        return as_logits(output[0], n_rows)
-    raise InputError(f"The model returns a {type(output).__name__}. Have it return a tensor of logits.")
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """TorchScript raises the error again as a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "CUDA out of memory" in str(error)
 
 
 def _rows(tensor: Tensor) -> np.ndarray:

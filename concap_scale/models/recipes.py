@@ -1,12 +1,10 @@
 """The ways to make the same module again, in any thread or process."""
 
-import copy
 import io
 import pickle
-import threading
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,21 +15,14 @@ from torch.nn.utils import parametrize
 
 from concap_scale.errors import InputError
 from concap_scale.factories import seeded
-from concap_scale.models.network import as_logits
+from concap_scale.models.copies import named_tensors, private_copy
+from concap_scale.models.outputs import as_logits
+from concap_scale.models.scripts import LOAD_LOCK
+from concap_scale.models.state_dicts import give_storage
+from concap_scale.models.torch_settings import full_precision
 
 # A recipe takes a device and returns a private module on it, frozen and in eval mode.
 Recipe = Callable[[str], nn.Module]
-
-_LOAD_LOCK = threading.Lock()
-
-
-def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters, buffers, and tensors kept as plain attributes."""
-    found: dict[str, Tensor] = dict(module.named_parameters()) | dict(module.named_buffers())
-    for prefix, part in module.named_modules():
-        attributes = {key: value for key, value in vars(part).items() if isinstance(value, Tensor)}
-        found |= {f"{prefix}.{key}".lstrip("."): value for key, value in attributes.items()}
-    return found
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -45,12 +36,20 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def freeze(module: nn.Module, device: str) -> nn.Module:
     """Changes `module` to float32 on `device`, in eval mode, with no gradients for the weights."""
     for name, tensor in named_tensors(module).items():
+        if tensor.is_meta and name not in module.state_dict():
+            raise InputError(
+                f"The model's {name} is on the meta device, and no weights file holds it, since it is not in the "
+                "state dict. Have the factory make it on the CPU."
+            )
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise InputError(f"The model's {name} has no values yet. Give --weights, or run the model once.")
     module.float().to(device)
     with suppress(NotImplementedError):  # an exported graph has its mode built in
         module.eval()
     for part in module.modules():
+        if getattr(part, "use_nested_tensor", False):
+            # Without gradients, a TransformerEncoder would take a path that gives other outputs at padded positions.
+            part.use_nested_tensor = False  # type: ignore[assignment]
         for key, value in vars(part).items():
             if isinstance(value, Tensor):
                 dtype = torch.float32 if value.is_floating_point() else value.dtype
@@ -74,21 +73,10 @@ def _bake_parametrizations(part: Any) -> None:
         part.register_parameter(name, nn.Parameter(value, requires_grad=False))
 
 
-def private_copy(module: nn.Module) -> nn.Module:
-    # deepcopy refuses tensors with a history, which weight_norm and cached activations leave on a module.
-    memo: dict[int, Any] = {id(t): t.detach().clone() for t in named_tensors(module).values() if not t.is_leaf}
-    try:
-        return copy.deepcopy(module, memo)
-    except Exception as error:
-        raise InputError(
-            f"The model cannot be copied ({type(error).__name__}: {error}), and each worker needs its own. "
-            "Give a function that builds it instead."
-        ) from error
-
-
 def call_factory(factory: Callable[[], Any], seed: int = 0) -> nn.Module:
     with seeded(seed):
         made = factory()
+    full_precision.enforce()  # The factory may have turned TF32 on.
     if not isinstance(made, nn.Module):
         raise InputError(f"The factory returned a {type(made).__name__}. Have it return a torch.nn.Module.")
     return unwrapped(made)
@@ -146,6 +134,7 @@ class FromFactory:
 
     def __call__(self, device: str) -> nn.Module:
         module, values = call_factory(self._factory.value), self._values.value
+        give_storage(module, values)
         for name, tensor in named_tensors(module).items():
             if nn.parameter.is_lazy(tensor) and name in values:
                 tensor.materialize(values[name].shape)
@@ -165,7 +154,7 @@ class FromTorchScript:
     archive: bytes
 
     def __call__(self, device: str) -> nn.Module:
-        with _LOAD_LOCK:
+        with LOAD_LOCK:
             return freeze(torch.jit.load(io.BytesIO(self.archive), map_location=device), device)
 
 
@@ -176,24 +165,37 @@ class FromExport:
     def __call__(self, device: str) -> nn.Module:
         from torch.export.passes import move_to_device_pass
 
-        with _LOAD_LOCK:
+        with LOAD_LOCK:
             program = move_to_device_pass(torch.export.load(io.BytesIO(self.archive)), device)
             module = freeze(program.module(), device)
-        names = program.graph_signature.user_inputs
-        if len(names) != 1:
-            raise InputError(f"The exported model takes {len(names)} inputs. Export it with one tensor of points.")
-        example = next(node.meta["val"] for node in program.graph.nodes if node.name == names[0])
-        return _FixedBatch(module, example.shape[0]) if isinstance(example.shape[0], int) else module
+        return _Exported(module, program)
 
 
-class _FixedBatch(nn.Module):
-    """Runs a graph that was exported for one batch size on any, in padded pieces."""
+class _Exported(nn.Module):
+    """Passes inputs to an exported graph as they were passed in the export.
 
-    def __init__(self, exported: nn.Module, size: int) -> None:
+    A graph that was exported for one batch size runs on any, in padded pieces.
+    """
+
+    def __init__(self, exported: nn.Module, program: Any) -> None:
         super().__init__()
-        self.exported, self.size = exported, size
+        self.exported, self._layout = exported, program.call_spec.in_spec
+        self.exported_inputs = list(program.graph_signature.user_inputs)
+        examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+        if not self.exported_inputs or not all(isinstance(examples.get(k), Tensor) for k in self.exported_inputs):
+            raise InputError("The exported model takes inputs that are not tensors. Export it with tensors alone.")
+        size = examples[self.exported_inputs[0]].shape[0]
+        self._size = size if isinstance(size, int) else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        padding = x[-1:].detach().expand(-len(x) % self.size, *x.shape[1:])
-        pieces = torch.cat([x, padding]).split(self.size)
-        return torch.cat([as_logits(self.exported(piece.clone()), self.size) for piece in pieces])[: len(x)]
+    def forward(self, *args: Tensor, **named: Tensor) -> Any:
+        inputs = args or [named[name] for name in self.exported_inputs]
+        if self._size is None:
+            return self._call(inputs)
+        n_rows, size = len(inputs[0]), self._size
+        padded = [torch.cat([x, x[-1:].detach().expand(-n_rows % size, *x.shape[1:])]) for x in inputs]
+        pieces = zip(*(x.split(size) for x in padded), strict=True)
+        return torch.cat([as_logits(self._call([x.clone() for x in piece]), size) for piece in pieces])[:n_rows]
+
+    def _call(self, inputs: Sequence[Tensor]) -> Any:
+        args, named = self._layout.unflatten(inputs)
+        return self.exported(*args, **named)

@@ -9,38 +9,49 @@ import torch
 
 
 class _Borrowed:
-    """Sets an attribute of each owner to `value`, from the first entry into the context until the last exit."""
+    """Holds attributes at the given values, from the first entry into the context until the last exit."""
 
-    def __init__(self, owners: list[Any], attribute: str, value: object) -> None:
-        self._owners, self._attribute, self._value = owners, attribute, value
-        self._lock = threading.Lock()
-        self._depth = 0
-        self._saved: list[object] = []
+    def __init__(self, *settings: tuple[Any, str, object]) -> None:
+        self._settings = settings
+        self._lock = threading.RLock()
+        self._depth = self._corrections = 0
+        self._saved: list[tuple[Any, str, object]] = []
 
     def __enter__(self) -> None:
         with self._lock:
             if self._depth == 0:
-                self._saved = [getattr(owner, self._attribute) for owner in self._owners]
-                for owner in self._owners:
-                    setattr(owner, self._attribute, self._value)
+                self._saved = [(owner, name, getattr(owner, name)) for owner, name, _ in self._settings]
             self._depth += 1
+            self.enforce()
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
+            self.enforce()
             self._depth -= 1
             if self._depth == 0:
-                for owner, value in zip(self._owners, self._saved, strict=True):
-                    setattr(owner, self._attribute, value)
+                for setting in self._saved:
+                    setattr(*setting)
+
+    def enforce(self) -> int:
+        """Inside the context, sets again what the user's code has changed. Returns the number of corrections so far."""
+        with self._lock:
+            for owner, attribute, value in self._settings if self._depth else ():
+                if getattr(owner, attribute) != value:
+                    setattr(owner, attribute, value)
+                    self._corrections += 1
+            return self._corrections
 
 
 _backends: Any = torch.backends
 _cudnn, _mkldnn = _backends.cudnn, _backends.mkldnn
+_PRECISIONS = (_backends.cuda.matmul, _cudnn.conv, _cudnn.rnn, _mkldnn.matmul, _mkldnn.conv, _mkldnn.rnn)
+# No TF32, and no convolution algorithm that is chosen by timing or that sums in a varying order.
 full_precision = _Borrowed(
-    [_backends.cuda.matmul, _cudnn.conv, _cudnn.rnn, _mkldnn.matmul, _mkldnn.conv, _mkldnn.rnn],
-    "fp32_precision",
-    "ieee",
+    *((owner, "fp32_precision", "ieee") for owner in _PRECISIONS),
+    (_cudnn, "benchmark", False),
+    (_cudnn, "deterministic", True),
 )
-without_cudnn = _Borrowed([_cudnn], "enabled", False)
+without_cudnn = _Borrowed((_cudnn, "enabled", False))
 
 _lock = threading.Lock()
 _scopes = 0

@@ -1,0 +1,58 @@
+"""Gives a factory its arguments: those of --model-arg, and those that a Lightning checkpoint saved."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from concap_scale.errors import InputError
+from concap_scale.factories import Factory
+
+_LIGHTNING_RECORDS = ("_instantiator", "_class_path")
+
+
+@dataclass(frozen=True)
+class _Bound:
+    factory: Callable[..., Any]
+    arguments: dict[str, Any]
+
+    def __call__(self) -> Any:
+        made = self.factory(**self.arguments)
+        if _is_lightning(type(made)):
+            made.configure_model()  # A Lightning module may put off making its layers until this call.
+        return made
+
+
+def with_arguments(factory: Callable[..., Any], given: Mapping[str, Any], checkpoint: Any) -> Callable[[], Any]:
+    """The factory as a function of no arguments. Refuses arguments that it does not take, or lacks."""
+    function = factory.function() if isinstance(factory, Factory) else factory
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # Some built-in functions have no signature.
+        return _Bound(factory, dict(given))
+    arguments = {**_hyper_parameters(function, signature, checkpoint), **given}
+    try:
+        signature.bind_partial(**arguments)  # An unknown name is reported before the missing one that it was meant for.
+        signature.bind(**arguments)
+    except TypeError as error:
+        name = factory if isinstance(factory, Factory) else getattr(function, "__name__", "The factory")
+        raise InputError(
+            f"{name} cannot be called: {error}. It takes {', '.join(signature.parameters) or 'no arguments'}. "
+            "Give each argument as --model-arg NAME=VALUE (`model_args` in Python)."
+        ) from None
+    return _Bound(factory, arguments)
+
+
+def _is_lightning(function: Any) -> bool:
+    return hasattr(function, "CHECKPOINT_HYPER_PARAMS_KEY") and hasattr(function, "configure_model")
+
+
+def _hyper_parameters(function: Any, signature: inspect.Signature, checkpoint: Any) -> dict[str, Any]:
+    """The arguments that `load_from_checkpoint` would pass to a Lightning module's class."""
+    if not _is_lightning(function) or not isinstance(checkpoint, Mapping):
+        return {}
+    saved = {k: v for k, v in checkpoint.get("hyper_parameters", {}).items() if k not in _LIGHTNING_RECORDS}
+    named = [p.name for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    if checkpoint.get("hparams_name") in named:  # They were all given as one argument.
+        return {checkpoint["hparams_name"]: saved}
+    return saved if len(named) < len(signature.parameters) else {k: v for k, v in saved.items() if k in named}

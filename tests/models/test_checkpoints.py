@@ -1,0 +1,160 @@
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from concap_scale import factories
+from concap_scale.errors import ConcapWarning, InputError, collecting_doubts
+from concap_scale.models import open_model, saved_step
+from tests.models.support import NO_DOUBTS, assert_measures, perceptron
+
+pytestmark = NO_DOUBTS
+
+RAW, AVERAGED = perceptron(1).state_dict(), perceptron(2).state_dict()
+
+
+def under(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+@pytest.mark.parametrize(
+    ("saved", "key"),
+    [
+        ({"state_dict_ema": AVERAGED, "state_dict": RAW}, "state_dict_ema"),
+        ({"model": RAW, "ema": {"decay": 0.9, "shadow": AVERAGED}}, "ema.shadow"),
+        (
+            {"state_dict": under("ema.module.", AVERAGED) | under("model.", RAW) | {"ema.n_averaged": torch.tensor(9)}},
+            "state_dict.ema",
+        ),
+    ],
+)
+def test_other_state_dicts_are_named_and_a_key_picks_one(tmp_path, monkeypatch, saved, key):
+    torch.save(saved, tmp_path / "last.pt")
+    monkeypatch.chdir(tmp_path)
+    notes = []
+    with collecting_doubts(notes), pytest.warns(ConcapWarning, match=f"FILE:{key}"):
+        assert_measures(open_model(perceptron, "last.pt"), perceptron(1))
+    assert len(notes) == 1
+    recorded = str(Path(f"last.pt:{key}").expanduser().absolute())
+    monkeypatch.chdir("/")
+    model = open_model(perceptron, recorded)
+    assert_measures(model, perceptron(2))
+    assert model.weights_reference == recorded
+    with pytest.raises(InputError, match=f"no state dict under 'best'.*{key}"):
+        open_model(perceptron, f"{tmp_path}/last.pt:best")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"state_dict": RAW, "copy": dict(RAW)},
+        {"generator": RAW, "critic": nn.Linear(3, 1).state_dict()},
+        {"state_dict": under("model.", RAW) | {"criterion.weight": torch.ones(3), "ce.pos_weight": torch.ones(3)}},
+        RAW | {"loss_fn.centres": torch.ones(3, 8)},
+    ],
+)
+def test_what_is_saved_beside_the_weights_is_left_out_quietly(saved):
+    assert_measures(open_model(perceptron, saved), perceptron(1))
+
+
+def test_a_part_of_a_larger_network_needs_its_key(tmp_path):
+    torch.save(under("body.", RAW) | under("head.", nn.Linear(3, 2).state_dict()), tmp_path / "a:b.pt")
+    with pytest.raises(InputError, match=r"add head\.weight.*FILE:body"):
+        open_model(perceptron, tmp_path / "a:b.pt")
+    assert_measures(open_model(perceptron, f"{tmp_path}/a:b.pt:body"), perceptron(1))
+
+
+@pytest.mark.parametrize("tie", [lambda weight: weight, lambda weight: nn.Parameter(weight.detach().T)])
+def test_unequal_values_for_tied_weights_are_refused(tie):
+    def build(tie=tie):
+        module = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6))
+        module[2].weight = tie(module[0].weight)
+        return module
+
+    with pytest.raises(InputError, match=r"ties 0\.weight, 2\.weight"):
+        open_model(build, build(lambda weight: nn.Parameter(2 * weight.detach())).state_dict())
+    tied = build()
+    assert_measures(open_model(build, tied.state_dict()), tied)
+
+
+def test_sharded_safetensors(tmp_path):
+    files = {key: f"model-0000{1 + key.startswith('3')}-of-00002.safetensors" for key in RAW}
+    for name in set(files.values()):
+        safetensors.torch.save_file({key: RAW[key] for key in RAW if files[key] == name}, tmp_path / name)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": files}))
+    assert_measures(open_model(perceptron, index), perceptron(1))
+    with pytest.raises(InputError, match=r"one shard.*index\.json"):
+        open_model(perceptron, tmp_path / files["0.bias"])
+    (tmp_path / files["3.bias"]).unlink()
+    with pytest.raises(InputError, match="00002-of-00002"):
+        open_model(perceptron, index)
+
+
+def test_a_factory_on_the_meta_device():
+    def on_meta(with_table=False):
+        with torch.device("meta"):
+            module = perceptron()
+            if with_table:
+                module.register_buffer("table", torch.ones(2), persistent=False)
+        return module
+
+    for given in (on_meta, on_meta()):
+        assert_measures(open_model(given, RAW), perceptron(1))
+    with pytest.raises(InputError, match="Give --weights"):
+        open_model(on_meta)
+    with pytest.raises(InputError, match="table is on the meta device"):
+        open_model(on_meta, RAW, model_args={"with_table": True})
+
+
+def test_the_step_of_a_checkpoint(tmp_path):
+    path = tmp_path / "c.pt"
+    for saved, step in [
+        ({"epoch": 2, "global_step": 600, "state_dict": RAW}, 600),
+        ({"step": torch.tensor(0), "model": RAW}, 0),
+        (RAW, None),
+        ({"global_step": 5, "model": perceptron()}, None),  # Reading it would unpickle a class.
+    ]:
+        torch.save(saved, path)
+        assert saved_step(path) == step
+    assert saved_step(tmp_path / "absent.pt") is None
+
+
+def test_model_arguments_are_literals_or_text():
+    texts = ["width=64", "rate=1e-3", "sizes=(2, 3)", "act=relu", "bias=false", "tag='7'", "x=print(1)", "y=a=b", "z="]
+    found = factories.parse_model_args(texts)
+    assert list(found.values()) == [64, 1e-3, (2, 3), "relu", False, "7", "print(1)", "a=b", ""]
+    assert factories.parse_model_args(f"{name}={value!r}" for name, value in found.items()) == found
+    for wrong, message in [(["width"], "NAME=VALUE"), (["a=1", "a=2"], "twice"), (["a=[relu]"], "literal")]:
+        with pytest.raises(InputError, match=message):
+            factories.parse_model_args(wrong)
+
+
+def test_model_arguments_reach_the_factory():
+    wide = perceptron(3, width=11)
+    assert_measures(open_model("tests.models.support:perceptron", wide.state_dict(), model_args={"width": 11}), wide)
+    for model, arguments, message in [
+        (perceptron, {"wdith": 11}, "'wdith'.*It takes seed, width"),
+        ("torch.nn:Linear", {"in_features": 6}, "missing.*out_features.*--model-arg"),
+        (wide, {"width": 11}, "already built"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            open_model(model, model_args=arguments)
+
+
+def test_references_reopen_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tuned").mkdir()
+    for spec, expected in [
+        ("hf:tuned", f"hf:{tmp_path}/tuned"),
+        ("hf:microsoft/resnet-50", "hf:microsoft/resnet-50"),
+        ("hf:gpt2", "hf:gpt2"),
+        ("net.py:build", f"{tmp_path}/net.py:build"),
+        (Path("net.pt2"), f"{tmp_path}/net.pt2"),
+    ]:
+        assert factories.reference(spec) == expected == factories.reference(expected)
+    (tmp_path / "hf.py").touch()
+    assert factories.reference("hf:build") == f"{tmp_path}/hf.py:build"

@@ -1,0 +1,105 @@
+import copy
+import pickle
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from concap_scale.errors import InputError
+from concap_scale.models import check_model, open_model
+from tests.models.support import NO_DOUBTS, X, assert_measures, perceptron
+
+pytestmark = NO_DOUBTS
+
+
+class Indirect(nn.Module):
+    """Reaches its layers through whatever function `route` makes of it."""
+
+    def __init__(self, route):
+        super().__init__()
+        self.body = perceptron(1)
+        self.head = route(self)
+
+    def forward(self, x):
+        return self.head(x)
+
+
+def through_a_hook(self):
+    self.start = nn.Identity()
+    self.start.register_forward_hook(lambda _, __, x: self.body(x))
+    return self.start
+
+
+def through_a_chain_of_closures(self):
+    steps = [lambda x, layer=layer: layer(x) for layer in self.body]
+
+    def run(x, done=0):
+        return x if done == len(steps) else run(steps[done](x), done + 1)
+
+    return run
+
+
+def through_an_object(self):
+    holder = SimpleNamespace(body=self.body)
+    return lambda x: holder.body(x)
+
+
+def state_of(seed):
+    return {f"body.{key}": value for key, value in perceptron(seed).state_dict().items()}
+
+
+def assert_unchanged(module, before):
+    assert module.training and all(torch.equal(value, before[key]) for key, value in module.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda self: lambda x: self.body(x),
+        lambda self: lambda x, *, run=self.body.forward: run(x),
+        lambda self: partial(lambda scale, x: scale * self.body(x), 1),
+        lambda self: torch.enable_grad()(self.body.__call__),
+        through_a_hook,
+        through_a_chain_of_closures,
+    ],
+)
+def test_weights_reach_a_model_that_runs_through_closures(route):
+    module = Indirect(route)
+    before = copy.deepcopy(module.state_dict())
+    for given in (module, lambda: module):
+        model = open_model(given, state_of(2))
+        assert_measures(model, perceptron(2))
+        assert_measures(pickle.loads(pickle.dumps(model)), perceptron(2))
+    assert_unchanged(module, before)
+
+
+def test_a_copy_that_still_uses_the_original_is_refused_before_it_changes_it():
+    module = Indirect(through_an_object)
+    before = copy.deepcopy(module.state_dict())
+    for given in (module, lambda: module):
+        with pytest.raises(InputError, match=r"still uses the original's body\.0\.weight"):
+            check_model(open_model(given, state_of(2)), X)
+    assert_unchanged(module, before)
+
+
+def test_a_batch_norm_outside_the_model_keeps_its_statistics():
+    outside = SimpleNamespace(norm=nn.BatchNorm1d(6))
+    module = Indirect(lambda self: lambda x: self.body(outside.norm(x)))
+    with pytest.raises(InputError, match="BatchNorm in training mode"):
+        check_model(open_model(module), X)
+    assert not outside.norm.running_mean.any()
+
+
+def test_weights_do_not_reach_an_array_that_the_factory_wraps():
+    values = X[:3].copy()
+
+    def wrapping():
+        layer = nn.Linear(6, 3, bias=False)
+        layer.weight = nn.Parameter(torch.from_numpy(values))
+        return layer
+
+    saved = nn.Linear(6, 3, bias=False)
+    assert_measures(open_model(wrapping, saved.state_dict()), saved)
+    assert (values == X[:3]).all()

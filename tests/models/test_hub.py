@@ -1,0 +1,97 @@
+import json
+import pickle
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.models import check_model, open_encoder, open_model
+from tests.models.support import NO_DOUBTS, save_image_classifier, save_text_classifier, sentences
+
+pytestmark = NO_DOUBTS
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    return folder, *save_text_classifier(folder)
+
+
+def test_a_text_classifier_with_its_tokenizer(text):
+    (folder, module, tokenizer), texts = text, sentences(4)
+    encoder = open_encoder(f"hf:{folder}")
+    length = encoder.longest(texts)
+    rows = encoder.encode_texts(texts, length)
+    assert (encoder.takes, list(rows)) == ("text", ["input_ids", "attention_mask"])
+    assert length == 2 + max(len(one.split()) for one in texts)
+    model = pickle.loads(pickle.dumps(open_model(f"hf:{folder}").taking(rows, None)))
+    info = check_model(model, rows)
+    assert model.layer == "distilbert.embeddings.word_embeddings"
+    assert info.class_names == encoder.classes == ["bad", "fair", "good"]
+    alone = [module(torch.tensor([tokenizer(one)["input_ids"]])).logits[0].tolist() for one in texts]
+    np.testing.assert_allclose(info.probe_logits, alone, atol=1e-4)
+    with pytest.raises(InputError, match="'mask', which the model does not take"):
+        model.taking({"input_ids": rows["input_ids"], "mask": rows["attention_mask"]}, None)
+    with pytest.warns(ConcapWarning, match="padded"):
+        assert open_model(module).taking(rows["input_ids"].astype(np.float32), None).layer == model.layer
+
+
+def test_long_texts_are_cut_with_one_doubt(text):
+    encoder = open_encoder(f"hf:{text[0]}")
+    assert encoder.longest(["a film", "very " * 40]) == 16
+    assert encoder.encode_texts(["very " * 14], 16)["attention_mask"].all()
+    with pytest.warns(ConcapWarning, match="more than 16 tokens") as seen:
+        shapes = [encoder.encode_texts(["very " * 15], 16)["input_ids"].shape for _ in range(2)]
+    assert len(seen) == 1 and shapes == [(1, 16)] * 2
+    assert open_encoder(f"hf:{text[0]}", 9).longest(["a film"]) == 9
+    with pytest.raises(InputError, match="takes 3 to 16 tokens"):
+        open_encoder(f"hf:{text[0]}", 17)
+    assert open_encoder("net.py:build") is open_encoder(text[1]) is None
+
+
+def test_an_image_classifier_with_its_processor(tmp_path):
+    module, processor = save_image_classifier(tmp_path)
+    pixels = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
+    images = [Image.fromarray(pixels), Image.fromarray(pixels[:, :25, 0])]
+    rows = open_encoder(f"hf:{tmp_path}").encode_images(images)
+    model = open_model(f"hf:{tmp_path}", outputs=[11, 2]).taking(rows, "pixel_values")
+    info = check_model(model, rows)
+    expected = module(**processor([image.convert("RGB") for image in images], return_tensors="pt")).logits
+    np.testing.assert_allclose(info.probe_logits, expected.detach()[:, [11, 2]], atol=1e-5)
+    assert (model.layer, info.n_features, info.class_names[11]) == (None, 3 * 24 * 24, "kind 11")
+
+
+def edited(source, folder, **changes):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | changes))
+    return f"hf:{folder}"
+
+
+def test_code_in_a_repository_is_never_run(text, tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "own.Config", "AutoModelForSequenceClassification": "own.Model"}
+    for opener in (open_model, open_encoder):
+        with pytest.raises(InputError, match="never run"):
+            opener(edited(text[0], tmp_path, model_type="own", auto_map=classes))
+        opener(edited(text[0], tmp_path, auto_map=classes))  # Transformers has a class of its own for this one.
+    assert not (tmp_path / "ran").exists()
+
+
+def test_models_that_are_not_trained_classifiers(text, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="DistilBertForMaskedLM, not an image or sequence classifier"):
+        open_model(edited(text[0], tmp_path, architectures=["DistilBertForMaskedLM"]))
+    with pytest.raises(InputError, match=r"no values for .*layer\.1"):
+        open_model(edited(text[0], tmp_path, n_layers=2))
+    with pytest.warns(ConcapWarning, match="multi label"):
+        open_model(edited(text[0], tmp_path, problem_type="multi_label_classification"))
+    for file in tmp_path.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(InputError, match="tokenizer"):
+        open_encoder(f"hf:{tmp_path}")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match=r"concap-scale\[hf\]"):
+        open_model(f"hf:{text[0]}")
