@@ -103,7 +103,7 @@ class Spool:
         self.dtype = np.dtype(np.float64)
 
     def append(self, rows: np.ndarray) -> None:
-        """Every call must bring the row shape and dtype of the first."""
+        """Add rows. For `finish`, every call must bring the row shape and dtype of the first."""
         self.row_shape, self.dtype = rows.shape[1:], rows.dtype
         self.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
         self.n_rows += len(rows)

@@ -62,6 +62,7 @@ def load(data, targets=None, **options):
 @pytest.mark.parametrize("selection", [Selection(), Selection(limit=3), Selection(samples=2, sample_seed=1)])
 def test_a_table_is_the_same_in_every_container(tmp_path, monkeypatch, selection):
     monkeypatch.setattr(blocks, "BLOCK_VALUES", 8)
+    monkeypatch.setattr("concap_scale.data.formats.arrow_sources._PARQUET_COLUMNS_AT_ONCE", 3)
     FRAME.to_parquet(tmp_path / "a.parquet", row_group_size=3)
     FRAME.to_feather(tmp_path / "a.feather", chunksize=3)
     table = pa.Table.from_pandas(FRAME)

@@ -10,6 +10,7 @@ from typing import Any
 from concap_scale.errors import InputError
 
 _BUFFER_BYTES = 1 << 16  # Without a buffer, pyarrow reads a column of a whole row group at once.
+_PARQUET_COLUMNS_AT_ONCE = 8  # Each open column holds a page and a dictionary, which can take 3 MB.
 _TYPE_SAMPLE_ROWS = 1000
 
 
@@ -22,6 +23,7 @@ class ArrowTable:
     n_rows: int
     batches: Callable[[list[str], int], Iterator[Any]]  # these columns, in batches of at most that many rows
     finds_label: bool = True  # whether a column called `label` among plain numbers is the targets without being named
+    columns_at_once: int | None = None  # set if memory is saved by reading so many columns in each pass
 
     def index_columns(self) -> list[str]:
         """The columns in which pandas has saved its index."""
@@ -69,13 +71,16 @@ def from_files(paths: list[Path], name: Path) -> ArrowTable:
     _pyarrow(name)
     parts = [_from_file(path) for path in paths]
     for part in parts:
-        if part.schema.names != parts[0].schema.names:
-            raise InputError(f"{part.name} and {parts[0].name} have different columns. Name one of them.")
+        if not part.schema.equals(parts[0].schema):
+            raise InputError(
+                f"{part.name} and {parts[0].name} differ in their columns or their types. Name one of them."
+            )
     return ArrowTable(
         str(name),
         parts[0].schema,
         sum(part.n_rows for part in parts),
         lambda columns, size: (batch for part in parts for batch in part.batches(columns, size)),
+        columns_at_once=parts[0].columns_at_once,
     )
 
 
@@ -87,13 +92,14 @@ def _from_file(path: Path) -> ArrowTable:
         magic = file.read(4)
 
     def parquet_batches(columns: list[str], size: int) -> Iterator[Any]:
-        with pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
+        with pq.ParquetFile(path, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             for group in range(file.num_row_groups):
                 yield from file.iter_batches(size, [group], columns, use_threads=False)
 
     if magic == b"PAR1":
         with pq.ParquetFile(path) as parquet:
-            return ArrowTable(str(path), parquet.schema_arrow, parquet.metadata.num_rows, parquet_batches)
+            schema, metadata = parquet.schema_arrow, parquet.metadata
+        return ArrowTable(str(path), schema, metadata.num_rows, parquet_batches, True, _PARQUET_COLUMNS_AT_ONCE)
     open_reader = pa.ipc.open_file if magic == b"ARRO" else pa.ipc.open_stream
 
     def stored_batches() -> Iterator[Any]:

@@ -25,15 +25,19 @@ from concap_scale.data.formats.images import as_rgb, pixels
 from concap_scale.data.formats.texts import TEXTS_PER_BLOCK, open_texts
 from concap_scale.data.named import from_inputs, spooled
 from concap_scale.data.preprocessing import resize_images
+from concap_scale.data.raw import ByteLayout, RawArray, Spool
 from concap_scale.data.targets import NamedClasses, from_categories
 from concap_scale.errors import InputError, doubt
 
+_FEATURE_ROWS_PER_BATCH = 1 << 14
 _IMAGES_PER_BATCH = 16
 _TARGETS_PER_BATCH = 1 << 16
 
 
 def open_arrow_table(table: ArrowTable, key: str | None, options: ReadOptions) -> Contents:
-    """Copy the selected rows to temporary files in one pass. `key` names the only column to read."""
+    """Copy the selected rows to temporary files. `key` names the only column to read."""
+    import pyarrow
+
     if not table.n_rows:
         raise InputError(f"There are no rows in {table.name}. Save or copy it again.")
     with reading(table.name):
@@ -43,6 +47,7 @@ def open_arrow_table(table: ArrowTable, key: str | None, options: ReadOptions) -
             return Contents(_targets(table, readers[label]))
         contents = _inputs(table, [readers[name] for name in names], options)
         targets = None if label is None else _targets(table, readers[label])
+    pyarrow.default_memory_pool().release_unused()  # The pool would hold its buffers for the whole run.
     if isinstance(targets, NamedClasses) and targets.read(0, table.n_rows).max() < 0:
         targets = None  # `datasets` marks the rows of a split without published classes with -1.
     return replace(contents, targets=targets, n_source_rows=table.n_rows, has_columns=True)
@@ -97,9 +102,14 @@ def _features(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarra
                 f"{column.name}." + " Text needs a model with a tokenizer (--model hf:NAME)." * (column.kind == "text")
             )
     names = [column.name for column in columns]
-    batches = _selected(table, names, indices, rows_per_block((1, len(names))))
-    blocks = ({"": np.array([column.values(batch, rows) for column in columns]).T} for batch, rows in batches)
-    data = spooled(blocks, options)[""]
+    spool, parts = Spool(options.stack), []
+    step = table.columns_at_once or len(columns)
+    for start in range(0, len(columns), step):
+        group, offset = columns[start : start + step], spool.file.tell()
+        size = min(_FEATURE_ROWS_PER_BATCH, rows_per_block((1, len(group))))
+        for batch, rows in _selected(table, names[start : start + step], indices, size):
+            spool.append(np.array([column.values(batch, rows) for column in group]).T)
+        parts.append(RawArray(spool.file, ByteLayout((len(indices), len(group)), spool.dtype, offset), table.name))
     for column in columns:
         if column.kind == "category" and not column.type.ordered:
             codes = listing(f"{code} = {name}" for name, code in column.categories.items())
@@ -112,7 +122,17 @@ def _features(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarra
         leading = next(_selected(table, names[:1], np.arange(min(100, indices[-1] + 1)), 100))
         complete = not leading[0].column(0).null_count
         doubt_features(names, columns[0].values(*leading) if complete else [], table.name)
-    return Contents(data, columns=names)
+    return Contents(_SideBySide(parts), columns=names)
+
+
+class _SideBySide:
+    def __init__(self, parts: list[RawArray]) -> None:
+        self._parts = parts
+        self.shape = (parts[0].shape[0], sum(part.shape[1] for part in parts))
+        self.dtype = np.result_type(*{part.dtype for part in parts})
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.hstack([part.read(start, stop) for part in self._parts], dtype=self.dtype)
 
 
 def _arrays(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarray, options: ReadOptions) -> Contents:

@@ -113,7 +113,7 @@ def _is_numeric_header(rows: list[Row], numbers: list[int], name: object, is_mat
         even = np.isclose(steps, steps[:, :1], rtol=1e-2, atol=0).all(axis=1) & (steps[:, 0] != 0)
         unlike = even[0] and not even[1:].any()
         low, high = below.min(axis=0), below.max(axis=0)
-        apart = (np.maximum(first - high, low - first) > 3 * (high - low)).all()
+        apart = (high > low).any() and (np.maximum(first - high, low - first) > 3 * (high - low)).all()
         header = apart or (unlike and len(first) > 3 and (first % 1 == 0).all() and (below % 1 != 0).mean() > 0.9)
         unsure = header or (unlike and len(first) > 4)
     if unsure:
