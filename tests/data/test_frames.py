@@ -190,6 +190,9 @@ def test_choosing_the_text_column(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\nGood, very good,1\nBad,0\nDull,0\n")
     with pytest.raises(InputError, match=r"Line 2 .* quotes"):
         load(tmp_path / "a.csv", encoder=WordLengths())
+    (tmp_path / "a.csv").write_text("text\n" + "plain words\n" * 4000 + "café\n", "cp1252")
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        load(tmp_path / "a.csv", encoder=WordLengths())
     np.savetxt(tmp_path / "a.csv", VALUES, delimiter=",")
     np.testing.assert_array_equal(load(tmp_path / "a.csv", encoder=WordLengths()).values, VALUES)
 

@@ -24,13 +24,13 @@ _SAMPLE_BYTES = 1 << 14
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, errors: str = "backslashreplace") -> Iterator[str]:
+    """The file's lines. Among numbers only names can fail to decode, and escaping keeps different names different."""
     with ExitStack() as stack:
         stream = open_stream(path, ReadOptions(stack))[0]
         encoding = _encoding(stream)
         stream.seek(0)
-        # Only names can hold bytes that do not decode, and escaping those keeps different names different.
-        text = stack.enter_context(io.TextIOWrapper(stream, encoding, errors="backslashreplace"))
+        text = stack.enter_context(io.TextIOWrapper(stream, encoding, errors))
         while line := text.readline(_MAX_LINE_CHARACTERS):
             if len(line) == _MAX_LINE_CHARACTERS or "\0" in line:
                 raise InputError(f"{path} is not a text table. Export it as CSV, or give it its right suffix.")

@@ -80,9 +80,12 @@ def open_sentences(path: Path, encoder: Encoder, options: ReadOptions) -> Conten
 def _rows(path: Path, delimiter: str, quoted: bool) -> Iterator[Row]:
     """The rows that are not blank, each with the number of its last line."""
     quote = '"' if quoted else None
-    reader = csv.reader(read_lines(path), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
+    lines = read_lines(path, "strict")
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     try:
         yield from ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} begins as {error.encoding} text but goes on otherwise. Save it as UTF-8.") from error
     except csv.Error as error:
         raise InputError(
             f"Line {reader.line_num} of {path} cannot be read ({error}). Put each text in double quotes and double "
