@@ -102,7 +102,7 @@ def _require_keywords(keywords: _Keywords, rows: Rows, key: str | None) -> None:
 def _token_ids(rows: Rows, key: str | None) -> np.ndarray | None:
     """The array that may hold token ids. A plain array of them has been stored as floats."""
     if not isinstance(rows, dict):
-        return rows if (rows == np.floor(rows)).all() and rows.min() >= 0 else None
+        return rows if rows.ndim <= 2 and (rows == np.floor(rows)).all() and rows.min() >= 0 else None
     names = [key] if key is not None else sorted(rows, key=lambda name: name != "input_ids")
     return next((rows[name] for name in names if rows[name].dtype.kind in "iu" and not _MASK.fullmatch(name)), None)
 

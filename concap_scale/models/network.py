@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.models.inputs import EMBEDDINGS, Rows, count, take
 from concap_scale.models.outputs import as_logits
-from concap_scale.models.pooling import SparsePooling
+from concap_scale.models.pooling import SecondDerivative, SparsePooling
 from concap_scale.models.scripts import is_recurrent
 from concap_scale.models.torch_settings import follow_thread_limit, full_precision, without_cudnn
 
@@ -69,7 +69,11 @@ class Network:
         return logits, features
 
     def _tangents(self, x: Rows, relative: bool) -> list[np.ndarray]:
-        with SparsePooling() if self._may_pool else nullcontext():
+        try:
+            with SparsePooling() if self._may_pool else nullcontext():
+                logits, features = self.evaluate(x)
+        except SecondDerivative:
+            self._may_pool = False
             logits, features = self.evaluate(x)
         n_rows, n_outputs = logits.shape
         first = int(relative and n_outputs > 1)

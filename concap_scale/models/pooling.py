@@ -19,6 +19,10 @@ _MAX_WEIGHTS = 250_000  # The filters are read once per unit, so they must stay 
 _MIN_SHRINKAGE = 3  # of the pool, in units
 
 
+class SecondDerivative(Exception):
+    """The model differentiates itself inside its forward pass, so it needs torch's own differentiable backward pass."""
+
+
 class _Chain(NamedTuple):
     """A convolution, then perhaps a BatchNorm in eval mode, then perhaps a ReLU."""
 
@@ -40,7 +44,7 @@ class SparsePooling(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _POOLS and args and (chain := _chain(args[0])) is not None:
+        if func in _POOLS and args and torch.is_grad_enabled() and (chain := _chain(args[0])) is not None:
             # Torch pools several times faster with the channels last, and picks the same unit of a tie.
             units = args[0].detach().contiguous(memory_format=torch.channels_last).requires_grad_()
             pooled = func(units, *args[1:], **kwargs)
@@ -101,6 +105,8 @@ class _Pooled(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         from concap_scale.models.pooling_kernels import add_filters
 
+        if torch.is_grad_enabled():
+            raise SecondDerivative
         (n_rows, channels, height, width), (top, left) = ctx.shape, ctx.padding
         padded = gradient.new_zeros((n_rows, height + 2 * top, width + 2 * left, channels))
         of_units = _by_position(gradient).reshape(n_rows, -1)

@@ -107,7 +107,7 @@ def _choose(saved: Any, expected: Mapping[str, Any], name: object, key: str | No
             f"The weights in {name} fit the model under {chosen.name}, but add {_some(unused)} beside it. Have the "
             f"factory build the whole network, or measure that part alone with --weights FILE:{chosen.name}."
         )
-    return chosen.inside
+    return {k: v for k, v in chosen.inside.items() if k in expected or chosen.prefix or not k.startswith(siblings)}
 
 
 def _state_dicts(saved: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:

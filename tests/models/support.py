@@ -46,7 +46,7 @@ def save_text_classifier(folder):
 def save_image_classifier(folder):
     import transformers
 
-    names = {number: f"kind {number}" for number in range(12)}
+    names = {number: f"kind {number}" for number in range(1000)}
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], id2label=names)
     torch.manual_seed(0)
     module = transformers.ResNetForImageClassification(config).eval()

@@ -25,6 +25,7 @@ def under(prefix, state):
     [
         ({"state_dict_ema": AVERAGED, "state_dict": RAW}, "state_dict_ema"),
         ({"model": RAW, "ema": {"decay": 0.9, "shadow": AVERAGED}}, "ema.shadow"),
+        (RAW | under("averaged.", AVERAGED), "averaged"),
         (
             {"state_dict": under("ema.module.", AVERAGED) | under("model.", RAW) | {"ema.n_averaged": torch.tensor(9)}},
             "state_dict.ema",

@@ -75,3 +75,13 @@ def test_sparse_pooling_gives_the_gradients_of_plain_autograd(monkeypatch, forwa
     with pooling.SparsePooling():
         names = [node.name() for node in graph_nodes(network.evaluate(x.numpy())[0])]
     assert names.count("_PooledBackward") == n_sparse
+
+
+def test_a_model_that_differentiates_itself_keeps_plain_autograd(monkeypatch):
+    def saliency(self, x):
+        return torch.autograd.grad(usual(self, x).square().sum(), x, create_graph=True)[0]
+
+    monkeypatch.setattr(pooling, "_MIN_PRODUCTS", 0)
+    module, x = Stage(saliency), torch.randn(2, 2, 10, 10, requires_grad=True)
+    expected = torch.autograd.functional.jacobian(lambda z: module(z).sum(0), x).transpose(0, 1).flatten(2)
+    np.testing.assert_allclose(open_model(module).build().tangents(x.detach().numpy()).weights, expected, atol=1e-5)
