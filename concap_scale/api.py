@@ -3,11 +3,8 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Unpack
 
-from concap_scale.cluster.resources import gpu_topology, memory_limit, visible_gpus
-from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.driver import Driver
@@ -23,7 +20,7 @@ from concap_scale.settings.keywords import (
     split_solving,
 )
 from concap_scale.store import RunStore
-from concap_scale.store.scratch import folder_or_scratch, scratch_root
+from concap_scale.store.scratch import folder_or_scratch
 
 Folder = str | os.PathLike[str]
 
@@ -143,15 +140,6 @@ def open_run(path: Folder) -> Run:
         [[2, 1], [1, 2]]
     """
     return Run(path)
-
-
-def plan(out: Folder | None = None, **options: Any) -> Plan:
-    """What a run would need. Where there is no GPU, `device="cuda"` projects a run on `workers` of them."""
-    inputs, request, resources = split(options)
-    elsewhere = resources.device == "cuda" and not resources.external and not visible_gpus()
-    topology = gpu_topology(resources.workers or 1, resources.memory or memory_limit()) if elsewhere else None
-    with Driver(inputs, request, resources, topology=topology) as driver:
-        return driver.forecast(scratch_root() / "concap-plan.zarr" if out is None else Path(out).absolute())
 
 
 def verify(run: Folder, progress: OnProgress = ignore) -> list[Fault]:

@@ -1,13 +1,21 @@
-"""Files and folders that appear, and vanish, whole or not at all."""
+"""Files and folders that appear, and vanish, whole or not at all, on local and on network file systems.
+
+A network file system differs in two ways. A file that is deleted while it is open lingers under a hidden name, and
+its folder cannot be removed until it is closed. And a host that has once found a name absent may go on believing so
+after another host has made it.
+"""
 
 import os
 import re
 import shutil
+import time
 import uuid
 from pathlib import Path
 from typing import Any
 
 PARTIAL = ".partial"
+LINGERING = (".nfs", ".fuse_hidden")  # how the names of deleted open files begin
+CACHE_SECONDS = 75.0  # longer than NFS caches a name or a file's attributes by default
 
 
 def partial_name(folder: Path) -> Path:
@@ -19,6 +27,33 @@ def is_partial(path: Path) -> bool:
     return path.suffix == PARTIAL and re.fullmatch("[0-9a-f]{32}", path.stem) is not None
 
 
+def is_debris(path: Path) -> bool:
+    """Whether this is an unfinished write of ours, or a deleted file that something still has open."""
+    return is_partial(path) or path.name.startswith(LINGERING)
+
+
+def exists(path: Path) -> bool:
+    """Whether `path` exists for any host. A name that its folder lists is waited for until it can be opened here."""
+    deadline = time.monotonic() + CACHE_SECONDS
+    while not os.path.lexists(path):
+        unseen = next((part for part in (path, *path.parents) if os.path.lexists(part.parent)), path)
+        try:
+            if unseen.name not in os.listdir(unseen.parent) or time.monotonic() > deadline:  # noqa: PTH208
+                return False
+        except OSError:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:  # another host has made a part of the path, which this one still believes absent
+        exists(path)
+        path.mkdir(parents=True, exist_ok=True)
+
+
 def write_file(path: Path, *parts: Any, staging: Path | None = None, durable: bool = False) -> None:
     """Write the buffers `parts` under a temporary name in `staging`, then rename.
 
@@ -26,7 +61,7 @@ def write_file(path: Path, *parts: Any, staging: Path | None = None, durable: bo
     `staging` is never created here: a writer whose staging folder is gone has lost the run, and must fail.
     """
     if staging is None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
     partial = partial_name(staging or path.parent)
     try:
         with partial.open("wb") as file:
@@ -34,14 +69,23 @@ def write_file(path: Path, *parts: Any, staging: Path | None = None, durable: bo
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         partial.replace(path)
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
 
 
+def delete_folder(path: Path) -> None:
+    """Delete a folder that nobody uses any more. Files that have only just been closed may linger for a moment."""
+    for pause in (0.01, 0.1, 0.5, 0):
+        shutil.rmtree(path, ignore_errors=True)
+        if not path.exists():
+            return
+        time.sleep(pause)
+
+
 def remove_tree(path: Path, staging: Path) -> None:
-    """Remove a folder in one step, as far as any reader can tell."""
-    if path.exists():
-        shutil.rmtree(path.rename(partial_name(staging)))
+    """Remove a folder in one step, as far as any reader can tell. What cannot be deleted yet stays in `staging`."""
+    if exists(path):
+        delete_folder(path.rename(partial_name(staging)))

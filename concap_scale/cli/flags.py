@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 
 from concap_scale.errors import InputError
-from concap_scale.settings.flag import flags_of
+from concap_scale.settings.flag import Flag, flags_of
 from concap_scale.settings.inputs import DataOptions, ModelOptions
 from concap_scale.settings.keywords import help_of
 from concap_scale.settings.request import SolverOptions
@@ -16,10 +16,14 @@ from concap_scale.settings.resources import ResourceOptions
 
 MODEL, DATA, SOLVER, RESOURCES = ModelOptions, DataOptions, SolverOptions, ResourceOptions
 _PANELS = {MODEL: "Model", DATA: "Data", SOLVER: "Solver", RESOURCES: "Resources"}
-_NEGATABLE = {"keep_concepts"}
+_NEGATABLE = {"keep_concepts", "header"}
 
-Model = Annotated[str, typer.Option(metavar="SPEC", help="file.py:factory, package.module:factory or a model file.")]
-Data = Annotated[str, typer.Option(metavar="SPEC", help="An array file, file:key, image folder or file.py:factory.")]
+Model = Annotated[
+    str, typer.Option(metavar="SPEC", help="file.py:factory, package.module:factory, a model file or hf:NAME.")
+]
+Data = Annotated[
+    str, typer.Option(metavar="SPEC", help="An array or table file, file:key, image folder or file.py:factory.")
+]
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -38,11 +42,13 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _parameter(group: type, name: str, kind: Any, metavar: str) -> inspect.Parameter:
+def _parameter(group: type, name: str, flag: Flag) -> inspect.Parameter:
     """A flag that is left out arrives as None, so that defaults live in the settings alone."""
-    names = _flag(name) + f"/{_flag(f'no_{name}')}" * (name in _NEGATABLE)
-    option = typer.Option(names, help=help_of(group)[name], metavar=metavar or None, rich_help_panel=_PANELS[group])
-    text = str if get_origin(kind) is tuple else kind
+    names = _flag(flag.singular or name) + f"/{_flag(f'no_{name}')}" * (name in _NEGATABLE)
+    option = typer.Option(
+        names, help=help_of(group)[name], metavar=flag.metavar or None, rich_help_panel=_PANELS[group]
+    )
+    text = str if get_origin(flag.kind) is tuple else flag.kind
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[text | None, option]
     )
@@ -56,14 +62,14 @@ def with_flags(*groups: type, without: str = "") -> Callable[[Callable[..., None
         @functools.wraps(command)
         def parsed(**values: Any) -> None:
             for name, (_, flag) in flags.items():
-                if values[name] is None:
+                if values[name] in (None, []):
                     del values[name]
                 elif get_origin(flag.kind) is tuple:
                     values[name] = numbers(values[name], get_args(flag.kind)[0], _flag(name))
             command(**values)
 
         parameters = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        parameters += [_parameter(group, name, flag.kind, flag.metavar) for name, (group, flag) in flags.items()]
+        parameters += [_parameter(group, name, flag) for name, (group, flag) in flags.items()]
         parsed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         parsed.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return parsed

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from concap_scale.errors import InputError
 from concap_scale.output.files import FIGURE_SUFFIXES, check_output
-from concap_scale.output.tables import Table
+from concap_scale.output.tables import Table, duration
 from concap_scale.progress import OnProgress, Progress
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ LOG_SECONDS = 30  # between lines of progress in a log file
 # What people are shown of the events, whose names are part of the interface.
 STAGES = {
     "features": "stage 1, activations",
+    "eval_features": "stage 1, activations",
     "concepts": "stage 1, tangents",
     "labels": "stage 1, labels",
     "similarity": "stage 2, similarity",
@@ -33,7 +34,7 @@ STAGES = {
 # These appear only once they have taken a noticeable time.
 CHORES = {
     "check": "checking the data",
-    **dict.fromkeys(("indices", "points", "targets", "matrix"), "copying the data"),
+    **dict.fromkeys(("indices", "points", "eval_points", "targets", "matrix"), "copying the data"),
     "subsets": "stage 3, classes and samples",
 }
 NOTICEABLE_SECONDS = 2
@@ -69,13 +70,6 @@ def exit_unless(converged: bool) -> None:
 def print_result(result: "Result", as_json: bool) -> None:
     print_json(result.to_dict()) if as_json else print(result)
     exit_unless(result.converged)
-
-
-def duration(seconds: float) -> str:
-    for unit, size, least in (("days", 86_400, 2), ("h", 3600, 1.5), ("min", 60, 1.5)):
-        if seconds >= least * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
 
 
 @contextlib.contextmanager

@@ -1,13 +1,16 @@
 """The commands that start, continue and inspect one run."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from concap_scale.cli.flags import DATA, MODEL, RESOURCES, SOLVER, Data, Json, Model, RunFolder, with_flags
-from concap_scale.cli.output import complain, duration, print_json, print_result, print_table, progress
-from concap_scale.output.tables import human_bytes
+from concap_scale.cli.output import complain, print_json, print_result, print_table, progress
+from concap_scale.output.tables import Table, duration, human_bytes
+
+if TYPE_CHECKING:
+    from concap_scale.planning.plan import Plan
 
 Out = Annotated[str, typer.Option(metavar="RUN", help="The run's folder. The same command again continues it.")]
 OptionalOut = Annotated[str | None, typer.Option(metavar="RUN", help="The run's folder.")]
@@ -58,24 +61,38 @@ def plan(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Show the memory, disk and time that `run` or `entropy` would take. Writes nothing."""
-    from concap_scale import api
+    """Show the memory, disk and time that `run` or `entropy` would take. Exit status 2 if it does not fit."""
+    from concap_scale.launch import plan as planning
+    from concap_scale.planning.advice import refusal, shortcut
 
     with progress():
-        found = api.plan(out, model=model, data=data, labels=labels, matrix=matrix, concepts=concepts, **options)
+        found = planning.plan(out, model=model, data=data, labels=labels, matrix=matrix, concepts=concepts, **options)
+    folder = planning.planned_folder(out)
+    error, quicker = refusal(found, folder), shortcut(found, folder)
     if json:
-        print_json(found.to_dict())
-        return
+        print_json(found.to_dict() | {"fits": error is None, "extrapolated": quicker and quicker.to_dict()})
+    else:
+        _print_plan(found, quicker)
+    if error:
+        raise error
+
+
+def _print_plan(found: "Plan", quicker: "Plan | None") -> None:
     problem, topology = found.problem, found.topology
     size = f"{problem.n_concepts:,} concepts x {problem.n_points:,} points"
     print(f"{size}; {found.similarity} route, {found.solver} solver")
     print(f"{topology.workers} {topology.device} worker(s), {human_bytes(topology.memory)} of memory\n")
-    rows = [(name, s.peak_memory, s.disk, s.seconds) for name, s in found.stages.items()]
-    rows.append(("with start-up", found.peak_memory, found.disk, found.seconds))
-    cells = [(name, human_bytes(memory), human_bytes(disk), duration(seconds)) for name, memory, disk, seconds in rows]
-    print_table([("stage", "memory", "disk", "time"), *cells])
-    source = "rates measured on this machine" if found.calibrated else "assumed rates, since no such device is here"
-    print(f"\nTimes are a projection from {source}.")
+    parts: dict[str, Any] = {**found.stages, "with start-up": found}
+    rows = [
+        (n, human_bytes(s.peak_memory), human_bytes(s.disk), s.files, duration(s.seconds)) for n, s in parts.items()
+    ]
+    print(Table("plan", ("stage", "memory", "disk", "files", "time"), rows))
+    print(f"\nTimes are a projection from {'rates measured on this machine' if found.calibrated else 'assumed rates'}.")
+    if quicker:
+        print(
+            f"With --eval-points {quicker.problem.n_points} it would take {duration(quicker.seconds)} and "
+            f"{human_bytes(quicker.disk)} of disk. The capacity on all points is then extrapolated, not measured."
+        )
 
 
 @with_flags(SOLVER, RESOURCES)

@@ -8,9 +8,11 @@ import numpy as np
 from concap_scale.concepts.guard import LOST, Guard, with_rival
 from concap_scale.concepts.tangents import ModelJob
 from concap_scale.kernels import Array
-from concap_scale.store import spans
+from concap_scale.store import EVAL, spans
+from concap_scale.store.layout import CHECK_COLUMNS
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+CONSTANT = LOST + 1  # the last column of a record of checks, after the guard's own
 CENTRE_POINTS = 255  # enough for a median
 GOLDEN = (5**0.5 - 1) / 2
 
@@ -51,25 +53,36 @@ def relative_to_first_output(
     return slopes, np.maximum(offsets - offsets.max(axis=1, keepdims=True), -FLOAT32_MAX).astype(np.float32)
 
 
+def _are_constant(labels: np.ndarray) -> np.ndarray:
+    """Which rows give every point one class. A few scattered columns rule out nearly all of them."""
+    constant = (labels[:, scattered(labels.shape[1], 64)] == labels[:, :1]).all(axis=1)
+    for row in np.flatnonzero(constant):
+        constant[row] = labels[row].min() == labels[row].max()
+    return constant
+
+
 class LabelBands(ModelJob):
     """Labels stored concepts or, given a model, concepts that are made and dropped."""
 
     def __call__(self, block: int) -> np.ndarray:
-        """Returns the guard's (rows, 3) record of checks, which is all zeros if the band was finished already."""
-        band = self.store.layout.rows("labels", block)
-        checks = np.zeros((band.stop - band.start, 3), np.uint16)
-        if self.store.is_finished("labels", block):
+        """Returns the band's record of checks, which is all zeros if the band was finished already."""
+        store = self.store
+        band = store.layout.rows("labels", block)
+        checks = np.zeros((band.stop - band.start, CHECK_COLUMNS), np.uint16)
+        if store.is_finished("labels", block):
             return checks
-        stored = self.store.array("labels")
-        with self.store.block("labels", block):
-            labels = np.empty((len(checks), stored.shape[1]), stored.dtype)
-            for part in spans(len(labels), self.store.manifest.blocks.batch):
+        with store.block("labels", block):
+            batches = []
+            for part in spans(len(checks), store.manifest.blocks.batch):
                 rows = slice(band.start + part.start, band.start + part.stop)
                 weights, bias = self._concepts(rows)
                 slopes, offsets = relative_to_first_output(weights, bias, self._centre)
-                labels[part] = self.backend.label(slopes, offsets, self._evaluation_points())
-                checks[part] = self._check(weights, bias, labels[part], rows)
-            stored.write(labels, band)
+                batches.append(labels := self.backend.label(slopes, offsets, self._evaluation_points()))
+                checks[part, :CONSTANT] = self._check(weights, bias, labels, rows)
+                checks[part, CONSTANT] = _are_constant(labels)
+            store.array("labels").write(batches[0] if len(batches) == 1 else np.concatenate(batches), band)
+            if "label_checks" in store.layout.stages["labels"]:
+                store.array("label_checks").write(checks, band)
         return checks
 
     def _concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
@@ -77,18 +90,27 @@ class LabelBands(ModelJob):
             return self.concepts(rows)
         return self.store.array("concepts/weights").read(rows), self.store.array("concepts/bias").read(rows)
 
-    def _read_points(self, rows: slice | np.ndarray) -> np.ndarray:
-        points = self.store.array("points" if self.store.manifest.problem.layer is None else "features").read(rows)
+    def _read_points(self, rows: slice | np.ndarray, prefix: str = "") -> np.ndarray:
+        name = "points" if self.store.manifest.problem.layer is None else "features"
+        points = self.store.array(prefix + name).read(rows)
         return points.reshape(len(points), -1)
+
+    def _read_columns(self, columns: slice | np.ndarray) -> np.ndarray:
+        """The evaluation points of some columns of the label matrix."""
+        if self.store.manifest.problem.has_eval_data:
+            return self._read_points(columns, EVAL)
+        return self._read_points(self._chosen[columns])
 
     @functools.cached_property
     def _chosen(self) -> np.ndarray:
-        return self.store.array("eval_indices").read()
+        """The rows whose points are evaluation points too."""
+        separate = self.store.manifest.problem.has_eval_data
+        return np.empty(0, np.int64) if separate else self.store.array("eval_indices").read()
 
     @functools.cached_property
     def _guard(self) -> Guard:
-        columns = scattered(len(self._chosen), self.store.manifest.blocks.points)
-        return Guard(columns, self._read_points(self._chosen[columns]))
+        columns = scattered(self.store.manifest.problem.n_points, self.store.manifest.blocks.points)
+        return Guard(columns, self._read_columns(columns))
 
     @functools.cached_property
     def _centre(self) -> np.ndarray:
@@ -96,11 +118,11 @@ class LabelBands(ModelJob):
         return centre_of(sample[scattered(len(sample), CENTRE_POINTS)])
 
     def _evaluation_points(self) -> Iterator[Array]:
-        for part in spans(len(self._chosen), self.store.manifest.blocks.points):
+        for part in spans(self.store.manifest.problem.n_points, self.store.manifest.blocks.points):
             yield self.cached(part.start, functools.partial(self._load_points, part))
 
     def _load_points(self, part: slice) -> Array:
-        return self.backend.pack_points(self._read_points(self._chosen[part]) - self._centre)
+        return self.backend.pack_points(self._read_columns(part) - self._centre)
 
     def _check(self, weights: np.ndarray, bias: np.ndarray, labels: np.ndarray, rows: slice) -> np.ndarray:
         checks = self._guard.compare(weights, bias, labels, seed=rows.start)

@@ -12,12 +12,16 @@ from concap_scale.jobs import Allowance, Job
 from concap_scale.store import RunStore, spans
 
 if TYPE_CHECKING:
-    from concap_scale.models import Model, Network
+    from concap_scale.models import Model, Network, Rows
 
 
 def bias_of(logits: np.ndarray, weights: np.ndarray, features: np.ndarray) -> np.ndarray:
     """`f(x) - J x`. It is float64 because it cancels against `J x` again whenever the concept is used."""
     return logits - np.einsum("bud,bd->bu", weights, features, dtype=float)
+
+
+def _part_of(points: "Rows", part: slice) -> "Rows":
+    return {name: values[part] for name, values in points.items()} if isinstance(points, dict) else points[part]
 
 
 class ModelJob(Job):
@@ -51,7 +55,7 @@ class ModelJob(Job):
         """Each copy is built from the factory's file, which may have been edited, or differ on another node."""
         manifest = self.store.manifest
         n_rows, n_outputs = np.shape(manifest.probe_logits)
-        logits, _ = network.forward(self.store.array("points").read(slice(0, n_rows)))
+        logits, _ = network.forward(self.store.model_rows(slice(0, n_rows)))
         if not manifest.has_logits(logits[:, :n_outputs], rounding=1e-2):  # wide: a GPU's convolutions round more
             raise InputError(
                 "A worker's copy of the model gives other outputs than the run began with. "
@@ -62,11 +66,13 @@ class ModelJob(Job):
     def concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         """The (B, U, D) weights and (B, U) bias of one batch. Writes its predictions on the way."""
         problem = self.store.manifest.problem
-        points = self.store.array("points").read(rows)
-        weights = np.empty((len(points), problem.n_outputs, problem.n_features), np.float32)
+        points, n_rows = self.store.model_rows(rows), rows.stop - rows.start
+        weights = np.empty((n_rows, problem.n_outputs, problem.n_features), np.float32)
         logits, bias = np.empty(weights.shape[:2], np.float32), np.empty(weights.shape[:2])
-        for part in spans(len(points), self.store.manifest.blocks.model):
-            logits[part], weights[part], features = self.network().tangents(points[part])
+        # Concepts that are only labelled need no slope for output 0, which saves one backward pass.
+        relative = not problem.keep_concepts
+        for part in spans(n_rows, self.store.manifest.blocks.model):
+            logits[part], weights[part], features = self.network().tangents(_part_of(points, part), relative)
             bias[part] = bias_of(logits[part], weights[part], features)
         self.require_finite(logits, rows, "output")
         self.require_finite(bias, rows, "gradient")  # a NaN or an infinity in the weights ends up here
@@ -74,12 +80,13 @@ class ModelJob(Job):
         self.store.array("predictions").write(predictions, rows)
         return weights, bias
 
-    def require_finite(self, values: np.ndarray, rows: slice, what: str) -> None:
+    def require_finite(self, values: np.ndarray, rows: slice, what: str, prefix: str = "") -> None:
         finite = np.isfinite(values).all(axis=1)
         if not finite.all():
-            row = self.store.array("indices").read(rows)[finite.argmin()]
+            row = self.store.array("eval_rows" if prefix else "indices").read(rows)[finite.argmin()]
+            data = "evaluation data" if prefix else "data"
             raise InputError(
-                f"The model's {what} is not finite at row {row} of the data (counting from 0). "
+                f"The model's {what} is not finite at row {row} of the {data} (counting from 0). "
                 "Check that row and the preprocessing, and look for a root, logarithm or division in the model."
             )
 
@@ -97,12 +104,17 @@ class WriteConcepts(ModelJob):
 class WriteFeatures(ModelJob):
     """The activations of `--layer`, which stand in for the points when concepts are labelled."""
 
+    def __init__(self, store: RunStore, model: "Model | None", allowance: Allowance, prefix: str = "") -> None:
+        super().__init__(store, model, allowance)
+        self._prefix = prefix
+
     def __call__(self, block: int) -> None:
-        if self.store.is_finished("features", block):
+        stage = f"{self._prefix}features"
+        if self.store.is_finished(stage, block):
             return
-        with self.store.block("features", block) as (rows,):
-            points = self.store.array("points").read(rows)
-            parts = spans(len(points), self.store.manifest.blocks.model)
-            features = np.concatenate([self.network().forward(points[part])[1] for part in parts])
-            self.require_finite(features, rows, "activation")
-            self.store.array("features").write(features, rows)
+        with self.store.block(stage, block) as (rows,):
+            points = self.store.model_rows(rows, self._prefix)
+            parts = spans(rows.stop - rows.start, self.store.manifest.blocks.model)
+            features = np.concatenate([self.network().forward(_part_of(points, part))[1] for part in parts])
+            self.require_finite(features, rows, "activation", self._prefix)
+            self.store.array(stage).write(features, rows)

@@ -1,6 +1,7 @@
 """The user's model and arrays, opened only when a stage needs them and held to the run's fingerprints."""
 
 import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
@@ -9,20 +10,34 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from concap_scale.errors import InputError
-from concap_scale.inputs.sources import PointsSource, Scan, Source, open_source
+from concap_scale.inputs.matrices import LabelsSource, MatrixSource
+from concap_scale.inputs.points import PointsSource
+from concap_scale.inputs.source import Scan, Source
+from concap_scale.inputs.tangents import ConceptsSource
 from concap_scale.progress import OnProgress, counter
 from concap_scale.settings.inputs import Inputs
 from concap_scale.store import Blocks, Manifest, Problem, RunStore
 
 if TYPE_CHECKING:
-    from concap_scale.models import Model, ModelInfo
+    from concap_scale.models import Model, ModelInfo, Rows
 
 PROBE_ROWS = 4
 PROBE_OUTPUTS = 32  # of each, in the manifest
+PADDING_ROWS = 256
+SOURCES: dict[str, Callable[[Inputs, ExitStack], Source]] = {
+    "model": PointsSource,
+    "concepts": ConceptsSource,
+    "labels": LabelsSource,
+    "matrix": MatrixSource,
+}
+
+
+def _values_in(rows: "Rows") -> int:
+    return sum(array.size for array in (rows.values() if isinstance(rows, dict) else [rows]))
 
 
 class OpenInputs(ExitStack):
-    """`inputs` is None for a run whose record of them is lost."""
+    """Opens each input when it is first needed. `inputs` is None for a run that has lost its record of them."""
 
     def __init__(self, inputs: Inputs | None, on_progress: OnProgress) -> None:
         super().__init__()
@@ -39,38 +54,43 @@ class OpenInputs(ExitStack):
 
     @functools.cached_property
     def _source(self) -> Source:
-        return open_source(self._available("data", "targets", "labels", "matrix", "concepts"), self)
+        inputs = self._available("data", "eval_data", "targets", "labels", "matrix", "concepts")
+        return SOURCES[inputs.kind](inputs, self)
 
     @functools.cached_property
     def _scan(self) -> Scan:
         return self._source.scan(counter(self._on_progress, "check", self._source.problem.n_concepts))
 
-    def _model(self, rows: np.ndarray, source_dtype: np.dtype | None = None) -> tuple["Model", "ModelInfo"]:
+    def _model(self, read: Callable[[int], "Rows"], key: str | None, source_dtype: np.dtype | None = None) -> "Model":
+        """The model, checked on the first points that `read` gives. `key` names the input that they are."""
         if self._checked is None:
             inputs = self._available("model", "weights")
             from concap_scale.models import check_model, open_model, single_threaded
 
-            model = open_model(inputs.model, inputs.weights, allow_pickle=inputs.allow_pickle, layer=inputs.layer)
+            options = {name: getattr(inputs, name) for name in ("allow_pickle", "layer", "model_args", "outputs")}
+            model = open_model(inputs.model, inputs.weights, **options)
+            # Token ids are searched for padding, which the first few may lack. Other points may be large.
+            first = read(PROBE_ROWS)
+            model = model.taking(read(PADDING_ROWS) if key is None and _values_in(first) < 1 << 16 else first, key)
             with single_threaded():
-                self._checked = model, check_model(model, rows, source_dtype=source_dtype)
-        return self._checked
+                self._checked = model, check_model(model, first, source_dtype=source_dtype)
+        return self._checked[0]
 
-    def sample(self, n_rows: int) -> tuple["Model", np.ndarray] | None:
+    def sample(self, n_rows: int) -> tuple["Model", "Rows"] | None:
         """The model with the first points, if there is a model."""
         source = self._source
         if not isinstance(source, PointsSource) or source.problem.kind != "model":
             return None
-        rows = source.points.read(0, min(n_rows, source.problem.n_concepts))
-        return self._model(rows[:PROBE_ROWS], source.points.source_dtype)[0], rows
+        return self._model(source.model_rows, source.points.key, source.points.source_dtype), source.model_rows(n_rows)
 
     def problem(self) -> Problem:
         """The sizes, from headers and the first rows alone."""
         problem = self._source.problem
         if self.sample(PROBE_ROWS) is None or self._checked is None:
             return problem
-        info = self._checked[1]
+        model, info = self._checked
         sizes = {"parameter_bytes": info.parameter_bytes, "activation_bytes": info.activation_bytes}
-        return problem.with_outputs(info.n_outputs, info.n_features, **sizes)
+        return problem.with_outputs(info.n_outputs, info.n_features, layer=model.layer, **sizes)
 
     def scanned_problem(self) -> Problem:
         """The sizes once every value has been checked: only then are a label matrix's classes known."""
@@ -82,6 +102,7 @@ class OpenInputs(ExitStack):
             return {}, []
         model, info = self._checked
         fingerprints = {"weights": info.weights_fingerprint, "layer": {"--layer": model.layer}}
+        fingerprints["outputs"] = {"--outputs": model.outputs and list(model.outputs)}
         return fingerprints, [row[:PROBE_OUTPUTS] for row in info.probe_logits]
 
     def new_manifest(self, blocks: Blocks) -> Manifest:
@@ -91,6 +112,15 @@ class OpenInputs(ExitStack):
         return Manifest(
             problem, blocks, scan.fingerprints | fingerprints, probe_logits, scan.class_ids, scan.trace, created_by
         )
+
+    def class_names(self) -> dict[int, str]:
+        """The names that the data gives its classes, or else those that the model gives its outputs."""
+        model, info = self._checked or (None, None)
+        own = {k: name for k, name in enumerate(info.class_names if info else ()) if name != f"LABEL_{k}"}
+        targets = self._source.targets
+        if model and model.outputs:
+            own = {k: name for k, name in own.items() if k in model.outputs or (targets is not None and k in targets)}
+        return self._source.class_names or own
 
     def joined(self, store: RunStore) -> RunStore:
         """An existing run, if these are its inputs. Targets may join a run that had none."""
@@ -109,7 +139,8 @@ class OpenInputs(ExitStack):
         return self._source
 
     def model(self, store: RunStore) -> "Model":
-        model, _ = self._checked or self._model(store.array("points").read(slice(0, PROBE_ROWS)))
+        # Later blocks may be unfinished or damaged, and the padding was looked for when the run was made.
+        model = self._model(lambda _: store.model_rows(slice(0, PROBE_ROWS)), store.manifest.problem.input_key)
         self._require(store, {}, with_model=True)
         return model
 

@@ -11,6 +11,7 @@ from concap_scale.cluster import Resources, Topology
 from concap_scale.cluster.resources import gpu_topology
 from concap_scale.cluster.slurm import SlurmJob, SlurmOptions, find_sbatch, sbatch
 from concap_scale.errors import InputError, whole_number
+from concap_scale.planning.advice import refuse_unless_it_fits
 from concap_scale.progress import OnProgress
 from concap_scale.runs.driver import Driver
 from concap_scale.settings.keywords import split
@@ -70,7 +71,7 @@ def submit(
     with Driver(inputs, request, resources, progress, topology=node) as driver:
         store = driver.open(out)
         if dry_run:
-            driver.forecast(store.path)  # `open` plans only a new run
+            refuse_unless_it_fits(driver.forecast(store.path), store.path)  # `open` plans only a new run
         else:
             driver.prepare(store)
 

@@ -1,18 +1,20 @@
 """How long each stage will take, from the work in it and the rates of one worker."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from concap_scale.jobs import Allowance
 from concap_scale.kernels import label_dtype
 from concap_scale.planning.budget import Budget
 from concap_scale.planning.rates import SCORE_FLOPS, Rates
-from concap_scale.planning.sizes import Need
+from concap_scale.planning.sizes import Need, has_large_classes
 from concap_scale.settings.request import Request
 from concap_scale.spectrum import WIDTH, max_depth
+from concap_scale.spectrum.extrapolation import PART_TOL
 from concap_scale.store import Blocks, Problem
 
 TASK_SECONDS = 0.01
+CLASS_SECONDS = 0.0005  # of handling one small class
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,10 @@ class Forecast:
         if frozen:  # the user's array is read twice, on one thread: to check it and to copy it
             return 2 * seconds
         if need.uses_model:
-            seconds += n * rates.tangent / (problem.n_outputs + 1 if name == "features" else 1)
+            forward_only = name.endswith("features")
+            seconds += (
+                (m if name == "eval_features" else n) * rates.tangent / (problem.n_outputs + 1 if forward_only else 1)
+            )
         if name == "labels":
             seconds += n * m * (problem.n_classes - 1) * (2 * problem.n_features + SCORE_FLOPS) * rates.flop
             seconds += n / self.blocks.batch * self._uncached(need, allowance, 1) * need.cacheable * rates.disk
@@ -38,9 +43,28 @@ class Forecast:
         return (seconds + n_blocks * TASK_SECONDS) / self._parallel(allowance)
 
     def solver(self, request: Request, route: str, need: Need, allowance: Allowance) -> float:
-        problem, rates = self.problem, self.rates
+        """Stage 3: the whole matrix, then the samples of its columns and the classes that the result reports."""
+        problem, parallel = self.problem, self._parallel(allowance)
+        n, m, classes = problem.n_concepts, problem.n_points, max(1, problem.n_classes)
+        seconds = self._solve(request, route, need, allowance)
+        if problem.samples_its_points:
+            loose = replace(request, tol=max(request.tol, PART_TOL))
+            for count in (2, 4):
+                part = replace(self, problem=replace(problem, n_points=max(1, m // count)))
+                seconds += count * (part._solve(loose, "implicit", need, allowance) + self._label_codec / parallel)
+        if problem.has_targets:
+            part = replace(self, problem=replace(problem, n_concepts=-(-n // classes), n_points=-(-m // classes)))
+            if has_large_classes(problem):  # each reads the labels again
+                seconds += classes * (part._solve(request, "implicit", need, allowance) + self._label_codec / parallel)
+            else:
+                each = part._solve(replace(request, solver="exact"), "implicit", need, allowance) + CLASS_SECONDS
+                seconds += self._label_codec / parallel + min(n, classes) * each
+        return seconds
+
+    def _solve(self, request: Request, route: str, need: Need, allowance: Allowance) -> float:
+        problem, rates, topology = self.problem, self.rates, self.budget.topology
         n, m, passes = problem.n_concepts, problem.n_points, request.expected_passes(problem.n_concepts)
-        host_flop = rates.host_flop / math.sqrt(min(8, self.budget.topology.workers))  # bound by memory in part
+        host_flop = rates.host_flop / math.sqrt(min(8, topology.workers))  # bound by memory in part
         if request.solver_for(n) == "exact":
             counting = self._counting(need, allowance) / self._parallel(allowance) if route == "implicit" else 0
             return counting + 7 * n**3 * host_flop
@@ -48,15 +72,11 @@ class Forecast:
             product, read = n * m * rates.implicit, self._label_codec
         else:
             product, read = n * n * rates.tiled, need.cacheable * rates.disk
-        owners = max(1, self.budget.topology.processes) * self.budget.topology.nodes
+        owners = max(1, topology.processes) * topology.nodes
         on_workers = passes * product + (1 + (passes - 1) * self._uncached(need, allowance, owners)) * read
         # Per step: a projection on a growing basis, a QR in float64, and two small eigenproblems.
         depth = min(passes, max_depth(n, request.tol))
         on_driver = passes * (n * WIDTH**2 * (3 * depth + 80) + 12 * (depth * WIDTH) ** 3) * host_flop
-        if problem.n_outputs and m < n:  # solved again on half the points
-            on_workers, on_driver = 1.5 * on_workers, 2 * on_driver
-        if problem.has_targets:  # each class reads the labels once, and is solved by itself
-            on_workers, on_driver = on_workers + problem.n_classes * self._label_codec, 2 * on_driver
         return on_workers / self._parallel(allowance) + on_driver + 3 * TASK_SECONDS * passes
 
     @property

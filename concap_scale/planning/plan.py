@@ -1,18 +1,14 @@
-"""The plan: route, solver, and each stage's concurrency, memory, disk and time. Over budget, it is refused."""
+"""The plan: route, solver, and each stage's concurrency, memory, disk and time."""
 
-import shutil
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from concap_scale.cluster import Topology
-from concap_scale.errors import InputError
-from concap_scale.output.tables import human_bytes
 from concap_scale.planning.budget import Budget, Fit
 from concap_scale.planning.forecast import Forecast
 from concap_scale.planning.rates import Rates, assumed_rates
 from concap_scale.planning.routes import candidate_routes
-from concap_scale.planning.sizes import stage_needs
+from concap_scale.planning.sizes import solver_files, stage_needs
 from concap_scale.planning.solves import fit_solver
 from concap_scale.settings.request import Request
 from concap_scale.store import Blocks, Manifest, Problem
@@ -25,6 +21,7 @@ FREEZING_THREADS = 4
 class StagePlan(Fit):
     remaining: float  # the share of its work that is still to do
     disk: int  # still to be written
+    files: int  # likewise, with folders
     seconds: float
 
 
@@ -36,7 +33,28 @@ class Plan:
     request: Request
     similarity: str  # "tiles" or "implicit"
     stages: dict[str, StagePlan]
-    calibrated: bool  # otherwise the times are a projection from assumed rates
+    rates: Rates | None  # measured ones; without them, the times come from assumed rates
+
+    @property
+    def calibrated(self) -> bool:
+        return self.rates is not None
+
+    @property
+    def hungriest(self) -> str:
+        """The unfinished stage that needs the most memory."""
+        return max((stage.least_memory, name) for name, stage in self.stages.items() if stage.remaining)[1]
+
+    @property
+    def least_memory(self) -> int:
+        return self.stages[self.hungriest].least_memory
+
+    @property
+    def files(self) -> int:
+        return sum(stage.files for stage in self.stages.values())
+
+    @property
+    def working_seconds(self) -> float:
+        return sum(stage.seconds for stage in self.stages.values())
 
     @property
     def topology(self) -> Topology:
@@ -53,7 +71,7 @@ class Plan:
     @property
     def seconds(self) -> float:
         imports = 1.5 + 2.5 * (self.problem.kind == "model")
-        return imports + self.budget.costs.start_seconds + sum(stage.seconds for stage in self.stages.values())
+        return imports + self.budget.costs.start_seconds + self.working_seconds
 
     @property
     def peak_memory(self) -> int:
@@ -61,7 +79,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """What `concap plan --json` prints. Sizes are in bytes."""
-        totals = ("peak_memory", "disk", "seconds")
+        totals = ("peak_memory", "disk", "files", "seconds")
         return {
             "n_concepts": self.problem.n_concepts,
             "n_points": self.problem.n_points,
@@ -87,7 +105,7 @@ class Planner:
     def plan(self, remaining: dict[str, float] | None = None) -> Plan:
         """The plan on the quickest route that fits in memory. `remaining` is the unfinished share of each stage."""
         plans = [self._plan(route, remaining or {}) for route in candidate_routes(self.problem, self.request)]
-        return min(plans, key=lambda plan: (_over_budget(plan) is not None, plan.seconds))
+        return min(plans, key=lambda plan: (plan.least_memory > self.budget.topology.memory, plan.seconds))
 
     def _plan(self, route: str, remaining: dict[str, float]) -> Plan:
         problem, blocks, budget = self.problem, self.blocks, self.budget
@@ -97,47 +115,11 @@ class Planner:
             frozen, n_blocks, share = name in layout.frozen, layout.n_blocks(name), remaining.get(name, 1.0)
             fit = budget.fit(problem, needs[name], min(n_blocks, FREEZING_THREADS) if frozen else n_blocks)
             seconds = share * forecast.stage(name, needs[name], fit.allowance, n_blocks, frozen=frozen)
-            stages[name] = StagePlan(**vars(fit), remaining=share, disk=int(share * needs[name].disk), seconds=seconds)
+            disk, files = int(share * needs[name].disk), int(share * layout.n_files(name))
+            stages[name] = StagePlan(**vars(fit), remaining=share, disk=disk, files=files, seconds=seconds)
         need, fit, _ = fit_solver(problem, blocks, budget, self.request, route)
         seconds = forecast.solver(self.request, route, need, fit.allowance)
-        stages["spectrum"] = StagePlan(**vars(fit), remaining=1.0, disk=need.disk, seconds=seconds)
-        return Plan(problem, blocks, budget, self.request, route, stages, self.rates is not None)
-
-
-def _over_budget(plan: Plan) -> str | None:
-    """The stage that needs the most memory, if that is more than the budget."""
-    least, name = max((stage.least_memory, name) for name, stage in plan.stages.items() if stage.remaining)
-    return name if least > plan.topology.memory else None
-
-
-def refuse_unless_it_fits(plan: Plan, folder: Path) -> None:
-    problem = plan.problem
-    fewer = ["fewer points (--samples)"] if problem.n_outputs else []
-    if name := _over_budget(plan):
-        stage = plan.stages[name]
-        options = [f"--memory {human_bytes(stage.least_memory * 1.01).replace(' ', '')}"]
-        if name == "spectrum" and plan.solver != "lanczos":
-            options += ["--solver lanczos (with --tol 0.0002 or more)" if plan.solver == "exact" else "a lower --rank"]
-        elif name in ("concepts", "labels") and problem.kind == "model":
-            options += ["--layer with a narrower layer", "--resize", "--eval-points"]
-        raise InputError(
-            f"The {name} stage needs {human_bytes(stage.least_memory)} of memory, and the budget is "
-            f"{human_bytes(plan.topology.memory)}. To make it fit, use {' or '.join(options + fewer)}."
+        stages["spectrum"] = StagePlan(
+            **vars(fit), remaining=1.0, disk=need.disk, files=solver_files(problem, self.request), seconds=seconds
         )
-    existing = next(parent for parent in (folder, *folder.parents) if parent.exists())
-    free = shutil.disk_usage(existing).free
-    if plan.disk > free:
-        savings = {
-            "similarity": "--similarity implicit",
-            **({"concepts": "--no-keep-concepts"} if problem.kind == "model" else {}),
-            **({"labels": "--eval-points"} if problem.n_outputs else {}),
-        }
-        options = [
-            f"{flag} ({name}: {human_bytes(plan.stages[name].disk)})"
-            for name, flag in savings.items()
-            if name in plan.stages and plan.stages[name].remaining == 1 and plan.stages[name].disk > plan.disk / 50
-        ]
-        raise InputError(
-            f"The run needs {human_bytes(plan.disk)} of disk, and {existing} has {human_bytes(free)} free. "
-            f"To make it fit, use {' or '.join([*options, *fewer, 'an --out on a larger disk'])}."
-        )
+        return Plan(problem, blocks, budget, self.request, route, stages, self.rates)

@@ -15,7 +15,7 @@ from concap_scale.store import Problem
 from concap_scale.store.arrays import BLOSC
 
 if TYPE_CHECKING:
-    from concap_scale.models import Model
+    from concap_scale.models import Model, Rows
 
 WIDEST_TRIAL = 4097  # points with more features than this are labelled at the same rate
 SCORE_FLOPS = 50  # what storing and comparing one score costs, which counts when D is small
@@ -56,7 +56,7 @@ def _seconds(work: Callable[[], object], *, warm: bool = False) -> float:
 class Calibrate(Job):
     """Runs the real kernels on made-up blocks, and the real model on real points, on a worker."""
 
-    def __init__(self, problem: Problem, sample: tuple["Model", np.ndarray] | None, budget: Budget) -> None:
+    def __init__(self, problem: Problem, sample: tuple["Model", "Rows"] | None, budget: Budget) -> None:
         super().__init__(budget.allowance())
         self._problem, self._sample, self._side = problem, sample, budget.costs.trial_rows
 
@@ -105,5 +105,5 @@ class Calibrate(Job):
         model, points = self._sample
         with single_threaded():
             network = model.build(self.allowance.device)
-            network.forward(points)
-            return _seconds(lambda: network.tangents(points), warm=True) / len(points)
+            n_rows = len(network.forward(points)[0])
+            return _seconds(lambda: network.tangents(points), warm=True) / n_rows

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from concap_scale.kernels import Costs, label_bits, label_dtype
-from concap_scale.settings.request import Request
+from concap_scale.settings.request import EXACT_UP_TO, Request
 from concap_scale.similarity import SLAB_POINTS
 from concap_scale.spectrum import WIDTH, max_depth, subspace_width
 from concap_scale.store import Blocks, Problem
@@ -29,7 +29,8 @@ def stage_needs(problem: Problem, blocks: Blocks, costs: Costs) -> dict[str, Nee
     n, m, u, d = problem.n_concepts, problem.n_points, problem.n_outputs, problem.n_features
     label_bytes, planes = label_dtype(problem.n_classes).itemsize, label_bits(problem.n_classes)
     point = 4 * math.prod(problem.sample_shape)
-    points = min(n, blocks.points) * max(point, 4 * d)
+    named = sum(math.prod(entry.sample_shape) * np.dtype(entry.dtype).itemsize for entry in problem.named)
+    points = min(max(n, m), blocks.points) * (max(point, 4 * d) + named)
     batch = min(n, blocks.batch) * 4 * u * d
     band = min(n, blocks.band) * m * label_bytes
     label_disk = n * m * planes // 8
@@ -45,9 +46,11 @@ def stage_needs(problem: Problem, blocks: Blocks, costs: Costs) -> dict[str, Nee
     tile_entries = math.comb(math.ceil(n / tile) + 1, 2) * tile**2
     matrix_bytes = np.dtype(problem.matrix_dtype or "f8").itemsize
     return {
-        "indices": Need(48 * n, disk=8 * (n + m)),
+        "indices": Need(48 * n, disk=8 * (n + m) + n * problem.file_name_bytes // 2),
         "targets": Need(24 * n, disk=8 * n),
-        "points": Need(2 * points, READ_BYTES, disk=n * point),
+        "points": Need(2 * points, READ_BYTES, disk=n * (named + (point // 4 if problem.scaling else point))),
+        "eval_points": Need(2 * points, READ_BYTES, disk=m * (named + (point // 4 if problem.eval_scaling else point))),
+        "eval_features": Need(model_task + 3 * points, model_shared, disk=4 * m * d, uses_model=True),
         "features": Need(model_task + 3 * points, model_shared, disk=4 * n * d, uses_model=True),
         "concepts": Need(model_task + 2 * batch, model_shared, disk=n * u * (4 * d + 8), uses_model=True)
         if problem.kind == "model"
@@ -73,6 +76,18 @@ def basis_columns(size: int, request: Request) -> int:
     return min(size, (min(max_depth(size, request.tol), request.max_passes) + 1) * WIDTH)
 
 
+def has_large_classes(problem: Problem) -> bool:
+    """Whether classes are solved one by one. The plan takes them to be as many as the labels, and of one size."""
+    return problem.has_targets and problem.n_concepts > EXACT_UP_TO * max(1, problem.n_classes)
+
+
+def solver_files(problem: Problem, request: Request) -> int:
+    """The files and folders of the answers, and of the steps that are kept."""
+    steps = 0 if request.solver_for(problem.n_concepts) == "exact" else request.expected_passes(problem.n_concepts) + 1
+    solves = 1 + problem.n_classes * has_large_classes(problem)
+    return solves * (12 * steps + 25) + 6 * 25 * problem.samples_its_points + 12 * problem.has_targets
+
+
 def spectrum_need(problem: Problem, blocks: Blocks, costs: Costs, request: Request, route: str) -> Need:
     n, m = problem.n_concepts, problem.n_points
     counting, block = stage_needs(problem, blocks, costs)["similarity"], basis_block_bytes(n)
@@ -90,6 +105,6 @@ def spectrum_need(problem: Problem, blocks: Blocks, costs: Costs, request: Reque
     stripes = 2 * n * min(m, blocks.stripe) * label_bytes // size + 4 * blocks.band * blocks.stripe + tables
     if route == "implicit":
         return Need(5 * block + stripes, shared, n * m * label_bytes // size, disk)
-    subsets = problem.has_targets or m < n  # they are always multiplied straight from the labels
+    subsets = problem.has_targets or problem.samples_its_points  # they are always multiplied straight from the labels
     tile_bytes = 4 if problem.kind == "matrix" or m > 65_535 else 2
     return Need(5 * block + max(20 * tile**2, subsets * stripes), shared, n * (n + tile) // 2 * tile_bytes, disk)

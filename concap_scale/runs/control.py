@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from concap_scale.runs.subsets import keys_of
+from concap_scale.runs.subsets import Subsets
 from concap_scale.settings.documents import from_known
 from concap_scale.settings.inputs import Inputs
 from concap_scale.settings.request import Request
@@ -28,6 +28,10 @@ def _last_solved(store: RunStore) -> Request | None:
                 if request.key(store.manifest.problem.n_concepts) == key:
                     found.append(((records.path / RESULT).stat().st_mtime, request))
     return max(found, key=lambda entry: entry[0])[1] if found else None
+
+
+def _as_json(inputs: Inputs) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(inputs.to_document())))
 
 
 class ControlRecord:
@@ -90,10 +94,12 @@ class ControlRecord:
         """The entry for inputs that have moved. Objects in memory never displace files, which a resume can open."""
         if inputs is None:
             return {}
-        document, recorded = json.loads(json.dumps(inputs.to_document())), self.inputs
+        document, recorded = _as_json(inputs), self.inputs
         if recorded and set(Inputs.from_document(document).in_memory()) > set(recorded.in_memory()):
             return {}
-        return {} if document == self._document.get("inputs") else {"inputs": document}
+        # A key that an earlier release did not record stands for its default.
+        stored = {"drop_column": []} | self._document.get("inputs", {})
+        return {} if all(stored.get(key) == value for key, value in document.items()) else {"inputs": document}
 
     def begin(self, request: Request, resources: Resources, inputs: Inputs | None, route: str) -> None:
         """`inputs` is None when they are the recorded ones."""
@@ -111,7 +117,9 @@ class ControlRecord:
 
     def finish(self, request: Request) -> None:
         stages = self._store.layout.stages_on(self.route)
-        self._update(answered=asdict(request), complete={"stages": stages, "spectra": keys_of(self._store, request)})
+        self._update(
+            answered=asdict(request), complete={"stages": stages, "spectra": Subsets(self._store, request).keys()}
+        )
 
     def _update(self, **entries: object) -> None:
         self._document |= entries

@@ -10,23 +10,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from concap_scale.cluster import Pool, Resources, Topology
-from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.errors import ConcapError, ConcapWarning, InputError, collecting_doubts
 from concap_scale.inputs.opened import PROBE_ROWS, OpenInputs
+from concap_scale.planning.advice import refuse_unless_it_fits
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.budget import Budget
-from concap_scale.planning.plan import Plan, Planner, refuse_unless_it_fits
+from concap_scale.planning.plan import Plan, Planner
 from concap_scale.planning.rates import Calibrate, Rates
 from concap_scale.planning.routes import stored_route
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.runs.control import ControlRecord
-from concap_scale.runs.result import Result, load_result
+from concap_scale.runs.load_result import load_result
+from concap_scale.runs.result import Result
 from concap_scale.runs.runner import Runner
-from concap_scale.runs.subsets import keys_of
+from concap_scale.runs.subsets import Subsets
 from concap_scale.runs.verify import Fault, find_faults, forget
 from concap_scale.settings.inputs import Inputs
 from concap_scale.settings.request import Request
 from concap_scale.similarity import LabelView
-from concap_scale.solving.answers import stored_answer
 from concap_scale.solving.repair import repairing
 from concap_scale.store import Blocks, Damaged, Problem, RunStore
 from concap_scale.store.files import damage
@@ -47,6 +48,8 @@ class Driver(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._request, self._resources, self._on_progress = request, resources, on_progress or ignore
+        self._doubts: list[str] = []
+        self.enter_context(collecting_doubts(self._doubts))
         self._opened = self.enter_context(OpenInputs(inputs, self._on_progress))
         self._pool = self.enter_context(Pool(resources, topology))
         self._elsewhere = topology is not None
@@ -61,20 +64,26 @@ class Driver(contextlib.ExitStack):
         opened = self._opened
         self._new_inputs = opened.inputs
         if existing := RunStore.find(out):
-            return opened.joined(existing)
+            return self._with_remarks(opened.joined(existing))
         path, problem = Path(out).expanduser().absolute(), opened.problem()
         # Refuse on the headers alone, before spending a pass over the values.
         refuse_unless_it_fits(self._planner(problem, choose_blocks(problem, self._budget)).plan(), path)
-        return RunStore(path, opened.new_manifest(choose_blocks(opened.scanned_problem(), self._budget)))
+        blocks = choose_blocks(opened.scanned_problem(), self._budget)
+        return self._with_remarks(RunStore(path, opened.new_manifest(blocks)))
+
+    def _with_remarks(self, store: RunStore) -> RunStore:
+        """The run, with the names of its classes and with the doubts that checking its inputs has raised."""
+        return RunStore(store.path, store.manifest.with_remarks(self._opened.class_names(), self._doubts))
 
     def forecast(self, out: Path) -> Plan:
-        """The plan, calibrated, for a run at `out` that may exist already."""
+        """The plan for a run at `out`, which may exist already. It is calibrated if it fits in memory here."""
         existing = RunStore.find(out)
         problem = existing.manifest.problem if existing else self._opened.problem()
         blocks = existing.manifest.blocks if existing else choose_blocks(problem, self._budget)
         planner = self._planner(problem, blocks)
         remaining = _remaining(self._opened.joined(existing)) if existing else {}
-        refuse_unless_it_fits(planner.plan(remaining), out)
+        if (plan := planner.plan(remaining)).least_memory > plan.topology.memory:
+            return plan
         return replace(planner, rates=self._calibrate(planner, with_model=True)).plan(remaining)
 
     def prepare(self, store: RunStore) -> None:
@@ -95,12 +104,17 @@ class Driver(contextlib.ExitStack):
             faults = self._repairable(store, found.path)
             self._require_inputs(store, faults)
 
-        return repairing(lambda: self._finish(store, faults), mend)
+        result = repairing(lambda: self._finish(store, faults), mend)
+        for message in result.doubts:
+            if message not in self._doubts:  # those have been said already
+                warnings.warn(message, ConcapWarning, stacklevel=4)
+        return result
 
     def _finish(self, store: RunStore, faults: list[Fault] | None) -> Result:
         if faults or not self._is_answered(store):
             with self._running(store, faults) as runner:
                 runner.run()
+                store.add_doubts(self._doubts)
                 ControlRecord(store).finish(self._request)
         else:
             self._record_answer(store)
@@ -113,11 +127,13 @@ class Driver(contextlib.ExitStack):
         request = ControlRecord(store).keeping_route(self._request) if _writable(store) else self._request
         if any(map(store.missing, store.layout.stages_on(request.similarity))):
             return False
-        return all(stored_answer(store.spectrum(key), request) for key in keys_of(store, request))
+        return Subsets(store, request).are_solved()
 
     def _record_answer(self, store: RunStore) -> None:
         """An answer that the run has already needs no plan, no workers and no write access."""
-        if ControlRecord(store).is_settled(self._request, self._new_inputs) or not _writable(store):
+        if (store.is_written and ControlRecord(store).is_settled(self._request, self._new_inputs)) or not _writable(
+            store
+        ):
             return
         route = stored_route(LabelView(store), ControlRecord(store).keeping_route(self._request))
         with contextlib.suppress(OSError), store.writing():  # a full disk must not keep the answer from the user
@@ -155,7 +171,7 @@ class Driver(contextlib.ExitStack):
         for stage in stages.intersection(store.layout.frozen):
             self._opened.source(store, str(stage))
         if stages.intersection(store.layout.using_model):
-            if store.missing("points") or damage(store.array("points").read, slice(0, PROBE_ROWS)):
+            if store.missing("points") or damage(store.model_rows, slice(0, PROBE_ROWS)):
                 self._opened.problem()  # checks the model on the user's rows
             self._opened.model(store)
 

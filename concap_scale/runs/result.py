@@ -1,4 +1,4 @@
-"""The answer of a run, put together from its stored spectra."""
+"""The answer of a run, as a value, a table and JSON."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,12 +7,8 @@ from typing import Any
 import numpy as np
 
 from concap_scale.output.tables import Table, Tabular
-from concap_scale.runs.subsets import HALF, class_subset, subsets
-from concap_scale.settings.request import Request
-from concap_scale.solving.answers import load_spectrum
 from concap_scale.spectrum import Estimate, Spectrum
 from concap_scale.spectrum.renyi import renyi
-from concap_scale.store import RunStore
 
 JSON_EIGENVALUES = 100
 INTERVAL = "95% numerical interval"
@@ -26,6 +22,7 @@ class ClassCapacity:
     size: int
     bits: float
     interval: tuple[float, float]
+    name: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +50,14 @@ class Result(Tabular):
     separation_interval: tuple[float, float] | None = None
     complexity: float | None = None  # None also where it is undefined
     complexity_interval: tuple[float, float] | None = None
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # how options changed the quantity, and then every doubt
+    doubts: tuple[str, ...] = field(default=(), repr=False)  # the notes that cast doubt on the value
+    decision_rule: str | None = None  # how a concept's outputs become a class
+    labels_differing: float | None = None  # the share of a sample of the labels that differ from float64
+    outputs: tuple[int, ...] | None = None
+    class_names: dict[int, str] = field(default_factory=dict, repr=False)
+    all_points_bits: float | None = None  # extrapolated, not measured, when the evaluation points are a sample
+    all_points_interval: tuple[float, float] | None = None
 
     @property
     def effective_concepts(self) -> float:
@@ -64,18 +68,20 @@ class Result(Tabular):
         """Of rho, descending: the converged leading ones, or all of them from the exact solver."""
         return self.spectrum.eigenvalues
 
-    def renyi(self, order: float) -> Estimate:
-        """The Renyi entropy of an order from 1 (the capacity itself) to infinity, without another pass."""
+    def renyi(self, order: float | str) -> Estimate:
+        """The Renyi entropy, without another pass. Orders run from 1 to "inf", and from 0 after an exact solve."""
         return renyi(self.spectrum, order)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         names = ["bits", "interval", "effective_concepts", "n_concepts", "n_points", "solver", "converged", "passes"]
-        names += ["layer", "half_points_bits", "notes"]
-        if self.per_class:
+        names += ["layer", "half_points_bits", "notes", "doubts", "decision_rule", "labels_differing", "outputs"]
+        names += ["all_points_bits", "all_points_interval"]
+        if self.per_class or self.accuracy is not None:
             names += ["accuracy", "separation", "separation_interval", "complexity", "complexity_interval"]
         return {name: getattr(self, name) for name in names} | {
             **({"per_class": [vars(entry) for entry in self.per_class]} if self.per_class else {}),
+            "class_names": {str(target): name for target, name in self.class_names.items()},
             "interval_meaning": INTERVAL,
             "bounds": self.spectrum.bounds,
             "eigenvalues": self.eigenvalues[:JSON_EIGENVALUES].tolist(),
@@ -97,6 +103,13 @@ class Result(Tabular):
             ("concepts x points", f"{self.n_concepts:,} x {self.n_points:,}"),
             ("solver", solver),
         ]
+        if self.all_points_interval is not None:
+            extrapolated = f"{self.all_points_bits:.2f} bits  ({'{:.2f} to {:.2f}'.format(*self.all_points_interval)})"
+            rows.append(("on all points, extrapolated", extrapolated))
+        if self.decision_rule is not None:
+            rows.append(("decision rule", self.decision_rule))
+        if self.labels_differing is not None:
+            rows.append(("labels unlike float64", f"{100 * self.labels_differing:.2g}% of a sample"))
         if self.spectrum.bounds is not None:
             rows.append(("proven bounds", span(self.spectrum.bounds)))
         if self.accuracy is not None:
@@ -109,65 +122,3 @@ class Result(Tabular):
 
     def tables(self) -> list[Table]:
         return [Table("result", ("", ""), self.summary())]
-
-
-def _separation(whole: Estimate, classes: tuple[ClassCapacity, ...]) -> dict[str, Any]:
-    """The classes' intervals are added, not combined in quadrature, since their probes share a seed."""
-    weights = [entry.size for entry in classes]
-    bits, low, high = np.average([(entry.bits, *entry.interval) for entry in classes], 0, weights).tolist()
-    found: dict[str, Any] = {"per_class": classes, "separation": bits, "separation_interval": (low, high)}
-    if whole.interval[0] > 0 and not whole.interval[0] - high <= 0 <= whole.interval[1] - low:
-        corners = [k / (k - s) for k in whole.interval for s in (low, high)]
-        found |= {"complexity": whole.bits / (whole.bits - bits), "complexity_interval": (min(corners), max(corners))}
-    return found
-
-
-def load_result(store: RunStore, request: Request) -> Result | None:
-    """None unless every spectrum that the request calls for is there."""
-    problem = store.manifest.problem
-    whole = load_spectrum(store.spectrum(request.key(problem.n_concepts)), request)
-    if whole is None or any(store.missing(stage) for stage in ("indices", "targets") if stage in store.layout.stages):
-        return None
-    parts: dict[str, Estimate] = {}
-    for name, view in subsets(store).items():
-        if (found := load_spectrum(store.spectrum(request.key(view.shape[0], name)), request)) is None:
-            return None
-        parts[name] = found.entropy
-
-    extras: dict[str, Any] = {}
-    notes = []
-    if problem.layer is not None:
-        notes.append(f"Concepts are tangents at layer {problem.layer!r}, not at the input: a different quantity.")
-    if problem.n_outputs and problem.n_points < problem.n_concepts:
-        notes.append(f"Concepts were judged on {problem.n_points:,} of the points, which reads lower than on all.")
-    if HALF in parts:
-        extras["half_points_bits"] = half = parts[HALF].bits
-        notes[-1] += f" On half as many the capacity is {half:.4f} bits."
-    if problem.has_targets:
-        targets = store.array("targets").read()
-        per_class = tuple(
-            ClassCapacity(int(target), int(size), part.bits, part.interval)
-            for target, size in zip(*np.unique(targets, return_counts=True), strict=True)
-            if (part := parts.get(class_subset(target))) is not None
-        )
-        if per_class:
-            extras |= _separation(whole.entropy, per_class)
-        else:
-            notes.append("There is no separation, because some class has no evaluation point.")
-        if problem.kind == "model" and not store.missing("concepts" if problem.keep_concepts else "labels"):
-            extras["accuracy"] = float((store.array("predictions").read() == targets).mean())
-    entropy = whole.entropy
-    return Result(
-        entropy.bits,
-        entropy.interval,
-        problem.n_concepts,
-        problem.n_points,
-        whole.solver,
-        entropy.converged and all(part.converged for part in parts.values()),
-        entropy.passes,
-        whole,
-        store.path,
-        problem.layer,
-        notes=tuple(notes),
-        **extras,
-    )

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from concap_scale.atomic import exists
 from concap_scale.errors import InputError
 from concap_scale.runs.control import ControlRecord
-from concap_scale.runs.result import Result, load_result
+from concap_scale.runs.load_result import load_result
+from concap_scale.runs.result import Result
 from concap_scale.solving.answers import RESULT
 from concap_scale.spectrum.record_names import is_step
-from concap_scale.store import FORMAT, Damaged, RunStore, driver_of
+from concap_scale.store import Damaged, RunStore, driver_of
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,11 @@ class Run:
         """
         from concap_scale.store.checked import open_checked
 
-        stages = {array: stage for stage, arrays in self._store.layout.stages.items() for array in arrays}
+        stages = {
+            array.removesuffix("_8bit"): stage
+            for stage, arrays in self._store.layout.stages.items()
+            for array in arrays
+        }
         if name not in stages:
             raise InputError(f"The run has no array {name!r}. It has: {', '.join(stages)}.")
         stage, array = stages[name], self._store.array(name)
@@ -69,7 +75,7 @@ class Run:
             raise InputError(f"{name} is not finished in {self.path}; see `concap status`.")
         for block in range(self._store.layout.n_blocks(stage)):
             for index in array.chunks_in(*self._store.layout.region(stage, block)):
-                if not array.chunk_path(index).exists():
+                if not exists(array.chunk_path(index)):
                     raise InputError(f"{array.chunk_path(index)} is missing. Run `concap verify --repair`.")
         return open_checked(array, symmetric=name in ("similarity", "matrix"))
 
@@ -101,7 +107,7 @@ class Run:
         finished = result is not None and control.answered == control.request and whole
         return {
             "run": str(self.path),
-            "format": FORMAT,
+            "format": self._store.manifest.format,
             "state": "running" if driver else "finished" if finished else "stopped",
             "driver": driver,
             "n_concepts": problem.n_concepts,

@@ -3,31 +3,28 @@
 import contextlib
 import functools
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from concap_scale.cluster import Pool
 from concap_scale.concepts import LabelBands, WriteConcepts, WriteFeatures
-from concap_scale.concepts.guard import LOST
-from concap_scale.errors import ConcapWarning
 from concap_scale.inputs.opened import OpenInputs
 from concap_scale.jobs import Allowance, Job
 from concap_scale.kernels import get_backend
 from concap_scale.planning.plan import Plan
-from concap_scale.progress import OnProgress, Progress
+from concap_scale.progress import OnProgress, Progress, counter
+from concap_scale.runs.doubts import keep_unstored_checks
 from concap_scale.runs.preflight import check_workers
-from concap_scale.runs.subsets import subsets
+from concap_scale.runs.subsets import Subsets
 from concap_scale.similarity import LabelView, WriteTiles
 from concap_scale.solving.answers import stored_answer
+from concap_scale.solving.classes import solve_classes
 from concap_scale.solving.engine import Engine
 from concap_scale.solving.matrices import Matrix
 from concap_scale.solving.reporting import following, passes_of_one, value_of
-from concap_scale.store import RunStore
+from concap_scale.store import EVAL, RunStore
 
 
 @dataclass
@@ -48,12 +45,11 @@ class Runner:
 
         # Stage 1: the tangent at every point, and the class that it gives every point.
         self._compute("features", functools.partial(WriteFeatures, store, model))
-        if self._compute("concepts", functools.partial(WriteConcepts, store, model)):
-            self._warn_if_near_chance()
-        strays = self._compute("labels", functools.partial(LabelBands, store, None if problem.keep_concepts else model))
-        self._warn_of_strays(sum(int(checks[:, LOST].sum()) for checks in strays))
-        if strays and not problem.keep_concepts:
-            self._warn_if_near_chance()
+        self._compute("eval_features", functools.partial(WriteFeatures, store, model, prefix=EVAL))
+        self._compute("concepts", functools.partial(WriteConcepts, store, model))
+        checks = self._compute("labels", functools.partial(LabelBands, store, None if problem.keep_concepts else model))
+        if checks and "label_checks" not in store.layout.stages["labels"]:
+            keep_unstored_checks(store, checks, self.plan.request)
 
         # Stage 2: agreement counts. The implicit route has no such stage.
         self._compute("similarity", functools.partial(WriteTiles, LabelView(store)))
@@ -79,7 +75,7 @@ class Runner:
         self.store.discard(stage, blocks)  # if a record was lost, what came from that block goes too
         allowance = self.plan.stages[stage].allowance
         with self.pool.install(make_job(allowance)) as job:
-            return self._follow(stage, blocks, (result for _, result in job.map(blocks, allowance.at_once)))
+            return self._follow(stage, blocks, job.map(blocks, allowance.at_once))
 
     def _follow(self, stage: str, blocks: list[int], results: Iterator[Any]) -> list[Any]:
         total, collected = self.store.layout.n_blocks(stage), []
@@ -98,10 +94,13 @@ class Runner:
             with self._timed("spectrum"):
                 found = engine.entropy(whole, passes_of_one("spectrum", request, whole.size, self.on_progress))
             self.on_progress(Progress("spectrum", max(1, found.passes), max(1, found.passes), value_of(found)))
-        if parts := [Matrix(view, name) for name, view in subsets(store).items()]:
-            with self._timed("subsets"):
-                for part, on_step in following(parts, "subsets", self.on_progress):
-                    engine.entropy(part, on_step)
+        subsets = Subsets(store, request)
+        with self._timed("subsets") if len(subsets.keys()) > 1 else contextlib.nullcontext():
+            if small := subsets.small_classes:
+                solve_classes(engine, small, counter(self.on_progress, "subsets", len(small)))
+            if parts := list(subsets.separate.values()):
+                for (part, own), on_step in following(parts, "subsets", self.on_progress):
+                    replace(engine, request=replace(own, similarity="implicit")).entropy(part, on_step)
 
     @contextlib.contextmanager
     def _timed(self, stage: str) -> Iterator[None]:
@@ -111,26 +110,3 @@ class Runner:
         finally:
             get_backend("cpu").release()
             self.on_seconds(stage, time.perf_counter() - start)
-
-    def _warn_if_near_chance(self) -> None:
-        if not self.store.manifest.problem.has_targets:
-            return
-        targets, predictions = self.store.array("targets").read(), self.store.array("predictions").read()
-        accuracy = (targets == predictions).mean()
-        chance = sum((targets == c).mean() * (predictions == c).mean() for c in np.unique(predictions))
-        if accuracy - chance < 0.15 * (1 - chance) and len(np.unique(targets)) > 1:
-            warnings.warn(
-                f"The model's accuracy on these targets is {accuracy:.1%}, and chance is {chance:.1%}. That usually "
-                "means the wrong preprocessing (--scale, --shift, --mean, --std) or other class numbers.",
-                ConcapWarning,
-                stacklevel=2,
-            )
-
-    def _warn_of_strays(self, count: int) -> None:
-        if count > max(2, 0.02 * self.store.manifest.problem.n_points):
-            warnings.warn(
-                f"{count:,} concepts give their own point another class than the network does. Its outputs are "
-                "tied to within float32 rounding, so the capacity depends on that rounding.",
-                ConcapWarning,
-                stacklevel=2,
-            )

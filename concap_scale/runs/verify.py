@@ -1,5 +1,6 @@
 """Finding damage, and forgetting the work that it touches so that a resume does that work again."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,8 +23,9 @@ class Fault:
 
 
 def _chunk_damage(array: ChunkedArray, region: Region = ()) -> Iterator[Damaged]:
-    for index in array.chunks_in(*region):
-        yield from damage(array.payload, index)
+    """The first damage in each file, which may hold many chunks."""
+    for _, indices in itertools.groupby(array.chunks_in(*region), array.chunk_path):
+        yield from itertools.islice((found for index in indices for found in damage(array.payload, index)), 1)
 
 
 def _group_damage(store: RunStore) -> Iterator[Damaged]:

@@ -13,6 +13,7 @@ class Flag(NamedTuple):
     kind: Any
     metavar: str
     help: str
+    singular: str = ""  # the name of a repeated flag, where it differs from the keyword
 
 
 @functools.cache

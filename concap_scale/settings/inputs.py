@@ -1,23 +1,36 @@
 """The model and the data of a run, as the user named them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
+import numpy as np
+
+from concap_scale import factories
 from concap_scale.data import Preprocessing, Selection, reference
 from concap_scale.errors import InputError, whole_number
-from concap_scale.factories import Factory
 from concap_scale.settings.documents import from_known
 from concap_scale.settings.flag import Flag
 
 IN_MEMORY = {"in_memory": True}
-_SOURCES = ("model", "weights", "data", "targets", "labels", "matrix", "concepts")
+_SOURCES = ("model", "weights", "data", "eval_data", "targets", "labels", "matrix", "concepts")
+_NEED_A_MODEL = ("weights", "layer", "model_args", "outputs", "input_key", "text_column", "max_length")
 
 
 class ModelOptions(TypedDict, total=False):
-    weights: Annotated[Any, Flag(str, "FILE", "A state dict or safetensors for the factory.")]
+    weights: Annotated[Any, Flag(str, "FILE", "A state dict or safetensors; FILE:KEY picks one of several.")]
+    model_args: Annotated[
+        Mapping[str, Any] | None,
+        Flag(list[str], "NAME=VALUE", "Literal arguments for the factory. The flag may be repeated.", "model_arg"),
+    ]
+    outputs: Annotated[
+        Sequence[int] | None, Flag(tuple[int], "U,U,...", "Measure only these outputs. Changes the quantity.")
+    ]
+    input_key: Annotated[str | None, Flag(str, "NAME", "Which of several inputs the tangents are taken at.")]
+    text_column: Annotated[str | int | None, Flag(str, "NAME", "The column that an hf: model's tokenizer reads.")]
+    max_length: Annotated[int | None, Flag(int, "T", "Pad or cut texts to T tokens. By default, pad to the longest.")]
     layer: Annotated[str | None, Flag(str, "NAME", "Take tangents at this module's output. Changes the quantity.")]
     keep_concepts: Annotated[bool | None, Flag(bool, "", "Store the tangents, or label and drop them.")]
 
@@ -25,10 +38,16 @@ class ModelOptions(TypedDict, total=False):
 class DataOptions(TypedDict, total=False):
     targets: Annotated[Any, Flag(str, "FILE", "The true classes. Adds accuracy, separation and complexity.")]
     label_column: Annotated[str | int | None, Flag(str, "NAME", "The table's column of classes, by name or number.")]
+    drop_column: Annotated[
+        str | int | Sequence[str | int] | None,
+        Flag(list[str], "NAME", "Columns to leave out. The flag may be repeated."),
+    ]
+    header: Annotated[bool | None, Flag(bool, "", "Whether a text table begins with names, if the file cannot tell.")]
     limit: Annotated[int | None, Flag(int, "N", "Take the first N rows.")]
     samples: Annotated[int | None, Flag(int, "N", "Take N rows at random.")]
     sample_seed: Annotated[int | None, Flag(int, "S", "Seed of the random rows and evaluation points.")]
     eval_points: Annotated[int | None, Flag(int, "M", "Judge the concepts on M random points, which reads low.")]
+    eval_data: Annotated[Any, Flag(str, "SPEC", "Judge the concepts on these other points, such as the test set.")]
     scale: Annotated[float | None, Flag(float, "A", "Multiply the inputs by this.")]
     shift: Annotated[float | None, Flag(float, "B", "Then add this.")]
     input_shape: Annotated[int | Sequence[int] | None, Flag(tuple[int], "C,H,W", "The shape of one sample.")]
@@ -37,6 +56,41 @@ class DataOptions(TypedDict, total=False):
     std: Annotated[float | Sequence[float] | None, Flag(tuple[float], "R,G,B", "Then divide by this, per channel.")]
     channels_last: Annotated[bool | None, Flag(bool, "", "Images are stored as H,W,C.")]
     allow_pickle: Annotated[bool | None, Flag(bool, "", "Load pickled objects, which runs their code.")]
+
+
+def _as_texts(arguments: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={value!r}" for name, value in arguments.items()]
+
+
+def _model_args(given: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
+    """The arguments, from a mapping or from the flags' texts. Only literals are taken, since the run records them."""
+    if not isinstance(given, Mapping):
+        return factories.parse_model_args([given] if isinstance(given, str) else given)
+    plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
+    for name, value in factories.parse_model_args(_as_texts(plain)).items():
+        if type(value) is not type(plain[name]) or value != plain[name]:
+            raise InputError(
+                f"model_args has a {type(plain[name]).__name__} for {name}, and a run can record only literals: "
+                "numbers, text, and lists, tuples or dicts of them. Make the object inside the factory."
+            )
+    return plain
+
+
+def _outputs(given: Any) -> tuple[int, ...]:
+    """In ascending order, so that a tie goes to the same class as it does in the whole model."""
+    outputs = [whole_number(output, "--outputs", 0) for output in np.atleast_1d(given).tolist()]
+    if not outputs or len(set(outputs)) < len(outputs):
+        raise InputError(f"--outputs takes one or more different numbers, not {outputs}.")
+    return tuple(sorted(outputs))
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "eval_points": lambda value: whole_number(value, "--eval-points", 1),
+    "max_length": lambda value: whole_number(value, "--max-length", 1),
+    "drop_column": lambda value: (value,) if isinstance(value, str | int) else tuple(value),
+    "model_args": _model_args,
+    "outputs": _outputs,
+}
 
 
 @dataclass(frozen=True)
@@ -57,23 +111,32 @@ class Inputs:
     layer: str | None = None
     label_column: str | int | None = None
     allow_pickle: bool = False
+    model_args: Any = None  # becomes a dict
+    outputs: Any = None  # becomes an ascending tuple
+    input_key: str | None = None
+    text_column: str | int | None = None
+    max_length: int | None = None
+    drop_column: Any = ()  # becomes a tuple
+    header: bool | None = None
+    eval_data: Any = None
 
     def __post_init__(self) -> None:
         if sum(getattr(self, name) is not None for name in ("model", "concepts", "labels", "matrix")) != 1:
             raise InputError("Give exactly one of --labels, --matrix and --concepts, or a model.")
-        if self.eval_points is not None:
-            object.__setattr__(self, "eval_points", whole_number(self.eval_points, "--eval-points", 1))
+        for name, convert in _CONVERSIONS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, convert(value))
+        from_hub = isinstance(self.model, str) and factories.hub_name(self.model) is not None
+        if not from_hub and (self.text_column, self.max_length) != (None, None):
+            raise InputError("--text-column and --max-length are for the tokenizer of --model hf:NAME. Leave them out.")
         if self.kind in ("model", "concepts") and self.data is None:
             raise InputError(f"--{self.kind} needs --data: the points at which the tangents are taken.")
-        unused = {
-            "weights": self.weights is not None,
-            "layer": self.layer is not None,
-            "no-keep-concepts": not self.keep_concepts,
-        }
+        unused = {name.replace("_", "-"): getattr(self, name) is not None for name in _NEED_A_MODEL}
+        unused["no-keep-concepts"] = not self.keep_concepts
         if self.kind in ("labels", "matrix"):
             unused |= {
                 name.replace("_", "-"): getattr(self, name) is not None
-                for name in ("data", "eval_points", "label_column")
+                for name in ("data", "eval_data", "eval_points", "label_column")
             }
             unused["targets"] = self.kind == "matrix" and self.targets is not None
             for given in (self.selection, self.preprocessing):
@@ -94,6 +157,7 @@ class Inputs:
         """JSON from which a later process, in any folder, can open the same files."""
         document = {f.name: getattr(self, f.name) for f in fields(self)}
         document |= {name: _reference(name, document[name]) for name in _SOURCES if document[name] is not None}
+        document["model_args"] = self.model_args and _as_texts(self.model_args)  # JSON would turn tuples into lists
         return document | {"selection": asdict(self.selection), "preprocessing": asdict(self.preprocessing)}
 
     @classmethod
@@ -108,6 +172,8 @@ class Inputs:
 def _reference(name: str, source: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         return IN_MEMORY
-    if name in ("model", "weights"):
-        return str((name == "model" and Factory.parse(os.fspath(source))) or Path(source).expanduser().absolute())
+    if name == "model":
+        return factories.reference(source)
+    if name == "weights":
+        return str(Path(source).expanduser().absolute())
     return reference(source)

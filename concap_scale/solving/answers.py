@@ -44,6 +44,7 @@ def save_spectrum(records: Records, spectrum: Spectrum, request: Request) -> Non
         size=spectrum.size,
         entropy=asdict(spectrum.entropy),
         bounds=spectrum.bounds,
+        notes=spectrum.notes,
         batches=len(spectrum.rules),
         tol=request.tol,
         max_passes=request.max_passes,
@@ -87,4 +88,5 @@ def load_spectrum(records: Records, request: Request) -> Spectrum | None:
         ),
         arrays.get("vectors"),
         tuple(document["bounds"]) if document["bounds"] else None,
+        tuple(document.get("notes", ())),
     )

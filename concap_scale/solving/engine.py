@@ -55,8 +55,9 @@ class Engine:
                 rank = {"rank": request.rank} if solver == "randomized" else {}
                 with self._algebra_threads():
                     found = iterate(operator, self._checkpoints(matrix), **limits, **rank)
-        # A run's own steps serve a tighter tolerance later, and those of a whole run serve each of its divergences.
-        return self._keep(key, found, with_steps=matrix.view.is_whole or not matrix.identity)
+        # The steps of a whole run, and of its classes, serve a tighter tolerance later. A sample's are only disk.
+        is_class = matrix.view.rows is not None and not matrix.identity
+        return self._keep(key, found, with_steps=matrix.view.is_whole or is_class)
 
     def divergence(self, a: Matrix, b: Matrix, on_step: OnStep) -> Estimate:
         """`K((a + b) / 2) - (K(a) + K(b)) / 2`, which lies between 0 and 1 bit."""
@@ -145,7 +146,10 @@ class Engine:
         return spectrum.threads(min(self._cores, ALGEBRA_THREADS))
 
     def _exact(self, operator: Operator) -> Spectrum:
+        with self.lapack_threads():
+            return spectrum.exact(operator)
+
+    def lapack_threads(self) -> contextlib.AbstractContextManager[object]:
         """LAPACK gets our cores, but never more than the caller's own limit."""
         blas = ThreadpoolController().select(user_api="blas")
-        with blas.limit(limits=min([self._cores, *(library["num_threads"] for library in blas.info())])):
-            return spectrum.exact(operator)
+        return blas.limit(limits=min([self._cores, *(library["num_threads"] for library in blas.info())]))

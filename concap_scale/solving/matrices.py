@@ -1,6 +1,5 @@
 """The matrices that the engine solves, and the keys that their records are kept under."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,11 +38,9 @@ class Matrix:
         for block in range(store.layout.n_blocks(stage)):
             for index in array.chunks_in(*store.layout.region(stage, block)):
                 try:
-                    with array.chunk_path(index).open("rb") as file:
-                        file.seek(max(0, os.fstat(file.fileno()).st_size - 4))
-                        checksums.update(file.read())
-                except FileNotFoundError:
-                    raise needs_repair(Damaged(array.chunk_path(index), "is missing")) from None
+                    checksums.update(array.checksum(index))
+                except Damaged as damage:
+                    raise needs_repair(damage) from None
         return cls(LabelView(store), identity=_digest(stage, array.spec, checksums.hexdigest()))
 
     def part(self, rows: np.ndarray, columns: np.ndarray) -> "Matrix":

@@ -2,12 +2,14 @@
 
 from concap_scale.store.arrays import ChunkedArray
 from concap_scale.store.files import Damaged
+from concap_scale.store.layout import EVAL
 from concap_scale.store.lease import Lease, driver_of
 from concap_scale.store.manifest import FORMAT, Blocks, Manifest, Problem, spans
 from concap_scale.store.records import Records
 from concap_scale.store.run import RunStore
 
 __all__ = [
+    "EVAL",
     "FORMAT",
     "Blocks",
     "ChunkedArray",

@@ -1,29 +1,42 @@
 """A run's array as a `zarr.Array` that never shows filler."""
 
 import asyncio
+import json
+from dataclasses import replace
 from typing import Any
 
 import zarr
 from zarr.storage import LocalStore, WrapperStore
 
-from concap_scale.store.arrays import ChunkedArray
+from concap_scale.store.arrays import ChunkedArray, metadata_of
+from concap_scale.store.files import METADATA
+from concap_scale.store.scaled import ScaledArray
 
 
 class _Checked(WrapperStore):
+    """Shows zarr an array of plain chunks, each of which has been read and checked by our own reader."""
+
     def __init__(self, array: ChunkedArray, symmetric: bool) -> None:
         super().__init__(LocalStore(array.path, read_only=True))
         self._array, self._symmetric = array, symmetric
+        dtype = "float32" if isinstance(array, ScaledArray) else array.spec.dtype
+        self._shown = ChunkedArray(
+            array.path, replace(array.spec, dtype=dtype, compressed=False, sharded=False), array.path
+        )
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        if key == METADATA:
+            return prototype.buffer.from_bytes(json.dumps(metadata_of(self._shown.spec)).encode())
         if not key.startswith("c/"):
-            return await super().get(key, prototype, byte_range)
+            return None
         return prototype.buffer.from_bytes(await asyncio.to_thread(self._file, tuple(map(int, key.split("/")[1:]))))
 
     def _file(self, index: tuple[int, ...]) -> bytes:
-        if self._symmetric and index[0] > index[1]:
-            return b"".join(self._array.encode(self._array.read_chunk(index[::-1]).T))
-        self._array.payload(index)
-        return self._array.chunk_path(index).read_bytes()
+        mirrored = self._symmetric and index[0] > index[1]
+        chunk = self._array.read_chunk(index[::-1]).T if mirrored else self._array.read_chunk(index)
+        return b"".join(
+            self._shown.encode(self._array.scaled(chunk) if isinstance(self._array, ScaledArray) else chunk)
+        )
 
 
 def open_checked(array: ChunkedArray, *, symmetric: bool) -> Any:

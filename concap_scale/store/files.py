@@ -7,7 +7,7 @@ from typing import Any
 
 import google_crc32c
 
-from concap_scale.atomic import write_file
+from concap_scale.atomic import exists, write_file
 from concap_scale.errors import ConcapError
 
 METADATA = "zarr.json"
@@ -38,6 +38,7 @@ def write_group(
 
 
 def read_metadata(folder: Path) -> dict[str, Any]:
+    exists(folder / METADATA)  # waits for a file that another host has made
     try:
         metadata = json.loads((folder / METADATA).read_bytes())
     except (FileNotFoundError, NotADirectoryError):

@@ -1,12 +1,11 @@
 """Becoming the only writer of a folder, whether it holds a run or the work of an analysis."""
 
 import contextlib
-import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from concap_scale.atomic import is_partial, partial_name
+from concap_scale.atomic import LINGERING, exists, is_debris, make_folder, remove_tree
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.store.files import Damaged
 from concap_scale.store.lease import LOST, Lease
@@ -16,17 +15,17 @@ def is_vacant(folder: Path) -> bool:
     """Whether the folder is empty, apart from what a driver leaves if it is killed before it has claimed it."""
     return (
         folder.is_dir()
-        and all(child.name == "control" or is_partial(child) for child in folder.iterdir())
-        and all(child.name.startswith("lease-") or is_partial(child) for child in folder.glob("control/*"))
+        and all(child.name == "control" or is_debris(child) for child in folder.iterdir())
+        and all(child.name.startswith("lease-") or is_debris(child) for child in folder.glob("control/*"))
     )
 
 
 def _withdraw(path: Path) -> None:
     """Delete a file or a folder. A folder is renamed first, so that nobody can add to it while it is emptied."""
     with contextlib.suppress(FileNotFoundError):
-        if path.is_dir():
-            shutil.rmtree(path.rename(partial_name(path.parent)), ignore_errors=True)
-        else:
+        if exists(path) and path.is_dir():
+            remove_tree(path, path.parent)
+        elif not path.name.startswith(LINGERING):
             path.unlink()
 
 
@@ -41,12 +40,12 @@ def holding(folder: Path, claim: Callable[[], None]) -> Iterator[tuple[Lease, Pa
     own = shared / uuid.uuid4().hex
     with contextlib.ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_folder(folder)
             lease = stack.enter_context(Lease(shared.parent))
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
         claim()
-        shared.mkdir(exist_ok=True)
+        make_folder(shared)
         for earlier in list(shared.iterdir()):
             _withdraw(earlier)
         try:

@@ -4,52 +4,86 @@ import math
 from collections.abc import Iterable
 
 from concap_scale.store.arrays import ArraySpec
-from concap_scale.store.manifest import Manifest
+from concap_scale.store.manifest import Manifest, Scaling
 
 Region = tuple[slice, ...]
+
+EVAL = "eval_"  # begins the names of the stages and arrays that hold separate evaluation data
+CHECK_COLUMNS = 4
 
 
 class Layout:
     def __init__(self, manifest: Manifest) -> None:
         self._problem, self._blocks = problem, blocks = manifest.problem, manifest.blocks
+        self._format = manifest.format
         n, kind = problem.n_concepts, problem.kind
 
         # For each stage in running order: the arrays that it writes, and the rows in one of its blocks.
         stages: dict[str, tuple[list[str], int]] = {}
         predictions = ["predictions"] if kind == "model" else []
+        checks = ["label_checks"] if problem.n_outputs and manifest.format > 1 else []
+        prefixes = ["", EVAL][: 1 + problem.has_eval_data]
         if kind in ("model", "concepts"):
-            stages["indices"] = (["indices", "eval_indices"], n)
-            stages["points"] = (["points"], blocks.points)
+            evaluated = [] if problem.has_eval_data else ["eval_indices"]
+            stages["indices"] = (["indices", *evaluated, *["file_names"] * bool(problem.file_name_bytes)], n)
+            for prefix in prefixes:
+                named = [f"{prefix}input{number}" for number in range(len(problem.named))]
+                stages[f"{prefix}points"] = ([self.stored_as(f"{prefix}points"), *named], blocks.points)
+            if problem.has_eval_data:
+                stages["eval_points"][0].append("eval_rows")
         if problem.has_targets:
             stages["targets"] = (["targets"], n)
-        if problem.layer is not None:
-            stages["features"] = (["features"], blocks.points)
+        for prefix in prefixes if problem.layer is not None else ():
+            stages[f"{prefix}features"] = ([f"{prefix}features"], blocks.points)
         if kind in ("model", "concepts") and problem.keep_concepts:
             stages["concepts"] = (["concepts/weights", "concepts/bias", *predictions], blocks.batch)
             predictions = []
         if kind == "matrix":
             stages["matrix"] = (["matrix"], blocks.tile)
         else:
-            stages["labels"] = (["labels", *predictions], blocks.band)
+            stages["labels"] = (["labels", *predictions, *checks], blocks.band)
             stages["similarity"] = (["similarity"], blocks.tile)
         self.stages = {stage: names for stage, (names, _) in stages.items()}
         # Frozen stages copy the user's arrays; the others compute.
-        self.frozen = [stage for stage in stages if stage in ("indices", "points", "targets", kind)]
-        with_model = ("features", "concepts" if problem.keep_concepts else "labels") if kind == "model" else ()
-        self.using_model = [stage for stage in stages if stage in with_model]
+        self.frozen = [stage for stage in stages if stage in ("indices", "points", "eval_points", "targets", kind)]
+        with_model = ("features", "eval_features", "concepts" if problem.keep_concepts else "labels")
+        self.using_model = [stage for stage in stages if stage in with_model and kind == "model"]
         self._rows = {stage: rows for stage, (_, rows) in stages.items()}
+
+    def scaling(self, name: str) -> Scaling | None:
+        """How an array of points is scaled when it is read, if it is stored in 8 bits."""
+        return {"points": self._problem.scaling, "eval_points": self._problem.eval_scaling}.get(
+            name.removesuffix("_8bit")
+        )
+
+    def stored_as(self, name: str) -> str:
+        """Points in 8 bits have another name on disk, so that no other reader takes them for the scaled values."""
+        return f"{name.removesuffix('_8bit')}_8bit" if self.scaling(name) else name
+
+    def _length(self, name: str) -> int:
+        return self._problem.n_points if name.startswith(EVAL) else self._problem.n_concepts
+
+    def n_files(self, stage: str) -> int:
+        """The files and folders that the finished stage leaves, each of which takes an inode."""
+        total = 0
+        for name in [*self.stages[stage], f"finished/{stage}"]:
+            spec = self.spec(name)
+            rows = math.ceil(spec.shape[0] / spec.chunks[0])
+            files = math.comb(rows + 1, 2) if name in ("similarity", "matrix") else rows * spec.files_per_row
+            total += 3 + files + rows * (len(spec.shape) - 1)
+        return total
 
     def stages_on(self, route: str | None) -> list[str]:
         """The stages that a run on this route goes through: only the tiles route stores the similarity matrix."""
         return [stage for stage in self.stages if stage != "similarity" or route == "tiles"]
 
     def n_blocks(self, stage: str) -> int:
-        count = math.ceil(self._problem.n_concepts / self._rows[stage])
+        count = math.ceil(self._length(stage) / self._rows[stage])
         return math.comb(count + 1, 2) if stage == "similarity" else count
 
     def rows(self, stage: str, block: int) -> slice:
         size = self._rows[stage]
-        return slice(block * size, min((block + 1) * size, self._problem.n_concepts))
+        return slice(block * size, min((block + 1) * size, self._length(stage)))
 
     def region(self, stage: str, block: int) -> Region:
         """The part of each of the stage's arrays that a block writes."""
@@ -67,7 +101,7 @@ class Layout:
         """
         if stage in self.frozen:
             return None
-        if stage == "features":
+        if stage in ("features", "eval_features"):
             return "labels", set(range(self.n_blocks("labels")))
         if stage == "concepts":
             return "labels", {block * self._blocks.batch // self._blocks.band for block in blocks}
@@ -83,18 +117,30 @@ class Layout:
         n, m, u, d = problem.n_concepts, problem.n_points, problem.n_outputs, problem.n_features
         if name.startswith("finished/"):
             return ArraySpec((self.n_blocks(name.removeprefix("finished/")),), "bool", (1,))
+        length, own = self._length(name), name.removeprefix(EVAL)
+        if own.startswith("points"):
+            dtype = scaling.dtype if (scaling := self.scaling(name)) else "float32"
+            return ArraySpec((length, *problem.sample_shape), dtype, (blocks.points,))
+        if own.startswith("input"):
+            _, shape, dtype = problem.named[int(own.removeprefix("input"))]
+            return ArraySpec((length, *shape), dtype, (blocks.points,))
+        if own == "features":
+            return ArraySpec((length, d), "float32", (blocks.points,))
         label_type = "uint8" if problem.n_classes <= 256 else "uint16"
         tile = (blocks.tile, blocks.tile)
         return {
             "indices": ArraySpec((n,), "int64", (n,)),
             "eval_indices": ArraySpec((m,), "int64", (m,)),
             "targets": ArraySpec((n,), "int64", (n,)),
-            "points": ArraySpec((n, *problem.sample_shape), "float32", (blocks.points,)),
-            "features": ArraySpec((n, d), "float32", (blocks.points,)),
+            "eval_rows": ArraySpec((m,), "int64", (blocks.points,)),
+            "file_names": ArraySpec((n, problem.file_name_bytes), "uint8", (n,), compressed=True),
+            "label_checks": ArraySpec((n, CHECK_COLUMNS), "uint16", (blocks.band,)),
             "predictions": ArraySpec((n,), label_type, (blocks.batch,)),
             "concepts/weights": ArraySpec((n, u, d), "float32", (blocks.batch,)),
             "concepts/bias": ArraySpec((n, u), "float64", (blocks.batch,)),
-            "labels": ArraySpec((n, m), label_type, (blocks.band, blocks.stripe), compressed=True),
+            "labels": ArraySpec(
+                (n, m), label_type, (blocks.band, blocks.stripe), compressed=True, sharded=self._format > 1
+            ),
             "similarity": ArraySpec((n, n), "uint16" if m <= 65_535 else "uint32", tile),
             "matrix": ArraySpec((n, n), problem.matrix_dtype or "float64", tile),
         }[name]

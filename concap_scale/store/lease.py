@@ -6,6 +6,7 @@ up and nobody waits. From another host, the lease is free once its heartbeat has
 """
 
 import contextlib
+import io
 import json
 import os
 import socket
@@ -14,15 +15,15 @@ import time
 import uuid
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import psutil
 
-from concap_scale.atomic import partial_name
+from concap_scale.atomic import CACHE_SECONDS, exists, make_folder, partial_name
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
 
 HEARTBEAT_SECONDS = 2.0
-SILENCE_SECONDS = 75.0  # longer than NFS caches a file's attributes by default
+SILENCE_SECONDS = CACHE_SECONDS
 LOST = "was moved, deleted or taken over by another driver while this one was at work. Its finished blocks are kept."
 
 
@@ -43,7 +44,8 @@ def _started(pid: int) -> float | None:
 
 
 def _leases(control: Path) -> dict[int, Path]:
-    return {int(path.name[6:]): path for path in control.glob("lease-*") if path.name[6:].isdecimal()}
+    listed = control.glob("lease-*") if exists(control) else ()
+    return {int(path.name[6:]): path for path in listed if path.name[6:].isdecimal() and exists(path)}
 
 
 def _contents(path: Path) -> bytes:
@@ -62,12 +64,12 @@ def _holder(path: Path) -> dict[str, Any] | None:
     """Who holds `path`, unless they are known to be dead or it is a copy of another folder's lease."""
     try:
         holder = json.loads(path.read_bytes())
-        original = holder["inode"] == path.stat().st_ino
+        # Some file systems number their inodes anew on each host, or for each name of a file.
+        original = holder["inode"] == path.stat().st_ino or holder.get("folder") == str(path.parent.resolve())
         if holder["machine"] == _machine():
             started = _started(holder["pid"])
             return holder if original and started is not None and abs(started - holder["started"]) < 2 else None
-        # Some file systems number their inodes anew on each host.
-        return holder if original or holder.get("folder") == str(path.parent.resolve()) else None
+        return holder if original else None
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 
@@ -91,16 +93,18 @@ class Lease:
         self._stop = threading.Event()
         self._lost = False
         self._text = b""
+        self._file: BinaryIO = io.BytesIO()
 
     def __enter__(self) -> "Lease":
-        self._control.mkdir(exist_ok=True)
+        make_folder(self._control)
         earlier = _leases(self._control)
         self._path = self._control / f"lease-{max(earlier, default=0) + 1}"
         draft = partial_name(self._control)
-        self._file = draft.open("wb", buffering=0)
         try:
+            draft.touch()
             self._take(draft, {path: _contents(path) for path in earlier.values()})
             draft.unlink(missing_ok=True)
+            self._file = self._path.open("r+b", buffering=0)  # only now, or the draft would linger on NFS
             threading.Thread(target=self._keep, name="concap-lease", daemon=True).start()
         except BaseException:
             self.__exit__()
@@ -110,10 +114,12 @@ class Lease:
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        with contextlib.suppress(OSError), self._file:
-            if self._is_held():
+        with contextlib.suppress(OSError):
+            with self._file:
+                if not (held := self._is_held()):
+                    self._file.truncate(0)  # frees a run that was moved, and the lease with it
+            if held:
                 self._path.unlink()
-            self._file.truncate(0)  # frees the run even if it was moved, and the lease with it
 
     def check(self) -> None:
         if self._lost:

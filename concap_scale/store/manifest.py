@@ -1,14 +1,15 @@
 """The sizes and fingerprints of a run's inputs, and how it is cut into blocks. Both are fixed when the run is made."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from concap_scale.errors import InputError
 from concap_scale.settings.documents import from_known
 
-FORMAT = 1
+FORMAT = 2
 MAX_CLASSES = 65_536  # labels are stored in 16 bits
 MASKED = 1e3  # a logit beyond this is judged on its own scale alone
 
@@ -16,6 +17,32 @@ MASKED = 1e3  # a logit beyond this is judged on its own scale alone
 def spans(length: int, size: int) -> list[slice]:
     """`range(length)` in consecutive pieces of `size`; the last may be shorter."""
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How points that are stored in 8 bits become float32: `(x * scale + shift - mean) / std`, by channel."""
+
+    dtype: str
+    scale: float
+    shift: float
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+
+
+class NamedInput(NamedTuple):
+    """An input that the model takes by keyword, and that tangents are not taken at."""
+
+    name: str
+    sample_shape: tuple[int, ...]
+    dtype: str
+
+
+def _tuples(value: Any) -> Any:
+    """JSON's lists as the tuples that they were, at any depth."""
+    if isinstance(value, dict):
+        return {key: _tuples(item) for key, item in value.items()}
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 @dataclass(frozen=True)
@@ -35,6 +62,30 @@ class Problem:
     matrix_dtype: str | None = None
     parameter_bytes: int = 0  # of the model
     activation_bytes: int = 0  # of the model, for the tangent at one point
+    outputs: tuple[int, ...] | None = None  # the model's own numbers of the U outputs, if only some are measured
+    input_key: str | None = None  # the keyword by which the model takes the points
+    named: tuple[NamedInput, ...] = ()
+    scaling: Scaling | None = None
+    has_eval_data: bool = False  # the M evaluation points are other data, not rows of the points
+    eval_scaling: Scaling | None = None
+    file_name_bytes: int = 0  # of the longest, if the points are files
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> "Problem":
+        sizes = _tuples(document)
+        sizes |= {key: from_known(Scaling, sizes[key]) for key in ("scaling", "eval_scaling") if sizes.get(key)}
+        return from_known(cls, sizes | {"named": tuple(NamedInput(*entry) for entry in sizes.get("named", ()))})
+
+    @property
+    def samples_its_points(self) -> bool:
+        """Whether the concepts are judged on a sample of the points that they were taken at."""
+        return bool(self.n_outputs) and not self.has_eval_data and self.n_points < self.n_concepts
+
+    def model_classes(self, labels: np.ndarray) -> np.ndarray:
+        """Stored labels as the model's class numbers. For a single chosen output, -1 stands for any other class."""
+        if self.outputs is None:
+            return labels
+        return np.array(self.outputs if len(self.outputs) > 1 else (-1, *self.outputs))[labels]
 
     def with_outputs(self, n_outputs: int, n_features: int, **changes: Any) -> "Problem":
         if n_outputs > MAX_CLASSES:
@@ -65,26 +116,42 @@ class Manifest:
     class_ids: list[int] = field(default_factory=list)  # the user's id for each stored label
     trace: float = 0.0  # of `matrix`
     created_by: str = ""
+    format: int = FORMAT  # a run keeps the format that it was made in
+    class_names: dict[int, str] = field(default_factory=dict)  # by target
+    doubts: tuple[str, ...] = ()  # what was found, when the inputs were checked, that casts doubt on the result
 
     def to_document(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        return asdict(self) | {"class_names": {str(target): name for target, name in self.class_names.items()}}
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> "Manifest":
-        sizes = document["problem"] | {"sample_shape": tuple(document["problem"]["sample_shape"])}
-        parts = {"problem": from_known(Problem, sizes), "blocks": from_known(Blocks, document["blocks"])}
+        parts = {
+            "problem": Problem.from_document(document["problem"]),
+            "blocks": from_known(Blocks, document["blocks"]),
+            "class_names": {int(target): name for target, name in document.get("class_names", {}).items()},
+            "doubts": tuple(document.get("doubts", ())),
+        }
         return from_known(cls, document | parts)
 
     def with_targets(self, fingerprint: str) -> "Manifest":
-        """The one change that a manifest can undergo."""
         problem = replace(self.problem, has_targets=True)
         return replace(self, problem=problem, fingerprints=self.fingerprints | {"targets": fingerprint})
+
+    def with_remarks(self, class_names: dict[int, str], doubts: Iterable[str]) -> "Manifest":
+        doubts = tuple(dict.fromkeys((*self.doubts, *doubts)))
+        return replace(self, class_names=self.class_names or class_names, doubts=doubts)
+
+    def extends(self, stored: "Manifest") -> bool:
+        """Whether this is `stored` with nothing changed but targets or remarks added, as a run allows."""
+        if self.problem.has_targets and not stored.problem.has_targets:
+            stored = stored.with_targets(self.fingerprints["targets"])
+        return replace(stored, class_names=self.class_names, doubts=self.doubts) == self
 
     def differences(self, fingerprints: dict[str, Any], probe_logits: list[list[float]]) -> list[str]:
         """Which of the given inputs are not this run's, in words."""
         found = []
         for name, now in fingerprints.items():
-            then = self.fingerprints.get(name, now)
+            then = self.fingerprints.get(name, {} if isinstance(now, dict) else now)
             if isinstance(now, dict):
                 changes = [f"{key} was {then.get(key)}, is now {now[key]}" for key in now if then.get(key) != now[key]]
                 found += [f"the {name} ({'; '.join(changes)})"] if changes else []

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from concap_scale.atomic import partial_name, remove_tree
+from concap_scale.atomic import exists, partial_name, remove_tree
 from concap_scale.store.arrays import ArraySpec, ChunkedArray
 from concap_scale.store.files import METADATA, read_document, write_group
 
@@ -32,17 +32,18 @@ class Records:
 
     def names(self) -> list[str]:
         """With step 2 before step 10, so that saving them elsewhere in this order keeps them all."""
-        return sorted((child.name for child in self.path.glob("*") if child.is_dir()), key=_by_number)
+        children = self.path.glob("*") if exists(self.path) else ()
+        return sorted((child.name for child in children if exists(child) and child.is_dir()), key=_by_number)
 
     def document(self, name: str) -> dict[str, Any] | None:
-        return read_document(self.path / name) if (self.path / name).exists() else None
+        return read_document(self.path / name) if exists(self.path / name) else None
 
     def arrays(self, name: str) -> Iterator[tuple[str, ChunkedArray]]:
         for key, (shape, dtype, rows) in read_document(self.path / name)["arrays"].items():
             yield key, ChunkedArray(self.path / name / key, ArraySpec(tuple(shape), dtype, (rows,)), self._staging)
 
     def load(self, name: str) -> dict[str, np.ndarray] | None:
-        return {key: array.read() for key, array in self.arrays(name)} if (self.path / name).exists() else None
+        return {key: array.read() for key, array in self.arrays(name)} if exists(self.path / name) else None
 
     def save(self, name: str, arrays: Mapping[str, np.ndarray], **document: Any) -> None:
         log.debug("saving %s/%s", self.path.name, name)
@@ -57,7 +58,7 @@ class Records:
                 specs[key] = (values.shape, values.dtype.name, array.spec.chunks[0])
             write_group(draft, {"arrays": specs, **document}, staging=self._staging)
             for group in (self.path.parent, self.path):
-                if not (group / METADATA).exists():
+                if not exists(group / METADATA):
                     write_group(group, staging=self._staging)
             self.discard(name)
             draft.rename(self.path / name)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from concap_scale.atomic import is_partial, remove_tree
+from concap_scale.atomic import exists, is_partial, remove_tree
 from concap_scale.errors import InputError
 from concap_scale.store.arrays import ChunkedArray
 from concap_scale.store.files import METADATA, Damaged, damage, read_attributes, read_document, write_group
@@ -19,6 +19,7 @@ from concap_scale.store.layout import Layout, Region
 from concap_scale.store.lease import Lease
 from concap_scale.store.manifest import FORMAT, Manifest
 from concap_scale.store.records import Records
+from concap_scale.store.scaled import ScaledArray
 
 SPARE = "finished"  # the group that holds a second copy of the manifest
 
@@ -64,7 +65,7 @@ class RunStore:
         if "://" in os.fspath(path):
             raise InputError(f"{path} is a URL, but a run needs a file system that renames atomically. Use a folder.")
         folder = Path(path).expanduser().absolute()
-        if not folder.exists() or is_vacant(folder):
+        if not exists(folder) or is_vacant(folder):
             return None
         for copy in (folder, folder / SPARE):
             _refuse_newer(copy, path)
@@ -84,12 +85,26 @@ class RunStore:
             stack.callback(setattr, self, "staging", self.control / "staging")
             for leftover in filter(is_partial, self.path.iterdir()):
                 leftover.unlink()
-            if not self._holds_manifest(self.path / SPARE):
-                write_group(self.path / SPARE, self.manifest.to_document(), staging=self.staging, durable=True)
+            self._write_spare()
             for group in self.groups():
                 if damage(read_attributes, group):
                     write_group(group, staging=self.staging)
             yield lease
+
+    def add_doubts(self, doubts: Iterable[str]) -> None:
+        """Keep these with the run's result. Call it inside `writing`."""
+        self.manifest = self.manifest.with_remarks({}, doubts)
+        self._write_manifest()
+        self._write_spare()
+
+    @property
+    def is_written(self) -> bool:
+        """Whether the folder holds this very manifest, with its targets and remarks."""
+        return self._holds_manifest(self.path)
+
+    def _write_spare(self) -> None:
+        if not self._holds_manifest(self.path / SPARE):
+            write_group(self.path / SPARE, self.manifest.to_document(), staging=self.staging, durable=True)
 
     def _holds_manifest(self, folder: Path) -> bool:
         with contextlib.suppress(Damaged):
@@ -97,15 +112,10 @@ class RunStore:
         return False
 
     def _write_manifest(self) -> None:
-        if self._holds_manifest(self.path):
+        if self.is_written:
             return
-        # Targets may join a run later. Any other difference means that a driver made it since we looked.
-        if (found := RunStore.find(self.path)) and (stored := found.manifest) != self.manifest:
-            targets = self.manifest.fingerprints.get("targets")
-            if stored.problem.has_targets or not targets or stored.with_targets(targets) != self.manifest:
-                raise InputError(
-                    f"another driver has just made a run at {self.path}. Try again, or choose another folder."
-                )
+        if (found := RunStore.find(self.path)) and not self.manifest.extends(found.manifest):
+            raise InputError(f"another driver has just made a run at {self.path}. Try again, or choose another folder.")
         write_group(self.path, self.manifest.to_document(), durable=True)
 
     def groups(self) -> list[Path]:
@@ -113,7 +123,24 @@ class RunStore:
         return [self.path / name for name in names]
 
     def array(self, name: str) -> ChunkedArray:
-        return ChunkedArray(self.path / name, self.layout.spec(name), self.staging)
+        path, spec = self.path / self.layout.stored_as(name), self.layout.spec(name)
+        scaling = self.layout.scaling(name)
+        return ScaledArray(path, spec, self.staging, scaling) if scaling else ChunkedArray(path, spec, self.staging)
+
+    def model_rows(self, rows: slice, prefix: str = "") -> np.ndarray | dict[str, np.ndarray]:
+        """Some points as the model takes them: an array, or its keywords. With `EVAL`, the evaluation data's."""
+        problem = self.manifest.problem
+        if problem.input_key is None and not problem.named:
+            return self.array(f"{prefix}points").read(rows)
+        names = {entry.name: f"input{number}" for number, entry in enumerate(problem.named)}
+        names |= {problem.input_key: "points"} if problem.input_key else {}
+        return {keyword: self.array(prefix + name).read(rows) for keyword, name in names.items()}
+
+    def file_names(self) -> list[str] | None:
+        """The name of each point's file within the data's folder, if the points are files."""
+        if not self.manifest.problem.file_name_bytes:
+            return None
+        return [os.fsdecode(row.tobytes().rstrip(b"\0")) for row in self.array("file_names").read()]
 
     def arrays_of(self, stage: str) -> list[ChunkedArray]:
         """What the stage writes, its record of finished blocks last."""
@@ -125,8 +152,9 @@ class RunStore:
                 array.create()
 
     def finished(self, stage: str) -> set[int]:
+        markers = self.path / "finished" / stage / "c"
         try:
-            names = os.listdir(self.path / "finished" / stage / "c")  # noqa: PTH208
+            names = os.listdir(markers) if exists(markers) else []  # noqa: PTH208
         except (FileNotFoundError, NotADirectoryError):
             return set()
         return {int(name) for name in names if name.isdecimal()}.intersection(range(self.layout.n_blocks(stage)))
@@ -157,7 +185,8 @@ class RunStore:
                 self.discard_spectrum(key)
         markers = self.array(f"finished/{stage}")
         for block in finished:
-            markers.chunk_path((block,)).unlink()
+            if exists(marker := markers.chunk_path((block,))):
+                marker.unlink()
 
     def spectrum_keys(self) -> list[str]:
         return Records(self.path / "spectrum", self.staging).names()
@@ -171,7 +200,7 @@ class RunStore:
 
     def read_control(self) -> dict[str, Any]:
         """What the last driver was asked for, where its inputs were and how long the stages took."""
-        return read_document(self.control) if (self.control / METADATA).exists() else {}
+        return read_document(self.control) if exists(self.control / METADATA) else {}
 
     def write_control(self, document: dict[str, Any], *, durable: bool = False) -> None:
         write_group(self.control, document, staging=self.staging, durable=durable)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from concap_scale.atomic import delete_folder
 from concap_scale.errors import InputError
 from concap_scale.settings.resources import Resources
 
@@ -40,4 +40,4 @@ def folder_or_scratch(out: str | os.PathLike[str] | None, resources: Resources) 
         if path.exists():
             error.add_note(f"The work so far is in {path}; give that as --out to continue, or delete it.")
         raise
-    shutil.rmtree(path, ignore_errors=True)
+    delete_folder(path)

@@ -16,7 +16,7 @@ from tests.store.runs import HARMS, chunks, contents, faults, flip, work
 
 TILES = {f"similarity {block}" for block in range(6)}
 SECOND_BAND = {"labels 1", "similarity 1", "similarity 2", "similarity 4"}
-SOLVED = {f"exact{part}/result" for part in ("", "-class0", "-class1", "-class2")}
+SOLVED = {"exact/result", "exact-classes/result"}
 BANDS = {"labels 0", "labels 1", "labels 2"}
 WIDE = Blocks(points=1, model=1, batch=1, band=256, stripe=256, tile=256)
 
@@ -82,7 +82,7 @@ def test_verify_names_any_file_however_it_is_harmed(copy_of, kind):
         ("model", "concepts/weights/c/2/0/0", "flipped", {"concepts 2", *SECOND_BAND, *SOLVED}),
         ("model", "concepts/bias/c/3/0", "zeroed", {"concepts 3", *SECOND_BAND, *SOLVED}),
         ("model", "predictions/c/2", "deleted", {"concepts 2", *SECOND_BAND, *SOLVED}),
-        ("model", "labels/c/1/1", "truncated", SECOND_BAND | SOLVED),
+        ("model", "labels/c/1/0", "truncated", SECOND_BAND | SOLVED),
         ("model", "finished/labels/c/1", "deleted", SECOND_BAND | SOLVED),
         ("model", "similarity/c/0/2", "flipped", {"similarity 3", *SOLVED}),
         ("model", "spectrum/exact/result/eigenvalues/c/0", "flipped", {"exact/result"}),
@@ -100,7 +100,7 @@ def test_verify_names_any_file_however_it_is_harmed(copy_of, kind):
         ("lanczos", "control/zarr.json", "truncated", set()),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The run has lost its journal")
+@pytest.mark.filterwarnings("ignore:The run has lost its control record")
 def test_repair_does_the_block_and_its_dependents_and_no_more(originals, copy_of, kind, file, harm, again):
     run, expected = copy_of(kind), cs.open_run(originals[kind]).result
     HARMS[harm](run / file)
@@ -147,9 +147,9 @@ def test_a_lost_step_costs_that_step_and_the_later_ones(originals, copy_of, whol
 
 def test_a_finished_run_that_lost_whole_folders_is_not_called_sound(originals, copy_of):
     run = copy_of("model")
-    for folder in ("spectrum/exact-class1", "similarity", "finished/similarity"):
+    for folder in ("spectrum/exact-classes", "similarity", "finished/similarity"):
         shutil.rmtree(run / folder)
-    assert {"spectrum/exact-class1/result/zarr.json", "similarity/c/2/2"} < set(faults(run))
+    assert {"spectrum/exact-classes/result/zarr.json", "similarity/c/2/2"} < set(faults(run))
     repair(run)
     assert contents(run, journal=False).keys() == contents(originals["model"], journal=False).keys()
 

@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import concap_scale as cs
-from concap_scale import api
 from concap_scale.cluster import Topology
+from concap_scale.launch.plan import plan as launch_plan
+from concap_scale.planning.advice import refuse_unless_it_fits
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.budget import Budget
-from concap_scale.planning.plan import Planner, refuse_unless_it_fits
+from concap_scale.planning.plan import Planner
 from concap_scale.settings.request import Request
 from concap_scale.store import Problem
 from tests import naive
@@ -83,7 +84,7 @@ def test_a_hopeless_job_is_refused_without_reading_it(tmp_path):
 
 def test_the_plan_writes_nothing_and_foretells_the_disk(tmp_path):
     options = {"labels": naive.smooth_labels(2048, 1024), "solver": "lanczos", "similarity": "tiles"}
-    plan = api.plan(tmp_path / "run", **options)
+    plan = launch_plan(tmp_path / "run", **options)
     assert plan.calibrated
     assert not list(tmp_path.iterdir())
     cs.entropy(out=tmp_path / "run", **options)
@@ -94,9 +95,9 @@ def test_a_small_run_stays_under_its_planned_peak_and_is_not_far_under(tmp_path)
     np.save(tmp_path / "labels.npy", np.random.default_rng(0).integers(0, 4, (2600, 300), np.uint8))
     script = """
 import concap_scale as cs
-from concap_scale import api
+from concap_scale.launch.plan import plan as launch_plan
 options = dict(labels="labels.npy", solver="exact", workers=1, device="cpu")
-print(api.plan(**options).peak_memory)
+print(launch_plan(**options).peak_memory)
 cs.entropy(**options)
 print(next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """

@@ -17,7 +17,7 @@ from bench.forks import Command
 from concap_scale import api
 from concap_scale.concepts import LabelBands, WriteConcepts, WriteFeatures
 from concap_scale.jobs import Allowance
-from concap_scale.planning import plan
+from concap_scale.launch.plan import plan as launch_plan
 from concap_scale.runs import driver
 from concap_scale.similarity import LabelView, WriteTiles
 from concap_scale.store import Blocks, RunStore, lease
@@ -89,9 +89,9 @@ def test_a_solver_resumes_at_its_step(tmp_path, solver, route):
 
 def test_checkpoints_on_disk_count_towards_the_room_that_a_resume_needs(tmp_path, monkeypatch):
     run = runs.create(tmp_path / "run", WIDE, labels=naive.smooth_labels(600, 60), solver="lanczos", tol=0.01)
-    usage, free = shutil.disk_usage(run), api.plan(labels=np.eye(600, 60), solver="lanczos", tol=0.01).stages
+    usage, free = shutil.disk_usage(run), launch_plan(labels=np.eye(600, 60), solver="lanczos", tol=0.01).stages
     runs.interrupt(run, "spectrum", 2)
-    monkeypatch.setattr(plan.shutil, "disk_usage", lambda _: usage._replace(free=free["spectrum"].disk - 100_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free["spectrum"].disk - 100_000))
     assert cs.resume(run).converged
 
 

@@ -17,7 +17,7 @@ from concap_scale.output.tables import HALF_WIDTH, LOW_HIGH, Table
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.run import Run
 from concap_scale.spectrum.quadrature import entropy_terms
-from concap_scale.store import FORMAT, RunStore
+from concap_scale.store import RunStore
 
 UNFINISHED = "The tolerance was not reached, so some intervals are wider than was asked for."
 
@@ -183,7 +183,7 @@ def _listed(settings: dict[str, object]) -> str:
 def _origin(store: RunStore) -> Iterator[tuple[str, str]]:
     manifest, control = store.manifest, ControlRecord(store)
     yield "folder", str(store.path)
-    yield "made by", f"{manifest.created_by}, run format {FORMAT}"
+    yield "made by", f"{manifest.created_by}, run format {manifest.format}"
     if inputs := control.inputs:
         for name in ("model", "weights", "data", "targets", "labels", "matrix", "concepts"):
             if (source := getattr(inputs, name)) is not None:

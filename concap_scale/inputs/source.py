@@ -1,0 +1,50 @@
+"""What every kind of input does: it is sized, fingerprinted, and copied into the run a block at a time."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from concap_scale.store import Problem, RunStore
+
+OnRows = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The facts about an input that take a pass over all its values."""
+
+    fingerprints: dict[str, Any]
+    class_ids: list[int] = field(default_factory=list)
+    trace: float = 0.0
+
+
+def fingerprint(values: np.ndarray | None) -> str | None:
+    return None if values is None else xxhash.xxh3_128_hexdigest(np.ascontiguousarray(values, "<i8").data)
+
+
+class Source(ABC):
+    problem: Problem  # as far as the arrays know it: a model adds its outputs
+    targets: np.ndarray | None = None
+
+    def __init__(self) -> None:
+        self.class_names: dict[int, str] = {}
+        self._reading = threading.Lock()  # users' lazy arrays need not be thread-safe; compression overlaps
+
+    @abstractmethod
+    def scan(self, on_rows: OnRows) -> Scan: ...
+
+    @abstractmethod
+    def _values(self, store: RunStore, stage: str, rows: slice) -> list[np.ndarray]:
+        """One block of each of the stage's arrays."""
+
+    def freeze(self, store: RunStore, stage: str, block: int) -> None:
+        with store.block(stage, block) as region:
+            with self._reading:
+                values: list[Any] = [self.targets] if stage == "targets" else self._values(store, stage, region[0])
+            for name, array in zip(store.layout.stages[stage], values, strict=True):
+                store.array(name).write(array, *region)

@@ -1,0 +1,95 @@
+"""Everything in a finished run that casts doubt on its value, as sentences."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from concap_scale.concepts import guard
+from concap_scale.concepts.labels import CONSTANT
+from concap_scale.settings.request import Request
+from concap_scale.store import Problem, RunStore
+from concap_scale.store.layout import CHECK_COLUMNS
+
+ABOVE_CHANCE = 0.15  # of the way from chance to perfect: below this, an accuracy suggests a mistake
+MOSTLY = 0.9
+FEWEST_POINTS = 16  # with fewer, these findings can be chance
+
+
+def label_checks(store: RunStore) -> np.ndarray | None:
+    """The guard's record for every concept, if the run has one."""
+    has_them = "label_checks" in store.layout.stages.get("labels", ()) and not store.missing("labels")
+    return store.array("label_checks").read() if has_them else None
+
+
+def predictions_of(store: RunStore) -> np.ndarray | None:
+    """The model's class at each point, in its own numbers, if the run has them all."""
+    problem = store.manifest.problem
+    if problem.kind != "model" or store.missing("concepts" if problem.keep_concepts else "labels"):
+        return None
+    return problem.model_classes(store.array("predictions").read())
+
+
+def judged(problem: Problem, predictions: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The predictions and targets that accuracy is taken over: those whose target is among the measured outputs."""
+    if problem.outputs is None:
+        return predictions, targets
+    among = np.isin(targets, problem.outputs)
+    if len(problem.outputs) == 1:  # one output tells its class from all the others
+        return predictions, np.where(among, targets, -1)
+    return predictions[among], targets[among]
+
+
+def doubts_of(store: RunStore, request: Request) -> Iterator[str]:
+    problem = store.manifest.problem
+    yield from store.manifest.doubts
+    if (checks := label_checks(store)) is not None:
+        yield from guard.doubts(checks, store.array("indices").read(), problem.n_concepts, request.tol)
+    predictions = predictions_of(store)
+    if predictions is not None and problem.has_targets:
+        yield from _of_targets(problem, predictions, store.array("targets").read())
+    if min(problem.n_concepts, problem.n_points) < FEWEST_POINTS:
+        return
+    regression = (
+        " A single output is judged by its sign, so the value for a regression model depends on its bias."
+        if problem.n_outputs == 1
+        else ""
+    )
+    if predictions is not None and (predictions == predictions[0]).all():
+        yield (
+            f"The model gives every point the same class, {predictions[0]}, so the capacity describes no decision "
+            f"that it makes on this data. Check the weights and the preprocessing.{regression}"
+        )
+    elif checks is not None and (share := checks[:, CONSTANT].mean()) >= MOSTLY:
+        yield (
+            f"{share:.0%} of the concepts are constant classifiers, which give every point one class. The capacity "
+            f"is then only the entropy of the predictions. Look for saturated units or a step function.{regression}"
+        )
+
+
+def _of_targets(problem: Problem, predictions: np.ndarray, targets: np.ndarray) -> Iterator[str]:
+    if problem.n_outputs == 1 and problem.outputs is None and (count := len(np.unique(targets))) > 2:
+        yield (
+            f"The model has one output and the targets have {count:,} values, as in a regression. Capacity is defined "
+            "for classifiers: a single output is judged by its sign, so this value depends on the model's bias."
+        )
+        return
+    predictions, targets = judged(problem, predictions, targets)
+    if not len(targets):
+        yield "No target is among --outputs, so there is no accuracy. Give the targets in the model's class numbers."
+        return
+    accuracy = (targets == predictions).mean()
+    chance = sum((targets == c).mean() * (predictions == c).mean() for c in np.unique(predictions))
+    if accuracy - chance < ABOVE_CHANCE * (1 - chance) and len(np.unique(targets)) > 1:
+        yield (
+            f"The model's accuracy on these targets is {accuracy:.1%}, and chance is {chance:.1%}. That usually "
+            "means the wrong preprocessing (--scale, --shift, --mean, --std) or other class numbers."
+        )
+
+
+def keep_unstored_checks(store: RunStore, bands: Sequence[tuple[int, np.ndarray]], request: Request) -> None:
+    """A run of format 1 has no array for the guard's record, so only what the record says is kept."""
+    n_concepts = store.manifest.problem.n_concepts
+    checks = np.zeros((n_concepts, CHECK_COLUMNS), np.uint16)
+    for block, found in bands:
+        checks[store.layout.rows("labels", block)] = found
+    store.add_doubts(guard.doubts(checks, store.array("indices").read(), n_concepts, request.tol))

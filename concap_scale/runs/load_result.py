@@ -1,0 +1,113 @@
+"""The answer of a run, put together from its stored spectra and checks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from concap_scale.concepts.guard import share_differing
+from concap_scale.runs.doubts import doubts_of, judged, label_checks, predictions_of
+from concap_scale.runs.result import ClassCapacity, Result
+from concap_scale.runs.subsets import HALF, Subsets
+from concap_scale.settings.request import Request
+from concap_scale.solving.answers import load_spectrum
+from concap_scale.solving.classes import load_classes
+from concap_scale.spectrum import Estimate
+from concap_scale.spectrum.extrapolation import extrapolate
+from concap_scale.store import Problem, RunStore
+
+
+def _separation(whole: Estimate, classes: tuple[ClassCapacity, ...]) -> dict[str, Any]:
+    """The classes' intervals are added, not combined in quadrature, since their probes share a seed."""
+    weights = [entry.size for entry in classes]
+    bits, low, high = np.average([(entry.bits, *entry.interval) for entry in classes], 0, weights).tolist()
+    found: dict[str, Any] = {"per_class": classes, "separation": bits, "separation_interval": (low, high)}
+    if whole.interval[0] > 0 and not whole.interval[0] - high <= 0 <= whole.interval[1] - low:
+        corners = [k / (k - s) for k in whole.interval for s in (low, high)]
+        found |= {"complexity": whole.bits / (whole.bits - bits), "complexity_interval": (min(corners), max(corners))}
+    return found
+
+
+def _decision_rule(problem: Problem) -> str | None:
+    if problem.n_outputs == 1:
+        return "class 1 where the single output is above 0"
+    return f"the largest of {problem.n_outputs:,} outputs" if problem.n_outputs else None
+
+
+def _changes_of_quantity(problem: Problem) -> Iterator[str]:
+    if problem.layer is not None:
+        yield f"Concepts are tangents at layer {problem.layer!r}, not at the input: a different quantity."
+    if problem.outputs is not None:
+        filters = problem.has_targets and problem.n_outputs > 1
+        accuracy = " Accuracy is over the points whose target is among them." * filters
+        yield f"Only {problem.n_outputs:,} of the model's outputs were measured: a different quantity.{accuracy}"
+    if problem.has_eval_data:
+        separation = " There is no separation, which judges a class on its own points." * problem.has_targets
+        yield f"Concepts were judged on {problem.n_points:,} other points: a different quantity.{separation}"
+
+
+def _of_a_sample(problem: Problem, whole: Estimate, parts: dict[str, Estimate], extrapolates: bool) -> dict[str, Any]:
+    """The fields and notes of a run whose concepts were judged on some of their points."""
+    note = f"Concepts were judged on {problem.n_points:,} of the points, which reads lower than on all."
+    found: dict[str, Any] = {}
+    if halves := [estimate.bits for name, estimate in parts.items() if name.startswith(HALF)]:
+        found["half_points_bits"] = half = sum(halves) / len(halves)
+        note += f" On half as many the capacity is {half:.4f} bits."
+    if not extrapolates:
+        return found | {"notes": [note]}
+    beyond = extrapolate(whole, parts, problem.n_concepts, problem.n_points)
+    return found | {
+        "all_points_bits": beyond.bits,
+        "all_points_interval": beyond.interval,
+        "notes": [note, beyond.note],
+    }
+
+
+def load_result(store: RunStore, request: Request) -> Result | None:
+    """None unless every spectrum that the request calls for is there."""
+    manifest, problem = store.manifest, store.manifest.problem
+    whole = load_spectrum(store.spectrum(request.key(problem.n_concepts)), request)
+    if whole is None or any(store.missing(stage) for stage in ("indices", "targets") if stage in store.layout.stages):
+        return None
+    subsets, parts = Subsets(store, request), {}
+    if (classes := load_classes(store) if subsets.small_classes else {}) is None:
+        return None
+    for name, (matrix, own) in subsets.separate.items():
+        if (found := load_spectrum(store.spectrum(matrix.key(own)), own)) is None:
+            return None
+        parts[name] = found.entropy
+
+    extras = _of_a_sample(problem, whole.entropy, parts, manifest.format > 1) if problem.samples_its_points else {}
+    notes = [*_changes_of_quantity(problem), *extras.pop("notes", [])]
+    per_class = tuple(
+        ClassCapacity(target, view.shape[0], part.bits, part.interval, manifest.class_names.get(target))
+        for target, view in subsets.classes.items()
+        if (part := classes.get(target) or parts[f"class{target}"])
+    )
+    if per_class:
+        extras |= _separation(whole.entropy, per_class)
+    elif problem.has_targets and not problem.has_eval_data:
+        notes.append("There is no separation, because some class has no evaluation point.")
+    if problem.has_targets and (predictions := predictions_of(store)) is not None:
+        hits = np.equal(*judged(problem, predictions, store.array("targets").read()))
+        extras["accuracy"] = float(hits.mean()) if hits.size else None
+    checks, doubts = label_checks(store), (*doubts_of(store, request), *whole.notes)
+    return Result(
+        whole.entropy.bits,
+        whole.entropy.interval,
+        problem.n_concepts,
+        problem.n_points,
+        whole.solver,
+        whole.entropy.converged and all(part.converged for part in parts.values()),
+        whole.entropy.passes,
+        whole,
+        store.path,
+        problem.layer,
+        notes=(*notes, *doubts),
+        doubts=doubts,
+        decision_rule=_decision_rule(problem),
+        labels_differing=None if checks is None else share_differing(checks),
+        outputs=problem.outputs,
+        class_names=manifest.class_names,
+        **extras,
+    )

@@ -1,0 +1,93 @@
+"""Whatever casts doubt on a value is kept with the run, and comes back on every later call."""
+
+import functools
+import shutil
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import concap_scale as cs
+from concap_scale.kernels.cpu import CpuBackend
+from tests.runs.test_inputs import X, network
+from tests.store.runs import FAST
+from tests.store.test_format import FROZEN
+
+
+def with_bias(model, bias):
+    model[-1].bias = nn.Parameter(torch.tensor(bias))
+    return model
+
+
+class Steps(nn.Module):
+    def forward(self, x):
+        return 50 * x[:, :1].sign() + x[:, :1]
+
+
+def with_fill_value():
+    data = X.copy()
+    data[3, 0] = 9.96921e36
+    return data
+
+
+CASES = {
+    "accuracy": (lambda: (network(), X, {"targets": np.arange(40) % 5}), "chance is"),
+    "one class": (lambda: (with_bias(network(), [0.0, 0, 99, 0, 0]), X, {}), "every point the same class, 2"),
+    "regression": (lambda: (network(outputs=1), X, {"targets": np.arange(40) % 7}), "as in a regression"),
+    "constant concepts": (lambda: (Steps(), X, {}), "only the entropy of the predictions"),
+    "a fill value": (lambda: (network(), with_fill_value(), {}), "float32 cannot resolve the concept at row 3"),
+    "an untrained factory": (lambda: (lambda: nn.Sequential(nn.Linear(4, 3)), X, {}), "untrained"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_doubt_is_warned_of_once_by_every_call_and_is_in_the_notes(tmp_path, case):
+    make, words = CASES[case]
+    model, data, options = make()
+    first = functools.partial(cs.capacity, model, data, tmp_path, **options, **FAST)
+    for call in (first, first, lambda: cs.resume(tmp_path)):
+        with pytest.warns(cs.ConcapWarning) as warned:
+            result = call()
+        assert sum(words in str(warning.message) for warning in warned) == 1
+        assert sum(words in note for note in result.notes) == 1
+    stored = cs.open_run(tmp_path).result
+    assert stored.to_dict()["notes"] == stored.doubts == result.doubts
+
+
+@pytest.mark.parametrize(("outputs", "rule"), [(5, "the largest of 5 outputs"), (1, "above 0")])
+def test_a_sound_run_has_no_doubt_and_states_its_rule(outputs, rule):
+    model = network(outputs=outputs)
+    model = with_bias(model, (-model(torch.tensor(X)).mean(dim=0)).tolist())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", cs.ConcapWarning)
+        result = cs.capacity(model, X, **FAST)
+    assert (result.notes, result.labels_differing) == ((), 0)
+    assert rule in result.decision_rule
+    assert rule in str(result)
+
+
+@pytest.fixture
+def faulty_kernel(monkeypatch):
+    label = CpuBackend.label
+
+    def wrong(*arguments):
+        labels = label(*arguments)
+        labels[:, ::4] = labels[:, ::4] == 0
+        return labels
+
+    monkeypatch.setattr(CpuBackend, "label", wrong)
+
+
+def test_the_share_of_wrong_labels_is_stored_and_reported(faulty_kernel, tmp_path):
+    with pytest.warns(cs.ConcapWarning) as warned:
+        cs.capacity(network(), X, tmp_path, **FAST)
+    assert any("differ from the definition" in str(warning.message) for warning in warned)
+    assert cs.open_run(tmp_path).result.labels_differing == pytest.approx(0.25, abs=0.05)
+
+
+def test_a_run_of_format_1_keeps_the_guards_doubt_too(faulty_kernel, tmp_path):
+    with pytest.warns(cs.ConcapWarning):
+        cs.resume(shutil.copytree(FROZEN / "half", tmp_path / "half"))
+    assert any("differ from the definition" in note for note in cs.open_run(tmp_path / "half").result.notes)

@@ -1,0 +1,54 @@
+"""Per-class values in one sweep, and the capacity on all points from a sample of them."""
+
+import numpy as np
+import pytest
+
+import concap_scale as cs
+from concap_scale.runs import subsets
+from concap_scale.solving import classes
+from concap_scale.spectrum.extrapolation import column_parts, extrapolate
+from concap_scale.store import ChunkedArray
+from tests import naive
+from tests.runs.test_inputs import network
+from tests.store import runs
+
+LABELS = naive.smooth_labels(120, 120)
+TARGETS = np.random.default_rng(0).permutation(np.append(np.arange(80) % 30 * 7, [1] * 40))
+
+
+def assert_per_class_is_right(result):
+    expected = {c: naive.capacity(LABELS[np.ix_(*[c == TARGETS] * 2)]) for c in np.unique(TARGETS)}
+    assert {entry.target: entry.bits for entry in result.per_class} == pytest.approx(expected, abs=1e-9)
+
+
+def test_many_classes_cost_one_sweep_and_one_record(tmp_path, monkeypatch):
+    run, read, reads = runs.finished(tmp_path / "run", labels=LABELS), ChunkedArray.read_chunk, []
+    monkeypatch.setattr(ChunkedArray, "read_chunk", lambda self, at: reads.append(self.path.name) or read(self, at))
+    assert_per_class_is_right(cs.entropy(labels=LABELS, targets=TARGETS, out=run, **runs.FAST))
+    assert reads.count("labels") == 8 * 4  # its bands and stripes
+    assert {path.name for path in (run / "spectrum").iterdir()} == {"exact", "exact-classes", "zarr.json"}
+
+
+def test_large_classes_are_solved_by_themselves_and_a_tight_budget_takes_more_sweeps(tmp_path, monkeypatch):
+    groups = classes._groups
+    monkeypatch.setattr(subsets, "EXACT_UP_TO", 39)
+    monkeypatch.setattr(classes, "_groups", lambda views, _: groups(views, 200))
+    assert_per_class_is_right(cs.entropy(labels=LABELS, targets=TARGETS, out=tmp_path, **runs.FAST))
+    assert (tmp_path / "spectrum/exact-class1").exists()
+
+
+def test_a_sample_of_the_points_gives_an_extrapolation_apart_from_the_measured_value(tmp_path):
+    x = np.random.default_rng(0).normal(size=(900, 4)).astype(np.float32)
+    whole, result = (cs.capacity(network(), x, tmp_path / str(m), eval_points=m, **runs.FAST) for m in (900, 300))
+    labels = cs.open_run(result.path).array("labels")[:]
+    parts = {name: naive.capacity(labels[:, columns]) for name, columns in column_parts(300).items()}
+    exact = {name: cs.Estimate(bits, (bits, bits), True) for name, bits in parts.items()}
+    assert result.bits == pytest.approx(naive.capacity(labels), abs=1e-9)
+    assert result.all_points_bits == pytest.approx(extrapolate(result.spectrum.entropy, exact, 900, 300).bits, abs=1e-6)
+    assert result.all_points_interval[0] < whole.bits < result.all_points_interval[1]
+    assert "extrapolated" in str(result)
+    assert whole.all_points_bits is None
+
+    few = cs.capacity(network(), x[:100], eval_points=30, **runs.FAST)
+    assert (few.all_points_bits, few.all_points_interval) == (None, None)
+    assert any("too few to extrapolate" in note for note in few.notes)
