@@ -55,6 +55,9 @@ def experiment(
 
 
 def _print_cells(outcome: "ExperimentResult") -> None:
+    if outcome.zoo:
+        print(outcome.zoo.tables()[0])
+        return
     against = outcome.experiment.against
     header = ("", "epoch" if against == "map" else against, "bits", "sd over seeds", "training error", "test error")
     rows = [

@@ -117,8 +117,8 @@ class Library:
         return train, test
 
     def splits(self, data: Data, seed: int) -> Splits:
-        """Split the data for one trial. The seed draws only the random labels and the confusion set."""
-        key = (data, seed if data.random_labels or data.n_extra else None)
+        """Split the data for one trial. The seed draws only the random or wrong labels and the confusion set."""
+        key = (data, seed if data.random_labels or data.n_extra or data.label_noise else None)
         if self._latest is None or self._latest[0] != key:
             self._latest = None  # Free the last split first: at the paper's scale it takes gigabytes.
             self._latest = key, self._split(data, seed)
@@ -132,6 +132,8 @@ class Library:
         if data.random_labels:
             train.classes[:] = rng.integers(n_classes, size=len(train))
         train.classes[data.train : data.train + data.confusion] = rng.integers(n_classes, size=data.confusion)
+        noisy = rng.permutation(data.train)[: round(data.label_noise * data.train)]
+        train.classes[noisy] = (train.classes[noisy] + rng.integers(1, n_classes, len(noisy))) % n_classes
         parts = [train, stored[end:], test[: data.test]]
         if data.name in TOYS:
             return Splits(parts[0], parts[1], parts[2], n_outputs=1)

@@ -17,6 +17,7 @@ from torch import nn
 from concap_scale.analysis import plots
 from concap_scale.experiments.datasets import Examples
 from concap_scale.experiments.results import Cell, ExperimentResult
+from concap_scale.experiments.zoo import MEASURES, Zoo
 from concap_scale.output import figures as look
 
 FORMATS = ("png", "pdf")
@@ -88,6 +89,24 @@ def curves(outcome: ExperimentResult) -> Figure:
     return figure
 
 
+def gaps(zoo: Zoo) -> Figure:
+    """Draw the generalisation gap of every network that fits against each measure, with Kendall's tau over all."""
+    figure, names = Figure((9.6, 3.4), layout="constrained"), _unique(network.series for network in zoo.networks)
+    panels = figure.subplots(1, len(MEASURES), sharey=True)
+    for axes, overall in zip(panels, zoo.correlations, strict=False):
+        handles = []
+        for index, name in enumerate(names):
+            own = [network for network in zoo.fitted if network.series == name]
+            values = [getattr(network, overall.measure) for network in own]
+            handles += axes.plot(values, [network.gap for network in own], linestyle="", **look.series(index))
+        look.style(axes, MEASURES[overall.measure]).yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set_title("" if overall.tau is None else f"Kendall's tau {overall.tau:.2f}", fontsize=10)
+    panels[0].set_ylabel("test error less training error")
+    if any(names):
+        look.legend(panels[0], handles, names)
+    return figure
+
+
 def boundaries(network: nn.Module, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Find where each point's tangent is zero: the nearest place on that line, and the unit normal towards class 1.
 
@@ -130,7 +149,9 @@ def draw(outcome: ExperimentResult, drawings: Sequence[Drawing]) -> None:
         trials = [trial for trial in outcome.experiment.trials if trial.panel == panel]
         figures[f"map-{number}"] = figure = plots.mds_map(comparison, trail=len(trials) == 1)
         figure.suptitle(look.plain(panel))
-    if not outcome.maps:
+    if outcome.zoo:
+        figures["gap"] = gaps(outcome.zoo)
+    elif not outcome.maps:
         figures["capacity"] = curves(outcome)
     for (name, figure), kind in product(figures.items(), FORMATS):
         look.save_figure(figure, outcome.folder / f"{name}.{kind}")

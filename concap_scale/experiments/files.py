@@ -4,7 +4,7 @@ import difflib
 import os
 import tomllib
 from collections import ChainMap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
@@ -36,6 +36,7 @@ class _File(_Panel):
     title: str = ""
     against: str = ""
     values: Any = None  # Their type is that of the setting which `against` names.
+    grid: dict[str, dict[str, Any]] = {}
 
 
 _SECTIONS = {name: get_type_hints(kind) for name, kind in get_type_hints(_Series).items() if name != "seeds"}
@@ -49,6 +50,7 @@ _ADVICE = {
     "string_type": "Expected text",
     "tuple_type": "Expected a list, as in [1, 2]",
     "too_short": "Give at least one, as in [0]",
+    "less_than_equal": "Give {le:g} or less",
     "greater_than": "Give a number above {gt:g}",
     "greater_than_equal": "Give {ge:g} or more",
 }
@@ -109,25 +111,43 @@ def _layers(document: Toml) -> Iterator[tuple[str, str, list[Toml]]]:
             yield panel, series, [document, own, overrides]
 
 
-def _trials(panel: str, series: str, tables: list[Toml], against: str, value: float | None) -> list[Trial]:
+def _values(setting: str, given: Any, *place: str) -> list[tuple[str, float]]:
+    """Pair the dotted name of a numeric setting with each of the values that are listed for it."""
+    if setting not in _NUMERIC:
+        raise InputError(f"unknown key {'.'.join(place)}. {_choices(setting, _NUMERIC)}")
+    kind = Annotated[Wholes, Field(min_length=1)] if _NUMERIC[setting] is int else Annotated[Reals, Field(min_length=1)]
+    return [(setting, value) for value in _validated(kind, given, *place)]
+
+
+def _merged(tables: list[Toml], varied: Iterable[tuple[str, float]]) -> _Series:
     merged = {name: {k: v for table in tables for k, v in table.get(name, {}).items()} for name in _SECTIONS}
-    own = _validated(_Series, merged | {"seeds": ChainMap(*reversed(tables)).get("seeds", [0])})
-    _check_axis(against, own.training, own.measure)
-    return [Trial(own.data, own.network, own.training, own.measure, seed, panel, series, value) for seed in own.seeds]
+    for setting, value in varied:
+        section, key = setting.split(".")
+        merged[section][key] = value
+    return _validated(_Series, merged | {"seeds": ChainMap(*reversed(tables)).get("seeds", [0])})
 
 
 def _experiment(name: str, document: Toml) -> Experiment:
     _validated(_File, document, final=False)
-    if (against := document.get("against", "points")) not in (choices := ["points", "epoch", "map", *_NUMERIC]):
+    if (against := document.get("against", "points")) not in (choices := ["points", "epoch", "map", "gap", *_NUMERIC]):
         raise InputError(f"against is {against!r}. {_choices(against, choices)}")
     if (against in _NUMERIC) != bool(document.get("values")):
         raise InputError('values and a setting to vary go together, as in against = "network.depth", values = [1, 2].')
-    kind, (section, _, key) = Wholes if _NUMERIC.get(against) is int else Reals, against.partition(".")
-    values = _validated(kind, document["values"], "values") if against in _NUMERIC else [None]
+    if "grid" in document and against != "gap":
+        raise InputError('[grid] needs against = "gap". To vary one setting, name it in against and list its values.')
+    if "panel" in document and against == "gap":
+        raise InputError('against = "gap" ranks all its networks together. Use series in place of panels.')
+    axes = [_values(against, document["values"], "values")] if against in _NUMERIC else []
+    for section, keys in document.get("grid", {}).items():
+        axes += [_values(f"{section}.{key}", given, "grid", section, key) for key, given in keys.items()]
     trials = []
-    for (panel, series, tables), value in product(_layers(document), values):
+    for (panel, series, tables), varied in product(_layers(document), product(*axes)):
+        value, grid = (varied[0][1], ()) if against in _NUMERIC else (None, varied)
         try:
-            trials += _trials(panel, series, [*tables, {section: {key: value}}], against, value)
+            own = _merged(tables, varied)
+            _check_axis(against, own.training, own.measure)
+            settings = own.data, own.network, own.training, own.measure
+            trials += [Trial(*settings, seed, panel, series, value, grid) for seed in own.seeds]
         except InputError as error:
             place = ", ".join(filter(None, [panel, series]))
             raise InputError(f"in {place}, {error}" if place else str(error)) from None

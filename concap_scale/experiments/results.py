@@ -12,6 +12,7 @@ from concap_scale.analysis import Comparison
 from concap_scale.atomic import write_file
 from concap_scale.experiments.settings import Experiment, Trial
 from concap_scale.experiments.training import Snapshot
+from concap_scale.experiments.zoo import Zoo
 from concap_scale.output.tables import write_csv
 
 
@@ -76,6 +77,7 @@ class ExperimentResult:
     readings: tuple[TrialCapacity, ...]
     maps: dict[str, Comparison]  # Each panel's map lists its networks in the order of `readings`.
     folder: Path
+    zoo: Zoo | None = None
 
     @cached_property
     def cells(self) -> list[Cell]:
@@ -92,8 +94,10 @@ class ExperimentResult:
             | {key: getattr(found, key).tolist() for key in ("divergence", "half_width", "coordinates")}
             for panel, found in self.maps.items()
         }
-        cells = [asdict(cell) | {"mean_bits": cell.mean_bits, "sd_bits": cell.sd_bits} for cell in self.cells]
         about = {key: getattr(self.experiment, key) for key in ("name", "title", "against")}
+        if self.zoo:
+            return about | self.zoo.to_dict()
+        cells = [asdict(cell) | {"mean_bits": cell.mean_bits, "sd_bits": cell.sd_bits} for cell in self.cells]
         return about | {"cells": cells} | ({"maps": maps} if maps else {})
 
 
@@ -109,6 +113,8 @@ def write_tables(outcome: ExperimentResult) -> None:
         for reading in outcome.readings
     ]
     write_csv(folder / "readings.csv", list(rows[0]), [list(row.values()) for row in rows])
+    for table in outcome.zoo.tables() if outcome.zoo else ():
+        write_file(folder / f"{table.name}.csv", table.csv().encode())
     if outcome.maps:
         pairs = [
             [panel, first, second, float(found.divergence[i, j]), float(found.half_width[i, j])]

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import safetensors.torch
@@ -25,6 +26,7 @@ from concap_scale.experiments.networks import build
 from concap_scale.experiments.results import ExperimentResult, TrialCapacity, write_tables
 from concap_scale.experiments.settings import TOYS, Experiment, Trial
 from concap_scale.experiments.training import Learner, Snapshot, train
+from concap_scale.experiments.zoo import Zoo, ZooNetwork, describe
 from concap_scale.progress import OnProgress, Progress, ignore
 
 CHECK_POINTS = 4
@@ -80,7 +82,13 @@ def check(experiment: Experiment, data: Path | None = None, **resources: Any) ->
 
 def _network_folder(trial: Trial, splits: Splits, out: Path) -> Path:
     """Name a network's folder by all that its training depends on, so that equal trials share one folder."""
-    identity = {"network": asdict(trial.network), "training": asdict(trial.training), "seed": trial.seed}
+    identity: dict[str, Any] = {
+        "network": asdict(trial.network),
+        "training": asdict(trial.training),
+        "seed": trial.seed,
+    }
+    if not trial.training.weight_decay:  # A setting at rest must not rename the networks that were trained without it.
+        del identity["training"]["weight_decay"]
     identity["fingerprint"] = splits.fingerprint
     name = xxhash.xxh3_64_hexdigest(json.dumps(identity).encode())
     folder = out / "networks" / f"{trial.network.kind}-{trial.data.name}-{name}"
@@ -154,6 +162,7 @@ def run_experiment(
         raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Give another --out.") from None
     total = len(experiment.trials) + 1  # The maps and figures are the last step.
     readings: list[TrialCapacity] = []
+    ranked: list[ZooNetwork] = []
     drawings: dict[tuple[str, str], figures.Drawing] = {}
 
     def reporter(done: int, label: str) -> OnProgress:
@@ -174,13 +183,16 @@ def run_experiment(
                     2,
                 )
             network = _trained(trial, splits, snapshot.weights(home))
-            readings += _readings(trial, snapshot, network, splits, home, resources | {"progress": report})
+            own = list(_readings(trial, snapshot, network, splits, home, resources | {"progress": report}))
+            readings += own
+            if experiment.against == "gap":
+                ranked.append(describe(trial, snapshot, fmean(entry.bits for entry in own), network, splits.train))
         if trial.data.name in TOYS and (trial.panel, trial.series) not in drawings:
             drawings[trial.panel, trial.series] = figures.Drawing(trial.label, network, splits.train)
 
     options = resources | {"progress": reporter(total - 1, "maps"), "out": out / ANALYSES}
     maps = _maps(experiment, readings, options) if experiment.against == "map" else {}
-    outcome = ExperimentResult(experiment, tuple(readings), maps, folder)
+    outcome = ExperimentResult(experiment, tuple(readings), maps, folder, Zoo(tuple(ranked)) if ranked else None)
     write_tables(outcome)
     figures.draw(outcome, list(drawings.values()))
     progress(Progress("trials", total, total))

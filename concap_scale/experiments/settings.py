@@ -32,6 +32,7 @@ class Data:
     random_labels: StrictBool = False
     confusion: Whole = 0  # So many further images are trained on, with random labels.
     total: Whole = 0  # Further images with true labels fill the training set up to this size.
+    label_noise: Annotated[Real, Field(le=1)] = 0.0  # This fraction of `train` gets a wrong class, at random.
 
     @property
     def n_extra(self) -> int:
@@ -61,6 +62,7 @@ class Training:
     loss_under: Real = 0.0  # If given, "zero-error" trains on until the loss is under it too.
     attempts: Count = 1  # "zero-error" starts again from new weights if the epochs run out.
     snapshots: Wholes = ()  # These epochs are measured, in place of the kept weights.
+    weight_decay: Real = 0.0  # The weights, times this, are added to their gradient.
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Measure:
 
 @dataclass(frozen=True)
 class Trial:
-    """One network to train and measure. `value` is that of the setting which the experiment varies."""
+    """One network to train and measure. `value` and `grid` hold the settings that the experiment varies."""
 
     data: Data
     network: Architecture
@@ -83,6 +85,7 @@ class Trial:
     panel: str = ""
     series: str = ""
     value: float | None = None
+    grid: tuple[tuple[str, float], ...] = ()
 
     def __post_init__(self) -> None:
         data, network, training = self.data, self.network, self.training
@@ -114,13 +117,14 @@ class Trial:
 
     @property
     def label(self) -> str:
-        parts = [self.panel, self.series, "" if self.value is None else f"{self.value:g}", f"seed {self.seed}"]
-        return ", ".join(filter(None, parts))
+        parts = [self.panel, self.series, "" if self.value is None else f"{self.value:g}"]
+        parts += [f"{name.partition('.')[2]} {value:g}" for name, value in self.grid]
+        return ", ".join(filter(None, [*parts, f"seed {self.seed}"]))
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """The trials of one file. `against` is "points", "epoch", "map" or the name of the setting that is varied."""
+    """The trials of one file. `against` is "points", "epoch", "map", "gap" or the name of the varied setting."""
 
     name: str
     title: str

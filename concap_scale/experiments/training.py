@@ -22,7 +22,7 @@ from concap_scale.progress import OnProgress, Progress, ignore
 
 CHECKPOINT_SECONDS = 60.0
 CHECKPOINT, RECORD, KEPT = "checkpoint.pt", "trained.json", "kept"
-_EVALUATION_BATCH = 256
+EVALUATION_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,13 @@ class Learner:
         self._trial, self._device, self._attempt = trial, device, attempt
         self.network = build(trial.network, splits.shape, splits.n_outputs, _seed(trial.seed, attempt))
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        weights, rate = self.network.parameters(), trial.training.learning_rate
+        weights, rate, penalty = self.network.parameters(), trial.training.learning_rate, trial.training.weight_decay
         self.optimiser = (
-            torch.optim.Adam(weights, rate, eps=1e-7, fused=True)  # The paper used TensorFlow's epsilon.
+            torch.optim.Adam(
+                weights, rate, eps=1e-7, weight_decay=penalty, fused=True
+            )  # The paper used TensorFlow's epsilon.
             if trial.training.optimiser == "adam"
-            else torch.optim.SGD(weights, rate, momentum=0.9)
+            else torch.optim.SGD(weights, rate, momentum=0.9, weight_decay=penalty)
         )
 
     def _tensors(self, batch: Examples) -> tuple[Tensor, Tensor]:
@@ -94,8 +96,8 @@ class Learner:
     def _judged(self, examples: Examples) -> Iterator[tuple[int, float]]:
         """Yield the number of mistakes and the summed loss of each batch."""
         self.network.eval()
-        for start in range(0, len(examples), _EVALUATION_BATCH):
-            points, classes = self._tensors(examples[start : start + _EVALUATION_BATCH])
+        for start in range(0, len(examples), EVALUATION_BATCH):
+            points, classes = self._tensors(examples[start : start + EVALUATION_BATCH])
             with torch.no_grad():
                 logits = self.network(points)
             predicted = (logits[:, 0] > 0).long() if logits.shape[1] == 1 else logits.argmax(1)

@@ -51,6 +51,14 @@ def test_random_labels_change_only_the_training_labels(data):
     assert true.fingerprint == again.fingerprint != random.fingerprint
 
 
+def test_label_noise_makes_exactly_its_share_of_the_labels_wrong(data):
+    library = Library(data)
+    true = library.splits(Data(**SMALL), 0).train.classes
+    wrong = [library.splits(Data(**SMALL, label_noise=0.3), seed).train.classes != true for seed in (0, 1)]
+    assert [each.sum() for each in wrong] == [9, 9]
+    assert not np.array_equal(*wrong)
+
+
 def test_missing_data_names_the_file_and_the_remedy(data, tmp_path):
     with pytest.raises(InputError, match=r"no train-images-idx3-ubyte.*dataset-fashion-mnist.*--data"):
         Library(tmp_path).stored(Data())

@@ -65,6 +65,11 @@ def test_series_override_panels_and_panels_the_file(tmp_path):
         ('against = "epoch"\ntraining.snapshots = [201]', "no epoch past the last"),
         ('against = "map"', "has one network"),
         ('against = "map"\nseries = { a = {}, b.data.side = 8 }', "on different points"),
+        ("data.label_noise = 10", "data.label_noise is 10. Give 1 or less"),
+        ("grid.network.units = [8]", 'needs against = "gap"'),
+        ('against = "gap"\ngrid.network.unit = [8]', "unknown key grid.network.unit. Did you mean network.units?"),
+        ('against = "gap"\ngrid.network.units = []', "grid.network.units is empty"),
+        ('against = "gap"\npanel.A = {}', "series in place of panels"),
         ("title = ", "is not TOML"),
     ],
 )
@@ -81,7 +86,8 @@ def test_a_value_too_small_may_be_overridden(tmp_path):
 
 
 def test_presets():
-    assert presets() == NAMES
+    assert presets() == [*NAMES, "zoo"]
+    assert len({(t.data, t.network, t.training) for t in load("zoo").trials}) == 54
     assert all({trial.seed for trial in load(name).trials} == {0, 1, 2} for name in NAMES)
     with pytest.raises(InputError, match="Did you mean labels"):
         load("label")

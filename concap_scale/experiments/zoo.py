@@ -1,0 +1,105 @@
+"""How well capacity ranks networks by their generalisation gap, beside a margin and a norm measure."""
+
+import math
+from dataclasses import asdict, astuple, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.stats import kendalltau
+from torch import nn
+
+from concap_scale.experiments.datasets import Examples
+from concap_scale.experiments.settings import Trial
+from concap_scale.experiments.training import EVALUATION_BATCH, Snapshot
+from concap_scale.output.tables import Table
+
+MARGIN_PERCENTILE = 10
+OVERALL = "all networks"
+# Each is turned so that theory expects it to rise with the gap.
+MEASURES = {"bits": "capacity (bits)", "inverse_margin": "1 / margin", "log_norm": "log10 (norm / margin)"}
+
+
+@dataclass(frozen=True)
+class ZooNetwork:
+    """One trained network. It has no margin or norm measure unless it fits its training set."""
+
+    series: str
+    settings: dict[str, float]
+    seed: int
+    epoch: int
+    train_error: float
+    gap: float
+    bits: float
+    inverse_margin: float | None
+    log_norm: float | None
+
+
+@dataclass(frozen=True)
+class Correlation:
+    """Kendall's tau-b of one measure with the gap, and its two-sided p-value. Both are None where it is undefined."""
+
+    among: str
+    measure: str
+    count: int
+    tau: float | None
+    p_value: float | None
+
+
+def margin(network: nn.Module, examples: Examples) -> float:
+    """Return a low percentile of the lead that a point's own class has over the next, in logits."""
+    with torch.no_grad():
+        logits = torch.cat([network(batch) for batch in torch.from_numpy(examples.points).split(EVALUATION_BATCH)])
+    if logits.shape[1] == 1:
+        logits = torch.cat([torch.zeros_like(logits), logits], 1)
+    own = torch.from_numpy(examples.classes)[:, None]
+    leads = logits.gather(1, own)[:, 0] - logits.scatter(1, own, -math.inf).amax(1)
+    return float(np.percentile(leads.numpy(), MARGIN_PERCENTILE))
+
+
+def describe(trial: Trial, snapshot: Snapshot, bits: float, network: nn.Module, train: Examples) -> ZooNetwork:
+    """Measure a network's margin, and the product of its layers' Frobenius norms over that margin."""
+    inverse_margin = log_norm = None
+    if not snapshot.train_error and (lead := margin(network, train)) > 0:
+        layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        inverse_margin = 1 / lead
+        log_norm = sum(math.log10(layer.weight.detach().norm()) for layer in layers) - math.log10(lead)
+    errors = snapshot.train_error, snapshot.test_error - snapshot.train_error
+    return ZooNetwork(
+        trial.series, dict(trial.grid), trial.seed, snapshot.epoch, *errors, bits, inverse_margin, log_norm
+    )
+
+
+def _correlation(among: str, measure: str, networks: list[ZooNetwork]) -> Correlation:
+    values, gaps = [getattr(network, measure) for network in networks], [network.gap for network in networks]
+    if min(len(set(values)), len(set(gaps))) < 2:
+        return Correlation(among, measure, len(networks), None, None)
+    tau, p_value = kendalltau(values, gaps)
+    return Correlation(among, measure, len(networks), float(tau), float(p_value))
+
+
+@dataclass(frozen=True)
+class Zoo:
+    networks: tuple[ZooNetwork, ...]
+
+    @property
+    def fitted(self) -> list[ZooNetwork]:
+        return [network for network in self.networks if network.inverse_margin is not None]
+
+    @cached_property
+    def correlations(self) -> list[Correlation]:
+        """The correlations among all the networks at zero training error, and then within each series."""
+        names = dict.fromkeys(network.series for network in self.networks if network.series)
+        parts = [(OVERALL, self.fitted), *((name, [n for n in self.fitted if n.series == name]) for name in names)]
+        return [_correlation(among, measure, networks) for among, networks in parts for measure in MEASURES]
+
+    def tables(self) -> list[Table]:
+        header = ("among", "measure", "networks that fit", "Kendall's tau", "p")
+        rows = [(c.among, MEASURES[c.measure], c.count, c.tau, c.p_value) for c in self.correlations]
+        names = ("series", *self.networks[0].settings, *list(asdict(self.networks[0]))[2:])
+        each = [(network.series, *network.settings.values(), *astuple(network)[2:]) for network in self.networks]
+        return [Table("correlations", header, rows, "z.3f"), Table("networks", names, each)]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: [asdict(entry) for entry in getattr(self, name)] for name in ("correlations", "networks")}
