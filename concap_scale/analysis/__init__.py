@@ -7,14 +7,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from concap_scale.analysis.comparison import Comparison, Spread, compare, divergence
+from concap_scale.analysis.differences import Difference
 from concap_scale.analysis.history import History, open_history
 from concap_scale.analysis.patterns import Patterns, activation_patterns
 from concap_scale.analysis.reporting.page import report
+from concap_scale.analysis.scores import ExampleScores, examples
 from concap_scale.analysis.sweeps import Sweep, sweep
 from concap_scale.analysis.tracking import Tracker, track
 
 __all__ = [
     "Comparison",
+    "Difference",
+    "ExampleScores",
     "History",
     "Patterns",
     "Spread",
@@ -23,6 +27,7 @@ __all__ = [
     "activation_patterns",
     "compare",
     "divergence",
+    "examples",
     "open_history",
     "report",
     "sweep",

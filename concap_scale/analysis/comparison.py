@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from concap_scale.analysis.differences import Difference, between_groups, check_pairing, difference_table, members
 from concap_scale.analysis.given_runs import RunLike, names_of, one_each, open_stores, require_same_points
 from concap_scale.analysis.mds import embed, stress
 from concap_scale.errors import InputError
@@ -46,6 +47,7 @@ class Comparison(Tabular):
     capacity_half_width: np.ndarray  # (R,)
     converged: bool
     groups: tuple[str, ...] | None = None  # each run's; runs of one group are replicates
+    paired: bool = False  # The k-th runs of all the groups belong together, as when they share a seed.
 
     @functools.cached_property
     def coordinates(self) -> np.ndarray:
@@ -75,9 +77,16 @@ class Comparison(Tabular):
             for (first, rows), (second, columns) in itertools.combinations(self._members().items(), 2)
         }
 
+    @property
+    def differences(self) -> list[Difference]:
+        """The mean capacity of each group less that of each later one, with a 95% interval over the replicates."""
+        return between_groups(self.groups or (), self.capacity, self.capacity_half_width, self.paired)
+
     def _members(self) -> dict[str, list[int]]:
-        groups = self.groups or ()
-        return {group: [i for i, other in enumerate(groups) if other == group] for group in groups}
+        return members(self.groups or ())
+
+    def _shown(self) -> list[Table]:
+        return self.tables() + ([difference_table(found)] if (found := self.differences) else [])
 
     def tables(self) -> list[Table]:
         names, pairs = self.names, itertools.combinations(range(len(self.names)), 2)
@@ -117,6 +126,7 @@ class Comparison(Tabular):
             "group_capacity": {group: asdict(spread) for group, spread in self.group_capacity.items()},
             "within": {group: asdict(spread) for group, spread in self.within.items()},
             "between": [{"groups": pair, **asdict(spread)} for pair, spread in self.between.items()],
+            "differences": [found.to_dict() for found in self.differences],
         }
 
 
@@ -126,6 +136,7 @@ def compare(
     *,
     names: Sequence[str] | None = None,
     groups: Sequence[str] | None = None,
+    paired: bool = False,
     out: str | os.PathLike[str] | None = None,
     progress: OnProgress | None = None,
     **options: Unpack[SolveOptions],
@@ -136,6 +147,7 @@ def compare(
         runs: Folders, `Run`s, or `Result`s that were measured with `out=`, all on the same points. They are only read.
         names: A name for each run. By default they are named after their folders.
         groups: A group for each run. The runs of one group are replicates, such as training seeds.
+        paired: Whether the k-th runs of all the groups belong together. The `differences` are then paired, not Welch's.
         out: A folder that keeps the work. The same call continues it, and more runs add only the new pairs.
         progress: A function that receives `Progress` events.
 
@@ -151,6 +163,8 @@ def compare(
         raise InputError("A comparison needs two runs or more, and one was given.")
     names, count = names_of(stores, names), len(stores)
     groups = None if groups is None else one_each(groups, count, "--group")
+    if paired:
+        check_pairing(groups)
     matrices = [Matrix.of(store) for store in stores]
     require_same_points(stores)
     pairs = list(itertools.combinations(range(count), 2))
@@ -168,7 +182,7 @@ def compare(
         half_width[i, j] = half_width[j, i] = estimate.half_width
     capacity, capacity_half_width = np.array([(estimate.bits, estimate.half_width) for estimate in own]).T
     converged = all(estimate.converged for estimate in own + apart)
-    return Comparison(names, bits, half_width, capacity, capacity_half_width, converged, groups)
+    return Comparison(names, bits, half_width, capacity, capacity_half_width, converged, groups, paired)
 
 
 @listing_options

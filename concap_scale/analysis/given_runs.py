@@ -32,6 +32,12 @@ def open_stores(runs: RunLike | Sequence[RunLike]) -> list[RunStore]:
     return stores
 
 
+def finished_result(store: RunStore) -> Result:
+    if (result := Run(store.path).result) is None:
+        raise InputError(f"{store.path} has no result yet. Run `concap resume` on it first.")
+    return result
+
+
 def one_each(values: Sequence[object], count: int, flag: str) -> tuple[str, ...]:
     given = (values,) if isinstance(values, str) else tuple(map(str, values))
     if len(given) != count:
@@ -76,12 +82,13 @@ def difference_in_points(a: RunStore, b: RunStore) -> str | None:
     return None
 
 
-def mismatch(stores: Sequence[RunStore]) -> str | None:
-    """Why these runs cannot be set side by side, if they cannot."""
-    known = max(stores, key=lambda store: (_has_points(store), store.manifest.problem.kind != "matrix"))
-    for store in stores:
+def mismatch(stores: Sequence[RunStore], names: Sequence[str] | None = None) -> str | None:
+    """Say why these runs cannot be set side by side, if they cannot. They are called by `names`, or by their paths."""
+    named = list(zip(names or [str(store.path) for store in stores], stores, strict=True))
+    first, known = max(named, key=lambda run: (_has_points(run[1]), run[1].manifest.problem.kind != "matrix"))
+    for name, store in named:
         if difference := difference_in_points(known, store):
-            return f"{known.path} and {store.path} are on different points: {difference}."
+            return f"{first} and {name} are on different points: {difference}."
     return None
 
 

@@ -1,11 +1,12 @@
 """Capacity over a training, and the folder that keeps it: one run per step, and an index of them."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from concap_scale.analysis.checkpoints import STEP
 from concap_scale.errors import InputError
 from concap_scale.output.tables import LOW_HIGH, Table, Tabular
 from concap_scale.runs.result import INTERVAL, Result
@@ -29,6 +30,8 @@ class History(Tabular):
     """One network at several steps of its training, in order. Kept runs can be given to `compare`."""
 
     measurements: Sequence[Measurement]
+    axis: str = STEP  # This says what `steps` count, such as epochs.
+    notes: tuple[str, ...] = ()
 
     @property
     def steps(self) -> list[int]:
@@ -54,20 +57,37 @@ class History(Tabular):
         ]
         return [Table("training", header, rows)]
 
+    def _shown(self) -> list[Table]:
+        (table,) = self.tables()
+        return [replace(table, header=(table.header[0], self.axis, *table.header[2:]))]
+
     def to_dict(self) -> dict[str, Any]:
         """What `concap track --json` prints."""
         return {
             "names": [entry.name for entry in self.measurements],
-            **{name: getattr(self, name) for name in ("steps", "bits", "converged")},
+            **{name: getattr(self, name) for name in ("steps", "axis", "bits", "converged", "notes")},
             "interval_meaning": INTERVAL,
             "results": [result.to_dict() for result in self.results],
         }
 
 
-def write_index(folder: Path, marker: dict[str, int], measurements: Sequence[Measurement]) -> None:
+Histories = History | Sequence[History] | Mapping[str, History | Sequence[History]]
+
+
+def grouped(histories: Histories) -> dict[str, list[History]]:
+    """Name the groups of replicates: a history or a sequence of them is one group. Empty histories are left out."""
+    named = histories if isinstance(histories, Mapping) else {"": histories}
+    listed = {name: [own] if isinstance(own, History) else own for name, own in named.items()}
+    groups = {name: kept for name, own in listed.items() if (kept := [one for one in own if one.measurements])}
+    if len(axes := {one.axis for own in groups.values() for one in own}) > 1:
+        raise InputError(f"The histories count different things: {' and '.join(sorted(axes))}. Draw them apart.")
+    return groups
+
+
+def write_index(folder: Path, marker: dict[str, int], measurements: Sequence[Measurement], axis: str = STEP) -> None:
     entries = [{"name": m.name, "step": m.step, "run": m.result.path.name} for m in measurements if m.result.path]
     try:
-        write_group(folder, marker | {"measurements": entries}, durable=True)
+        write_group(folder, marker | {"measurements": entries, "axis": axis}, durable=True)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
 
@@ -86,10 +106,11 @@ def open_history(path: str | os.PathLike[str]) -> History:
     """
     folder = Path(path).expanduser().absolute()
     try:
-        entries = read_document(folder)["measurements"]
+        entries = (index := read_document(folder))["measurements"]
     except (Damaged, NotADirectoryError, KeyError):
         raise InputError(
             f"{path} holds no training history. Give the `--out` of `concap track` or of a Tracker."
         ) from None
     kept = [(entry, Run(folder / entry["run"]).result) for entry in entries if (folder / entry["run"]).exists()]
-    return History([Measurement(entry["name"], entry["step"], result) for entry, result in kept if result])
+    measurements = [Measurement(entry["name"], entry["step"], result) for entry, result in kept if result]
+    return History(measurements, index.get("axis", STEP))

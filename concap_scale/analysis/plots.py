@@ -1,17 +1,21 @@
 """The result of each analysis as a Matplotlib figure. `save_figure` writes one to a file."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from concap_scale.analysis.differences import members
+from concap_scale.analysis.history import Histories, History, grouped
 from concap_scale.output.figures import CAPACITY, COLOURS, GREY, legend, new_figure, plain, series, style
 from concap_scale.output.figures import save_figure as save_figure
 
 if TYPE_CHECKING:
     from concap_scale.analysis.comparison import Comparison
-    from concap_scale.analysis.history import History
     from concap_scale.analysis.patterns import Patterns
     from concap_scale.analysis.sweeps import Sweep
 
@@ -22,10 +26,9 @@ def mds_map(comparison: "Comparison", *, trail: bool = False) -> Figure:
     points, groups = comparison.coordinates, comparison.groups or ("",) * len(comparison.names)
     if trail:
         axes.plot(*points.T, "--", color=GREY, linewidth=0.8)
-    members = {group: [i for i, other in enumerate(groups) if other == group] for group in groups}
     handles = [
         axes.plot(*points[rows].T, linestyle="", **series(index, size=7))[0]
-        for index, rows in enumerate(members.values())
+        for index, rows in enumerate(members(groups).values())
     ]
     span = np.ptp(points, axis=0).max() or 1.0
     placed: list[np.ndarray] = []
@@ -45,7 +48,7 @@ def mds_map(comparison: "Comparison", *, trail: bool = False) -> Figure:
     axes.set_aspect("equal", adjustable="datalim")
     axes.set_title(f"Distance stands for divergence (stress {comparison.stress:.2f})", fontsize=10)
     if comparison.groups:
-        legend(axes, handles, list(members))
+        legend(axes, handles, list(members(groups)))
     return figure
 
 
@@ -63,11 +66,13 @@ def divergence_matrix(comparison: "Comparison") -> Figure:
     return figure
 
 
-def sweep_curves(sweep: "Sweep") -> Figure:
-    """The mean over the samples, in a band from the lowest to the highest."""
+def sweep_curves(sweep: "Sweep", *, groups: Sequence[str] | None = None) -> Figure:
+    """The mean over the samples, in a band from the lowest to the highest. `groups` pools the runs of each group."""
     figure, axes = new_figure("points N", CAPACITY)
     handles = []
-    for index, bits in enumerate(sweep.bits):
+    rows = members(groups).items() if groups else [(name, [row]) for row, name in enumerate(sweep.names)]
+    for index, (_, own) in enumerate(rows):
+        bits = np.hstack(list(sweep.bits[own]))
         handles += axes.plot(sweep.sizes, bits.mean(axis=1), **series(index))
         axes.fill_between(
             sweep.sizes, bits.min(axis=1), bits.max(axis=1), color=handles[-1].get_color(), alpha=0.2, lw=0
@@ -76,22 +81,43 @@ def sweep_curves(sweep: "Sweep") -> Figure:
     if len(sweep.sizes) <= 10:
         axes.set_xticks(sweep.sizes, [f"{size:,}" for size in sweep.sizes])
         axes.xaxis.set_minor_locator(NullLocator())
-    legend(axes, handles, sweep.names)
+    legend(axes, handles, [name for name, _ in rows])
     return figure
 
 
-def training_curves(history: "History") -> Figure:
-    """Capacity against the step; with targets, separation too, and the accuracy in a panel below."""
-    results, figure = history.results, Figure((6.4, 4.4), layout="constrained")
-    targeted = any(result.accuracy is not None for result in results)
+def _replicates(axes: Axes, histories: Sequence[History], field: str, look: dict[str, Any]) -> Any:
+    """Draw the mean at the steps that all the histories have, in a band from the lowest to the highest."""
+    curves = [{entry.step: getattr(entry.result, field) for entry in one.measurements} for one in histories]
+    shared = sorted(set(curves[0]).intersection(*curves))
+    for curve in curves if any(len(curve) > len(shared) for curve in curves) else ():
+        axes.plot(*np.array(sorted(curve.items()), float).T, ".-", color=look["color"], linewidth=0.6, markersize=2)
+    values = np.array([[curve[step] for step in shared] for curve in curves], float)
+    if len(curves) > 1:
+        axes.fill_between(shared, values.min(axis=0), values.max(axis=0), color=look["color"], alpha=0.2, lw=0)
+    return axes.plot(shared, values.mean(axis=0), **look)[0]
+
+
+def training_curves(history: Histories) -> Figure:
+    """Capacity during training. With targets, the separation is drawn too, and the accuracy in a panel below.
+
+    `history` is one history, several replicates, or a mapping from the name of each group to its replicates.
+    Replicates are drawn as their mean, in a band from the lowest to the highest.
+    """
+    groups, figure = grouped(history), Figure((6.4, 4.4), layout="constrained")
+    every = [one for own in groups.values() for one in own]
+    targeted = any(result.accuracy is not None for one in every for result in one.results)
     panels = figure.subplots(1 + targeted, sharex=True, squeeze=False, height_ratios=(2, 1)[: 1 + targeted])[:, 0]
-    handles = style(panels[0], ylabel=CAPACITY).plot(history.steps, history.bits, **series(0))
-    if targeted:
-        separation, accuracy = np.array([(result.separation, result.accuracy) for result in results], float).T
-        handles += panels[0].plot(history.steps, separation, **series(1))
-        style(panels[1], ylabel="accuracy").plot(history.steps, accuracy, **series(2))
-        legend(panels[0], handles, ["capacity", "separation"])
-    panels[-1].set_xlabel("step")
+    style(panels[0], ylabel=CAPACITY)
+    keys = {}
+    for index, (name, own) in enumerate(groups.items()):
+        keys[name or "capacity"] = _replicates(panels[0], own, "bits", series(index))
+        if targeted:
+            _replicates(panels[0], own, "separation", {"color": series(index)["color"], "linestyle": "--"})
+            _replicates(style(panels[1], ylabel="accuracy"), own, "accuracy", series(index))
+    if targeted or any(groups):
+        dashed = [Line2D([], [], color=GREY, linestyle="--")] * targeted
+        legend(panels[0], [*keys.values(), *dashed], [*keys, *["separation"] * targeted])
+    panels[-1].set_xlabel(every[0].axis if every else "step")
     panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure
 

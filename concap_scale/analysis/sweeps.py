@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from concap_scale.analysis.comparison import Spread
+from concap_scale.analysis.differences import DIFFERENCE_COLUMNS, Difference, difference, difference_cells
 from concap_scale.analysis.given_runs import RunLike, names_of, open_stores, require_same_points
 from concap_scale.data import Selection
 from concap_scale.errors import InputError, whole_number
@@ -42,6 +43,29 @@ class Sweep(Tabular):
         """The rows of the runs in one sample, ascending."""
         return self.population[_draw(len(self.population), size, self.sample_seed, repeat)]
 
+    @property
+    def differences(self) -> dict[int, list[Difference]]:
+        """At each size, each run's capacity less that of each later run, paired over the samples that they share.
+
+        An interval covers the choice of points for these trained networks. It says nothing of training seeds.
+        """
+        found: dict[int, list[Difference]] = {}
+        for (s, size), (a, b) in itertools.product(
+            enumerate(self.sizes), itertools.combinations(range(len(self.names)), 2)
+        ):
+            first, second = self.bits[[a, b], s, : 1 if size == len(self.population) else None]
+            numerical = self.half_width[[a, b], s].mean(axis=1).sum()
+            found.setdefault(size, []).append(
+                difference((self.names[a], self.names[b]), first, second, numerical, True)
+            )
+        return found
+
+    def summary(self) -> list[Table]:
+        """The tables for people to read: the mean of each run at each size, and then the differences."""
+        rows = [(size, *difference_cells(one)) for size, found in self.differences.items() for one in found]
+        header = ("points", "run", "less run", *DIFFERENCE_COLUMNS)
+        return self.tables()[:1] + ([Table("sweep-differences", header, rows)] if rows else [])
+
     def tables(self) -> list[Table]:
         """A summary, then every sample. All the points make one sample, however often they are drawn."""
         summary, samples = [], []
@@ -59,10 +83,11 @@ class Sweep(Tabular):
         """What `concap sweep --json` prints."""
         plain = {name: getattr(self, name) for name in ("names", "sizes", "converged", "sample_seed")}
         arrays = {"bits": self.bits.tolist(), "half_width": self.half_width.tolist()}
-        return plain | arrays | {"interval_meaning": INTERVAL}
+        apart = [{"points": size} | one.to_dict() for size, found in self.differences.items() for one in found]
+        return plain | arrays | {"interval_meaning": INTERVAL, "differences": apart}
 
     def _shown(self) -> list[Table]:
-        return self.tables()[:1]
+        return self.summary()
 
 
 def _draw(population: int, size: int, seed: int, repeat: int) -> np.ndarray:

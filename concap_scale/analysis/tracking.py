@@ -5,12 +5,13 @@ import itertools
 import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
-from concap_scale.analysis.checkpoints import Checkpoints, find_checkpoints, steps_of
+from concap_scale.analysis.checkpoints import Checkpoints, timeline
 from concap_scale.analysis.history import OF_A_LOOP, OF_CHECKPOINTS, History, Measurement, open_history, write_index
 from concap_scale.api import capacity
 from concap_scale.errors import ConcapError, InputError, whole_number
@@ -57,7 +58,7 @@ def track(
 
     Args:
         model: The model or its factory, as for `capacity`. It is None if the checkpoints are whole models.
-        checkpoints: A folder, which is taken in natural order, or a list of files.
+        checkpoints: A folder, which is taken in the order of the steps and without duplicates, or a list of files.
         data: The points, as for `capacity`.
         out: A folder that keeps a run for each checkpoint. The same call continues, and takes in new checkpoints.
         pattern: A glob that picks the folder's files, such as `"epoch*.pt"`.
@@ -71,10 +72,11 @@ def track(
         >>> cs.analysis.track(model, ["epoch7.pt"], torch.randn(50, 4)).steps
         [7]
     """
-    files, given = find_checkpoints(checkpoints, pattern), _checked_options(data, options)
+    given, found = _checked_options(data, options), timeline(checkpoints, pattern)
+    files = found.files
     (folder, earlier), report = _claim(out, OF_CHECKPOINTS), progress or ignore
     measurements: list[Measurement] = []
-    for (name, file), step in zip(files.items(), steps_of(list(files)), strict=True):
+    for (name, file), step in zip(files.items(), found.steps, strict=True):
 
         def on_progress(event: Progress, name: str = name) -> None:
             detail = f"{name}: {event.stage} {event.done:,}/{event.total:,}"
@@ -89,10 +91,13 @@ def track(
             raise
         measurements.append(Measurement(name, step, result))
         if folder:
-            ahead = list(files)[len(measurements) :]  # so that a stop while resuming shortens nothing
-            write_index(folder, OF_CHECKPOINTS, measurements + [entry for entry in earlier if entry.name in ahead])
+            # The later checkpoints stay in the index, so that a stop while resuming shortens nothing.
+            ahead = dict(list(zip(files, found.steps, strict=True))[len(measurements) :])
+            known = measurements + [replace(entry, step=ahead[entry.name]) for entry in earlier if entry.name in ahead]
+            write_index(folder, OF_CHECKPOINTS, known, found.axis)
     report(Progress("checkpoints", len(files), len(files)))
-    return History(measurements)
+    notes = tuple(f"{name} was left out, since it repeats {other}." for name, other in found.duplicates.items())
+    return History(measurements, found.axis, notes)
 
 
 @contextlib.contextmanager

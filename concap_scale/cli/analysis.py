@@ -8,13 +8,15 @@ import typer
 from concap_scale.cli.flags import DATA, MODEL, RESOURCES, SOLVER, Csv, Data, Json, Plot, RunFolder, numbers, with_flags
 from concap_scale.cli.output import check_outputs, complain, exit_unless, print_json, progress
 from concap_scale.data import Selection
-from concap_scale.settings.analyses import FIGURE_FORMAT, REPEATS, REPORT_FILE, REPORT_TITLE
+from concap_scale.settings.analyses import FIGURE_FORMAT, REPEATS, REPORT_FILE, REPORT_TITLE, TOP
+from concap_scale.settings.resources import ResourceOptions
 
 Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="The runs' folders. They are only read.")]
 Names = Annotated[list[str] | None, typer.Option("--name", metavar="TEXT", help="A name, once for each run.")]
 Groups = Annotated[
     list[str] | None, typer.Option("--group", metavar="TEXT", help="A group of replicates, once for each run.")
 ]
+Paired = Annotated[bool, typer.Option("--paired", help="Pair the k-th runs of the groups, as when they share a seed.")]
 Work = Annotated[str | None, typer.Option(metavar="FOLDER", help="Keep the work here, so that it can be continued.")]
 Sizes = Annotated[str | None, typer.Option(metavar="N,N,...", help="Sample sizes (all the points, halved five times).")]
 Repeats = Annotated[int, typer.Option(metavar="K", help="Samples of each size.")]
@@ -39,6 +41,7 @@ def compare(
     runs: Runs,
     name: Names = None,
     group: Groups = None,
+    paired: Paired = False,
     out: Work = None,
     plot: Plot = None,
     json: Json = False,
@@ -50,7 +53,9 @@ def compare(
 
     check_outputs(json, csv, plot)
     with progress() as show:
-        found = analysis.compare(runs, names=name or None, groups=group or None, out=out, progress=show, **options)
+        found = analysis.compare(
+            runs, names=name or None, groups=group or None, paired=paired, out=out, progress=show, **options
+        )
     _present(found, json, 1 if csv else None, plot, "mds_map")
     exit_unless(found.converged)
 
@@ -90,7 +95,7 @@ def sweep(
 
 @with_flags(MODEL, DATA, SOLVER, RESOURCES, without="weights")
 def track(
-    checkpoints: Annotated[list[str], typer.Argument(help="A folder, taken in natural order; or files, as given.")],
+    checkpoints: Annotated[list[str], typer.Argument(help="A folder, taken by step; or files, as given.")],
     data: Data,
     model: Annotated[
         str | None, typer.Option(metavar="SPEC", help="The factory, unless they are whole models.")
@@ -109,6 +114,8 @@ def track(
     with progress() as show:
         found = analysis.track(model, checkpoints, data, out, pattern=pattern, progress=show, **options)
     _present(found, json, 0 if csv else None, plot, "training_curves")
+    for note in found.notes:
+        complain(note, "note")
     exit_unless(found.converged)
 
 
@@ -130,6 +137,41 @@ def patterns(
         complain(note, "note")
 
 
+@with_flags(RESOURCES)
+def examples(
+    run: RunFolder,
+    like: Annotated[int | None, typer.Option(metavar="ROW", help="List the concepts most like this row's.")] = None,
+    top: Annotated[int, typer.Option(metavar="K", min=1, help="Points in each list. CSV and JSON have all.")] = TOP,
+    json: Json = False,
+    csv: Csv = False,
+    **options: Any,
+) -> None:
+    """List the points that carry the capacity, and those whose target has the least support."""
+    from concap_scale import analysis
+
+    check_outputs(json, csv, None)
+    with progress() as show:
+        found = analysis.examples(run, like=like, progress=show, **options)
+    if json:
+        print_json(found.to_dict())
+    else:
+        print(found.tables()[0].csv() if csv else f"{found.text(top)}\n", end="")
+    for note in found.notes if csv else ():
+        complain(note, "note")
+
+
+def _histories(folders: list[str], groups: list[str] | None) -> dict[str, list[Any]]:
+    """Open the histories by group. Without groups, each of several is named after its folder."""
+    from concap_scale.analysis import open_history
+    from concap_scale.analysis.differences import members
+    from concap_scale.errors import InputError
+
+    if groups and len(groups) != len(folders):
+        raise InputError(f"Found {len(groups)} of --track-group for {len(folders)} of --track. Give one for each.")
+    names = groups or ([""] if len(folders) == 1 else folders)
+    return {name: [open_history(folders[i]) for i in own] for name, own in members(names).items()}
+
+
 @with_flags(SOLVER, RESOURCES, without="rank")
 def report(
     runs: Runs,
@@ -137,12 +179,19 @@ def report(
     title: Annotated[str, typer.Option(metavar="TEXT", help="Its heading.")] = REPORT_TITLE,
     name: Names = None,
     group: Groups = None,
+    paired: Paired = False,
     compare: Annotated[bool, typer.Option(help="Compare the runs, if they are on the same points.")] = True,
     sweep: Annotated[bool, typer.Option("--sweep", help="Add capacity against N.")] = False,
     sizes: Sizes = None,
     repeats: Repeats = REPEATS,
     patterns: Annotated[bool, typer.Option("--patterns", help="Add activation patterns.")] = False,
-    track: Annotated[str | None, typer.Option(metavar="FOLDER", help="Add the history in this --out of track.")] = None,
+    examples: Annotated[bool, typer.Option(help="Show the agreement matrix and the points that stand out.")] = True,
+    track: Annotated[
+        list[str] | None, typer.Option(metavar="FOLDER", help="Add the history in this --out of track.")
+    ] = None,
+    track_group: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="A group of replicates, once for each --track.")
+    ] = None,
     work: Annotated[str | None, typer.Option(metavar="FOLDER", help="The --out of compare and sweep.")] = None,
     export: Annotated[str | None, typer.Option(metavar="FOLDER", help="Also write each figure and table.")] = None,
     figure_format: Annotated[
@@ -157,31 +206,36 @@ def report(
 
     check_report(runs, out, export, figure_format)
     stores, chosen = open_stores(runs), None if sizes is None else numbers(sizes, int, "--sizes")
-    names, history = names_of(stores, name or None), None if track is None else analysis.open_history(track)
+    names, history = names_of(stores, name or None), _histories(track or [], track_group)
     compare = compare and len(runs) > 1
-    notes = [f"There is no comparison. {reason}"] if compare and (reason := mismatch(stores)) else []
+    reason = mismatch(stores) if compare else None
     with progress() as show:
         shared: dict[str, Any] = {"names": names, "out": work, "progress": show} | options
+        grouping: dict[str, Any] = {"groups": group or None, "paired": paired}
         counted = [analysis.activation_patterns(run, progress=show) for run in runs if patterns]
         swept = analysis.sweep(runs, chosen, repeats=repeats, **shared) if sweep or sizes else None
-        compared = analysis.compare(runs, groups=group or None, **shared) if compare and not notes else None
-    for note in notes:
-        complain(note, "warning")
-    page = analysis.report(
-        runs,
-        out,
-        names=names,
-        title=title,
-        comparison=compared,
-        sweep=swept,
-        history=history,
-        patterns=[replace(found, name=label) for found, label in zip(counted, names, strict=False)],
-        notes=notes,
-        export=export,
-        figure_format=figure_format,
-    )
+        compared = analysis.compare(runs, **grouping, **shared) if compare and not reason else None
+        page = analysis.report(
+            runs,
+            out,
+            names=names,
+            title=title,
+            examples=examples,
+            comparison=compared,
+            sweep=swept,
+            history=history,
+            patterns=[replace(found, name=label) for found, label in zip(counted, names, strict=False)],
+            notes=["There is no comparison of the runs' concepts."] if reason else [],
+            export=export,
+            figure_format=figure_format,
+            progress=show,
+            **grouping,
+            **{key: value for key, value in options.items() if key in ResourceOptions.__annotations__},
+        )
+    if reason:
+        complain(f"There is no comparison. {reason}", "warning")
     print(page)
     exit_unless(all(found.converged for found in (compared, swept) if found))
 
 
-COMMANDS = (compare, sweep, track, patterns, report)
+COMMANDS = (examples, compare, sweep, track, patterns, report)

@@ -67,6 +67,14 @@ class Engine:
         key = a.key(self.request, b)
         return (self._stored(key) or self._solve_divergence(a, b, key, on_step)).within(0.0, 1.0)
 
+    def shares(self, matrix: Matrix, diagonal: np.ndarray, on_step: OnStep) -> np.ndarray:
+        """Each row's part of the entropy in bits, from a new solve. `diagonal` is that of the density matrix."""
+        with self._operators([matrix], on_step) as ((operator,), limits), self._algebra_threads():
+            if self.request.solver_for(matrix.size) == "exact":
+                return spectrum.exact_shares(operator)
+            steps = self._records(matrix.key(self.request))
+            return spectrum.shares(spectrum.lanczos(operator, steps, **limits), steps, diagonal)
+
     def _solve_divergence(self, a: Matrix, b: Matrix, key: str, on_step: OnStep) -> Estimate:
         found, solver = None, "lanczos"
         with self._operators([a, b], on_step) as (parts, limits):

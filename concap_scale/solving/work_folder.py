@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from concap_scale.atomic import remove_tree
 from concap_scale.cluster import Pool
 from concap_scale.errors import InputError
@@ -73,6 +75,9 @@ class WorkFolder(contextlib.ExitStack):
 
     def divergence(self, a: Matrix, b: Matrix, on_step: OnStep) -> Estimate:
         return repairing(lambda: self._engine.divergence(a, b, on_step), self._mend)
+
+    def shares(self, matrix: Matrix, diagonal: np.ndarray, on_step: OnStep) -> np.ndarray:
+        return repairing(lambda: self._engine.shares(matrix, diagonal, on_step), self._mend)
 
     @functools.cached_property
     def _held(self) -> tuple[Lease, Path]:

@@ -11,18 +11,22 @@ import subprocess
 import numpy as np
 import pytest
 from matplotlib.text import Text
+from PIL import Image
 
 import concap_scale as cs
 from concap_scale import analysis
 from concap_scale.analysis import plots
+from concap_scale.analysis.given_runs import open_stores
 from concap_scale.analysis.history import OF_A_LOOP, Measurement, write_index
 from concap_scale.analysis.reporting import run_plots
+from concap_scale.analysis.reporting.assembly import subjects
 from concap_scale.output.tables import write_csv
 from concap_scale.spectrum.quadrature import entropy_terms
 
 NAMES = ["<b>bold</b> & <img src=x>", "=1+1", r"_lr $\notacommand$"]
-TITLES = ["Capacity", "Spectrum", "Convergence", "Classes", "Rényi entropies", "Comparison", "Capacity against N"]
-TITLES += ["Training", "Activation patterns", "Provenance", "Stage timings"]
+TITLES = ["Agreement between concepts", "Points that stand out", "Capacity", "Comparison", "Classes"]
+TITLES += ["Capacity against N", "Training", "Activation patterns", "Spectrum"]
+FOLDED = ["Rényi entropies", "Provenance", "Stage timings"]
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 # Put after the page, in a copy: it writes down what the browser made of it.
@@ -30,8 +34,9 @@ INSPECTOR = """<script>addEventListener("load", () => {
   const all = selector => [...document.querySelectorAll(selector)];
   document.body.textContent = JSON.stringify({
     title: document.title,
-    names: all("#section-1 td:first-child").map(cell => cell.innerText),
+    names: all("#section-3 .table:first-of-type td:first-child").map(cell => cell.innerText),
     widths: all("img").map(image => image.naturalWidth),
+    closed: all("details:not([open]) h2").map(title => title.innerText),
     bold: all("b").length,
     overflow: document.documentElement.scrollWidth - innerWidth,
     targets: all("nav a").map(link => document.querySelector(link.hash + " h2").innerText),
@@ -56,13 +61,14 @@ def written(trained, tmp_path_factory):
         history=analysis.History([Measurement(NAMES[k], k, result) for k, result in enumerate(trained.results)]),
         patterns=[analysis.activation_patterns(trained.paths[0])],
         export=folder / "files",
+        workers=1,
     )
     return folder
 
 
 def test_the_page_has_everything_and_needs_nothing_else(written, trained):
     page = (written / "page.html").read_text("utf-8")
-    assert re.findall("<h2>(.*)</h2>", page) == TITLES
+    assert re.findall("<h2>(.*)</h2>", page) == TITLES + FOLDED
     assert all(f"{r.bits:.4f}" in page and f"{r.complexity:.4f}" in page for r in trained.results)
     assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
     embedded = {base64.b64decode(content) for content in re.findall(r'base64,([^"]*)', page)}
@@ -87,14 +93,14 @@ def test_the_page_in_a_browser(written, tmp_path):
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=300).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom)[1]))
     assert (seen["title"], seen["names"], seen["bold"]) == ("</title><b>mine</b>", NAMES, 0)
-    assert seen["targets"] == TITLES
-    assert seen["widths"] == [960] * len(list(written.glob("files/*.png")))
+    assert (seen["targets"], seen["closed"]) == (TITLES + FOLDED, FOLDED)
+    assert sorted(seen["widths"]) == sorted(Image.open(path).width for path in written.glob("files/*.png"))
     assert seen["overflow"] <= 0
 
 
 def test_names_stay_text_in_figures(trained):
     names = [NAMES[2], r"a\$b$", "two\nlines"]
-    figure = run_plots.renyi(list(zip(names, trained.results, strict=True)))
+    figure = run_plots.renyi(subjects(open_stores(trained.paths), names, None))
     drawn = [text._preprocess_math(text.get_text()) for text in figure.findobj(Text)]
     assert {(names[0], False), (names[1], False), (r"two\nlines", False)} <= set(drawn)
 
@@ -122,14 +128,16 @@ def test_report_command_on_runs_that_cannot_be_compared(concap, trained, iterate
     status, out, error = concap("report", iterated.paths[0], one.path, *flags)
     assert (status, out) == (0, f"{tmp_path / 'r.html'}\n")
     assert "There is no comparison" in error
-    assert "There is no comparison" in (tmp_path / "r.html").read_text("utf-8")
+    top = (tmp_path / "r.html").read_text("utf-8").partition("</header>")[0]
+    assert "There is no comparison" in top
+    assert "tiles and one are on different points" in top
     assert (tmp_path / "convergence.pdf").read_bytes().startswith(b"%PDF")
     assert float(rows_of(tmp_path / "convergence.csv")[-1]["capacity"]) == iterated.results[0].bits
     assert rows_of(tmp_path / "training.csv")[0]["step"] == "3"
 
 
 def test_report_command_makes_the_analyses(concap, trained, tmp_path):
-    flags = ["--sizes", 30, "--repeats", 1, "--patterns", "--name", "a", "--name", "b", "--workers", 1]
+    flags = ["--sizes", 30, "--repeats", 1, "--patterns", "--no-examples", "--name", "a", "--name", "b", "--workers", 1]
     assert concap("report", *trained.paths[:2], "--out", tmp_path / "r.html", "--export", tmp_path, *flags)[0] == 0
     assert (
         float(rows_of(tmp_path / "divergence.csv")[0]["divergence"])
@@ -137,6 +145,7 @@ def test_report_command_makes_the_analyses(concap, trained, tmp_path):
     )
     assert [row["run"] for row in rows_of(tmp_path / "sweep.csv")] == ["a", "b"]
     assert [row["run"] for row in rows_of(tmp_path / "patterns.csv")] == list("aaabbb")
+    assert not list(tmp_path.glob("agreement*"))
 
 
 def test_bad_outputs_are_refused(trained, tmp_path):

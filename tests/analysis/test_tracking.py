@@ -2,6 +2,7 @@ import json
 import pickle
 import random
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,24 +11,67 @@ from torch import nn
 
 import concap_scale as cs
 from concap_scale import analysis
-from concap_scale.analysis.checkpoints import find_checkpoints, steps_of
+from concap_scale.analysis.checkpoints import timeline
+from concap_scale.analysis.history import Measurement
 from tests import naive
 
 
 @pytest.mark.parametrize(
-    ("names", "steps"),
+    ("names", "steps", "axis"),
     [
-        (["v3-epoch2.pt", "v3-epoch9.pt", "v3-Epoch10.pt"], [2, 9, 10]),
-        (["epoch=0-loss=0.9.ckpt", "epoch=11-loss=0.1.ckpt"], [0, 11]),
-        (["best.pth", "epoch5.pth"], [0, 1]),
+        (["v3-epoch2.pt", "v3-epoch9.pt", "v3-Epoch10.pt"], [2, 9, 10], "epoch"),
+        (["epoch=0-loss=0.9.ckpt", "epoch=11-loss=0.1.ckpt"], [0, 11], "epoch"),
+        (["best.pth", "epoch5.pth"], [0, 1], "position among the checkpoints"),
+        (["epoch=0-step=100.ckpt", "epoch=1-step=200.ckpt"], [100, 200], "step"),
+        (["epoch1-step900.pt", "epoch2-step100.pt"], [1, 2], "epoch"),
+        (["model_5.pt", "model_10.pt"], [5, 10], "number in the file name"),
     ],
 )
-def test_checkpoints_are_in_natural_order(tmp_path, names, steps):
+def test_checkpoints_are_in_natural_order(tmp_path, names, steps, axis):
     for name in [*names, "notes.txt", "._epoch1.pt"]:
-        (tmp_path / name).touch()
-    assert list(find_checkpoints(tmp_path)) == names
-    assert steps_of(names) == steps
-    assert list(find_checkpoints([tmp_path / name for name in names[::-1]])) == names[::-1]
+        (tmp_path / name).write_text(name)
+    found = timeline(tmp_path)
+    assert (list(found.files), found.steps, found.axis) == (names, steps, axis)
+    assert list(timeline([tmp_path / name for name in names[::-1]]).files) == names[::-1]
+
+
+@pytest.mark.parametrize(
+    ("saved", "kept"),
+    [
+        ({"epoch=0-step=100.ckpt": 100, "epoch=1-step=200.ckpt": 200, "last.ckpt": 250}, 3),
+        ({"epoch=0.ckpt": 100, "epoch=1.ckpt": 200, "last-v1.ckpt": 200, "best.ckpt": 100}, 2),
+        ({"loss=0.9-step=100.ckpt": 100, "best.ckpt": 150, "loss=0.1-step=200.ckpt": 200}, 3),
+    ],
+)
+def test_steps_come_from_the_name_or_the_checkpoint(tmp_path, saved, kept):
+    for name, step in saved.items():
+        torch.save({"global_step": step, "state_dict": {}}, tmp_path / name)
+    found = timeline(tmp_path)
+    assert list(zip(found.files, found.steps, strict=True)) == list(saved.items())[:kept]
+    assert (found.axis, sorted(found.duplicates)) == ("step", sorted(list(saved)[kept:]))
+
+
+def test_a_copy_is_left_out_and_the_axis_is_named(trained, tmp_path):
+    for name in ("epoch3.pt", "last.pt"):
+        shutil.copy(trained.folder / "seed0.pt", tmp_path / name)
+    found = analysis.track(trained.factory, tmp_path, trained.x[:20], tmp_path / "out", workers=1)
+    assert (found.steps, found.notes) == ([3], ("last.pt was left out, since it repeats epoch3.pt.",))
+    assert str(found).split()[:2] == ["checkpoint", "epoch"]
+    assert analysis.plots.training_curves(analysis.open_history(tmp_path / "out")).axes[-1].get_xlabel() == "epoch"
+
+
+def test_the_histories_of_a_group_are_a_band(trained):
+    def history(*runs):
+        return analysis.History([Measurement("", step, trained.results[run]) for step, run in enumerate(runs)])
+
+    bits = np.array([result.bits for result in trained.results])
+    axes = analysis.plots.training_curves({"two": [history(0, 1), history(1, 2, 0)], "one": history(2)}).axes[0]
+    mean, alone = (line for line in axes.lines if line.get_marker() in ("o", "s"))
+    assert (*mean.get_ydata(), *alone.get_ydata()) == pytest.approx((bits[:2].mean(), bits[1:].mean(), bits[2]))
+    corners = {tuple(vertex) for vertex in axes.collections[0].get_paths()[0].vertices}
+    assert corners == {(0, bits[0]), (0, bits[1]), (1, bits[1]), (1, bits[2])}
+    with pytest.raises(cs.InputError, match="epoch and step"):
+        analysis.plots.training_curves([history(0), replace(history(1), axis="epoch")])
 
 
 def test_track_continues_and_takes_in_new_checkpoints(trained, tmp_path, concap):

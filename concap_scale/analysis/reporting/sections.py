@@ -1,61 +1,52 @@
 """What a report says: its sections, each with its figures and tables."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from concap_scale.analysis import plots
 from concap_scale.analysis.comparison import Comparison
+from concap_scale.analysis.differences import Difference, difference_table
 from concap_scale.analysis.history import History
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.reporting import run_plots
-from concap_scale.analysis.reporting.run_plots import RENYI_ORDERS, Named
+from concap_scale.analysis.reporting.content import Picture, Section
+from concap_scale.analysis.reporting.run_plots import RENYI_ORDERS, Runs
 from concap_scale.analysis.sweeps import Sweep
 from concap_scale.output.tables import HALF_WIDTH, LOW_HIGH, Table
 from concap_scale.runs.control import ControlRecord
+from concap_scale.runs.result import Result
 from concap_scale.runs.run import Run
 from concap_scale.spectrum.quadrature import entropy_terms
 from concap_scale.store import RunStore
 
-UNFINISHED = "The tolerance was not reached, so some intervals are wider than was asked for."
 
-
-@dataclass(frozen=True)
-class Picture:
-    name: str  # of its file
-    figure: Figure
-    caption: str
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    text: str
-    pictures: Sequence[Picture] = ()
-    tables: Sequence[Table] = ()
-    downloads: Sequence[Table] = ()  # too long to show
-    notes: Sequence[str] = ()
-
-
-def results(runs: Named) -> Section:
-    header = ("run", "capacity", *LOW_HIGH, "effective concepts", "concepts", "points", "solver", "passes")
+def results(runs: Runs, differences: Sequence[Difference]) -> Section:
+    header = ("run", "capacity", *LOW_HIGH, "effective concepts", "concepts", "points", "solver", "passes", "group")
     rows = [
-        (name, r.bits, *r.interval, r.effective_concepts, r.n_concepts, r.n_points, r.solver, r.passes or None)
-        for name, r in runs
+        (name, r.bits, *r.interval, r.effective_concepts, r.n_concepts, r.n_points, r.solver, r.passes or None, group)
+        for name, r, group in ((run.name, run.result, run.group if differences else None) for run in runs)
     ]
-    notes = [f"{name}: {note}" for name, r in runs for note in (*r.notes, *[UNFINISHED] * (not r.converged))]
     text = (
-        "Capacities are in bits. Low and high are the ends of the solver's 95% numerical interval. It says nothing "
-        "of the spread over samples of the data or over training seeds, which is far larger."
+        "Capacities are in bits. A numerical interval is the solver's own 95% error. It says nothing of the spread "
+        "over samples of the data or over training seeds, which is far larger."
     )
-    return Section("Capacity", text, tables=[Table("capacity", header, rows)], notes=notes)
+    tables = [Table("capacity", header, rows)]
+    if differences:
+        method = "a paired" if differences[0].paired else "Welch's"
+        text += f" A difference between groups has {method} interval, which comes from the spread of their runs."
+        tables.append(difference_table(differences))
+    return Section("Capacity", text, tables=tables)
 
 
-def spectra(runs: Named) -> Section:
+def _named(runs: Runs) -> list[tuple[str, Result]]:
+    return [(run.name, run.result) for run in runs]
+
+
+def spectra(runs: Runs) -> Section:
     rows = []
-    for name, result in runs:
+    for name, result in _named(runs):
         values, counts = run_plots.density(result.spectrum)
         columns = zip(values, counts, np.cumsum(counts * entropy_terms(values)), strict=True)
         rows += [(name, index < len(result.eigenvalues), *row) for index, row in enumerate(columns)]
@@ -73,41 +64,45 @@ def spectra(runs: Named) -> Section:
     return Section("Spectrum", text, pictures, downloads=[Table("spectrum", header, rows)])
 
 
-def convergence(runs: Named) -> Section:
-    figure = run_plots.convergence(runs)
-    if figure is None:
-        return Section("Convergence", "Every eigenvalue was computed exactly, so there was no iteration.")
-    rows = [(name, *step) for name, result in runs for step in result.spectrum.entropy.history]
-    return Section(
+def convergence(runs: Runs) -> Iterator[Section]:
+    if (figure := run_plots.convergence(runs)) is None:
+        return
+    rows = [(name, *step) for name, result in _named(runs) for step in result.spectrum.entropy.history]
+    yield Section(
         "Convergence",
         "A pass is one product with the similarity matrix. Runs that were solved exactly take none.",
         [Picture("convergence", figure, "The estimate and its numerical interval after each pass.")],
         downloads=[Table("convergence", ("run", "passes", "capacity", HALF_WIDTH), rows)],
+        folded=True,
     )
 
 
-def classes(runs: Named) -> Iterator[Section]:
+def classes(runs: Runs) -> Iterator[Section]:
     if (figure := run_plots.per_class(runs)) is None:
         return
     header = ["run", "accuracy", *(n + end for n in ("separation", "complexity") for end in ("", " low", " high"))]
     rows = [
         (name, r.accuracy, r.separation, *r.separation_interval, r.complexity, *(r.complexity_interval or [None] * 2))
-        for name, r in runs
+        for name, r in _named(runs)
         if r.separation_interval
     ]
-    each = [(name, c.target, c.size, c.bits, *c.interval) for name, result in runs for c in result.per_class]
+    each = [
+        (name, c.target, c.size, c.bits, *c.interval, getattr(r, "class_names", {}).get(c.target))
+        for name, r in _named(runs)
+        for c in r.per_class
+    ]
     yield Section(
         "Classes",
         "A class is measured on its own concepts and points. Separation is the mean over the classes, weighted by "
         "size. Complexity is capacity / (capacity - separation), and is left blank where that is undefined.",
         [Picture("classes", figure, "Capacity per class. A dotted line is the run's separation.")],
         [Table("separation", header, rows)],
-        [Table("classes", ("run", "class", "points", "capacity", *LOW_HIGH), each)],
+        [Table("classes", ("run", "class", "points", "capacity", *LOW_HIGH, "class name"), each)],
     )
 
 
-def renyi(runs: Named) -> Section:
-    found = [(name, [result.renyi(order) for order in RENYI_ORDERS]) for name, result in runs]
+def renyi(runs: Runs) -> Section:
+    found = [(name, [result.renyi(order) for order in RENYI_ORDERS]) for name, result in _named(runs)]
     titles = [f"order {order:g}" for order in RENYI_ORDERS]
     each = [(name, t, e.bits, *e.interval) for name, row in found for t, e in zip(titles, row, strict=True)]
     return Section(
@@ -117,6 +112,7 @@ def renyi(runs: Named) -> Section:
         [Picture("renyi", run_plots.renyi(runs), "Rényi entropy against its order.")],
         [Table("renyi", ("run", *titles), [(name, *(e.bits for e in row)) for name, row in found])],
         [Table("renyi-intervals", ("run", "order", "entropy", *LOW_HIGH), each)],
+        folded=True,
     )
 
 
@@ -133,31 +129,34 @@ def comparison(found: Comparison) -> Section:
         ],
         [pairs] * few + groups,
         [pairs] * (not few) + [positions],
-        [UNFINISHED] * (not found.converged),
     )
 
 
-def sweep(found: Sweep) -> Section:
-    summary, samples = found.tables()
+def sweep(found: Sweep, groups: Sequence[str] | None) -> Section:
+    (means, *differences), few = found.summary(), len(found.names) <= 3
+    text = "Each sample keeps some of the points and their concepts. Every run is measured on the same samples."
+    if differences:
+        text += " So their differences are paired. These intervals cover the choice of points, not of training seeds."
     caption = "The mean over the samples, in a band from the lowest to the highest."
     return Section(
         "Capacity against N",
-        "Each sample keeps some of the points and their concepts. Every run is measured on the same samples.",
-        [Picture("sweep", plots.sweep_curves(found), caption)],
-        [summary],
-        [samples],
-        [UNFINISHED] * (not found.converged),
+        text,
+        [Picture("sweep", plots.sweep_curves(found, groups=groups), caption)],
+        [means, *differences] * few,
+        [means, *differences] * (not few) + [found.tables()[1]],
     )
 
 
-def training(found: History) -> Section:
-    return Section(
-        "Training",
-        "One network at several steps of its training, on the same points.",
-        [Picture("training", plots.training_curves(found), "Capacity against the step.")],
-        found.tables(),
-        notes=[UNFINISHED] * (not found.converged),
-    )
+def training(groups: dict[str, list[History]]) -> Section:
+    named = [(group, number, one) for group, own in groups.items() for number, one in enumerate(own)]
+    (table,), caption = named[0][2].tables(), f"Capacity against the {named[0][2].axis}."
+    if len(named) > 1:
+        rows = [(group or None, number, *row) for group, number, one in named for row in one.tables()[0].rows]
+        table = replace(table, header=("group", "replicate", *table.header), rows=rows)
+    if len(named) > len(groups):
+        caption += " A line is the mean of a group's replicates, in a band from the lowest to the highest."
+    text = "Each history is one network at several stages of its training, on the same points."
+    return Section("Training", text, [Picture("training", plots.training_curves(groups), caption)], downloads=[table])
 
 
 def patterns(found: Sequence[Patterns]) -> Section:
@@ -198,15 +197,17 @@ def _origin(store: RunStore) -> Iterator[tuple[str, str]]:
     yield "solver", _listed(asdict(control.answered) | {"similarity": control.route})
 
 
-def provenance(stores: Sequence[tuple[str, RunStore]]) -> Section:
-    rows = [(name, item, value) for name, store in stores for item, value in _origin(store) if value]
+def provenance(runs: Runs) -> Section:
+    rows = [(run.name, item, value) for run in runs for item, value in _origin(run.store) if value]
     text = "Where each run came from. Equal fingerprints mean equal values, whatever file held them."
-    return Section("Provenance", text, tables=[Table("provenance", ("run", "item", "value"), rows)])
+    return Section("Provenance", text, tables=[Table("provenance", ("run", "item", "value"), rows)], folded=True)
 
 
-def timings(stores: Sequence[tuple[str, RunStore]]) -> Section:
-    spent = [(name, {stage.name: stage.seconds for stage in Run(store.path).stages()}) for name, store in stores]
+def timings(runs: Runs) -> Section:
+    spent = [(run.name, {stage.name: stage.seconds for stage in Run(run.store.path).stages()}) for run in runs]
     stages = sorted(dict.fromkeys(stage for _, seconds in spent for stage in seconds), key=lambda s: s == "spectrum")
     rows = [(name, *map(seconds.get, stages), sum(seconds.values())) for name, seconds in spent]
     text = "Seconds of wall time in each stage, summed over the run's resumes."
-    return Section("Stage timings", text, tables=[Table("timings", ("run", *stages, "in all"), rows, style=",.1f")])
+    return Section(
+        "Stage timings", text, tables=[Table("timings", ("run", *stages, "in all"), rows, style=",.1f")], folded=True
+    )

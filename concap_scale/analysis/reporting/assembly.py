@@ -1,0 +1,120 @@
+"""Putting a report's sections in order, and writing them as a page and as files."""
+
+import base64
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from concap_scale.analysis.comparison import Comparison
+from concap_scale.analysis.differences import between_groups
+from concap_scale.analysis.given_runs import finished_result, mismatch
+from concap_scale.analysis.history import History
+from concap_scale.analysis.patterns import Patterns
+from concap_scale.analysis.reporting import points, sections
+from concap_scale.analysis.reporting.content import UNFINISHED, Section, Subject
+from concap_scale.analysis.reporting.finding import Finding, finding
+from concap_scale.analysis.scores import examples
+from concap_scale.analysis.sweeps import Sweep
+from concap_scale.errors import ConcapError
+from concap_scale.output.figures import COLOURS, render
+from concap_scale.output.files import write_output
+from concap_scale.output.tables import printable
+from concap_scale.store import Damaged, RunStore
+
+LARGEST_DOWNLOAD = 300_000  # A table of more bytes than this is only exported, so that the page stays small.
+
+
+@dataclass(frozen=True)
+class Analyses:
+    """What a report shows beside the runs' own results. `scoring` holds the options of `examples`, if it is wanted."""
+
+    groups: Sequence[str] | None
+    paired: bool
+    comparison: Comparison | None
+    sweep: Sweep | None
+    histories: dict[str, list[History]]
+    patterns: Sequence[Patterns]
+    scoring: dict[str, Any] | None
+
+
+def subjects(stores: Sequence[RunStore], names: Sequence[str], groups: Sequence[str] | None) -> list[Subject]:
+    colours = range(len(stores)) if groups is None else map(list(dict.fromkeys(groups)).index, groups)
+    rows = zip(names, groups or names, colours, stores, strict=True)
+    return [Subject(name, group, colour, store, finished_result(store)) for name, group, colour, store in rows]
+
+
+def _doubts(runs: Sequence[Subject], analyses: Analyses) -> Iterator[str]:
+    """Yield what casts doubt on the page, apart from the notes of the runs themselves."""
+    if reason := mismatch([run.store for run in runs], [run.name for run in runs]):
+        yield f"{reason} A difference in capacity may come from that, and not from the networks."
+    histories = [one for own in analyses.histories.values() for one in own]
+    for title, found in (("Comparison", analyses.comparison), ("Capacity against N", analyses.sweep)):
+        if found and not found.converged:
+            yield f"{title}: {UNFINISHED}"
+    notes = [note for one in histories for note in chain(one.notes, *(result.notes for result in one.results))]
+    notes += [UNFINISHED for one in histories if not one.converged]
+    yield from (f"Training: {note}" for note in dict.fromkeys(notes))
+
+
+def assemble(runs: Sequence[Subject], analyses: Analyses, given_notes: Sequence[str]) -> tuple[Finding, list[Section]]:
+    comparison, sweep, notes = analyses.comparison, analyses.sweep, [*given_notes, *_doubts(runs, analyses)]
+    bits, half_width = np.array([(run.result.bits, run.result.spectrum.entropy.half_width) for run in runs]).T
+    differences = between_groups(analyses.groups or (), bits, half_width, analyses.paired)
+    content = [sections.results(runs, differences)]
+    if analyses.scoring is not None:
+        try:
+            scored = [(run, examples(run.store.path, **analyses.scoring)) for run in points.representatives(runs)]
+            content = [points.agreement(runs), points.standing_out(scored, runs), *content]
+        except (ConcapError, Damaged) as error:
+            notes.append(f"The page shows no single concepts or points. {error}")
+    content += [
+        *([sections.comparison(comparison)] if comparison else []),
+        *sections.classes(runs),
+        *([sections.sweep(sweep, analyses.groups if len(sweep.names) == len(runs) else None)] if sweep else []),
+        *([sections.training(analyses.histories)] if analyses.histories else []),
+        *([sections.patterns(analyses.patterns)] if analyses.patterns else []),
+        sections.spectra(runs),
+        sections.renyi(runs),
+        *sections.convergence(runs),
+        sections.provenance(runs),
+        sections.timings(runs),
+    ]
+    return finding(runs, differences, comparison, notes), content
+
+
+def _data_url(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def write(
+    title: str,
+    lead: Finding,
+    content: Sequence[Section],
+    out: str | os.PathLike[str],
+    export: str | os.PathLike[str] | None,
+    figure_format: str,
+) -> None:
+    pictures = [lead.picture, *(picture for section in content for picture in section.pictures)]
+    images = {picture.name: render(picture.figure) for picture in pictures}
+    tables = {table.name: table.csv().encode() for s in content for table in (*s.tables, *s.downloads)}
+    small = {name: text for name, text in tables.items() if len(text) <= LARGEST_DOWNLOAD}
+
+    loader = jinja2.PackageLoader("concap_scale.analysis.reporting", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"data_url": _data_url, "printable": printable}
+    environment.globals |= {"images": images, "csv": small, "colours": COLOURS, "version": version("concap-scale")}
+    page = environment.get_template("report.html.jinja").render(title=title, finding=lead, sections=content)
+    write_output(out, page.lstrip().encode())
+    if export is not None:
+        for picture in pictures:
+            drawn = images[picture.name] if figure_format == "png" else render(picture.figure, figure_format)
+            write_output(Path(export, f"{picture.name}.{figure_format}"), drawn)
+        for name, text in tables.items():
+            write_output(Path(export, f"{name}.csv"), text)
