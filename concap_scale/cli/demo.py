@@ -1,17 +1,33 @@
 """`concap demo`."""
 
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from concap_scale.cli.flags import Json
-from concap_scale.cli.output import print_json, print_table, progress
+from concap_scale.cli.output import complain, print_json, print_table, progress
+from concap_scale.output.files import check_output
+
+PAGE = "demo/report.html"
 
 
-def demo(json: Json = False) -> None:
-    """Train two small networks on 8 x 8 digits, with true and with random labels, and measure both."""
+def demo(
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help=f"The report. Default: {PAGE}.")] = None,
+    json: Json = False,
+) -> None:
+    """Train two small networks on 8 x 8 digits, with true and with random labels, and report on both."""
     from concap_scale.experiments.demo import run_demo
 
+    page = check_output(out or Path("." if os.access(".", os.W_OK) else tempfile.mkdtemp(), PAGE), (".html", ".htm"))
     with progress() as show:
-        results = run_demo(show)
+        results = run_demo(page, show)
+    where = f"The report is in {page.absolute()}. Open it in a browser."
     if json:
         print_json({name: result.to_dict() for name, result in results.items()})
+        complain(where)
         return
     rows = [
         (
@@ -28,3 +44,4 @@ def demo(json: Json = False) -> None:
     print(
         f"\nOn {results['true'].n_concepts:,} digits, memorising takes {ratio:.1f} times as many concepts as learning."
     )
+    print(where)
