@@ -48,6 +48,7 @@ class Comparison(Tabular):
     converged: bool
     groups: tuple[str, ...] | None = None  # each run's; runs of one group are replicates
     paired: bool = False  # The k-th runs of all the groups belong together, as when they share a seed.
+    notes: tuple[str, ...] = ()
 
     @functools.cached_property
     def coordinates(self) -> np.ndarray:
@@ -122,6 +123,7 @@ class Comparison(Tabular):
             "stress": self.stress,
             "converged": self.converged,
             "interval_meaning": INTERVAL,
+            "notes": self.notes,
             "groups": self.groups,
             "group_capacity": {group: asdict(spread) for group, spread in self.group_capacity.items()},
             "within": {group: asdict(spread) for group, spread in self.within.items()},
@@ -166,7 +168,7 @@ def compare(
     if paired:
         check_pairing(groups)
     matrices = [Matrix.of(store) for store in stores]
-    require_same_points(stores)
+    notes = require_same_points(stores)
     pairs = list(itertools.combinations(range(count), 2))
     with WorkFolder(stores, out, options) as solver:
         for i, j in pairs:
@@ -182,7 +184,7 @@ def compare(
         half_width[i, j] = half_width[j, i] = estimate.half_width
     capacity, capacity_half_width = np.array([(estimate.bits, estimate.half_width) for estimate in own]).T
     converged = all(estimate.converged for estimate in own + apart)
-    return Comparison(names, bits, half_width, capacity, capacity_half_width, converged, groups, paired)
+    return Comparison(names, bits, half_width, capacity, capacity_half_width, converged, groups, paired, notes)
 
 
 @listing_options

@@ -1,16 +1,16 @@
 """The runs that an analysis is given: opened for reading, named, and checked to be on the same points."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.errors import InputError, doubt
 from concap_scale.runs.result import Result
 from concap_scale.runs.run import Run
 from concap_scale.store import RunStore, spans
+from concap_scale.store.layout import EVAL
 
 RunLike = str | os.PathLike[str] | Run | Result
 
@@ -61,9 +61,22 @@ def _has_points(store: RunStore) -> bool:
     return "points" in store.layout.stages
 
 
-def _same_frozen_points(a: RunStore, b: RunStore) -> bool:
-    pieces = spans(a.manifest.problem.n_concepts, min(a.manifest.blocks.points, b.manifest.blocks.points))
-    return all(np.array_equal(a.array("points").read(p).ravel(), b.array("points").read(p).ravel()) for p in pieces)
+def _inputs(store: RunStore, rows: slice, prefix: str) -> tuple[np.ndarray | None, dict[str, np.ndarray]]:
+    """The values that tangents are taken at, and the model's other inputs by name."""
+    found = store.model_rows(rows, prefix)
+    return (found.pop(store.manifest.problem.input_key or "", None), found) if isinstance(found, dict) else (found, {})
+
+
+def _same_frozen_points(a: RunStore, b: RunStore, prefix: str = "") -> bool:
+    """Compare the stored inputs value by value: those of the points, or with `EVAL` those of the evaluation data."""
+    problem = a.manifest.problem
+    size = problem.n_points if prefix else problem.n_concepts
+    for rows in spans(size, min(a.manifest.blocks.points, b.manifest.blocks.points)):
+        (first, named), (second, others) = _inputs(a, rows, prefix), _inputs(b, rows, prefix)
+        pairs = [(first, second), *((values, others.get(name)) for name, values in named.items())]
+        if named.keys() != others.keys() or not all(np.array_equal(np.ravel(x), np.ravel(y)) for x, y in pairs):
+            return False
+    return True
 
 
 def difference_in_points(a: RunStore, b: RunStore) -> str | None:
@@ -77,8 +90,13 @@ def difference_in_points(a: RunStore, b: RunStore) -> str | None:
         return None
     if first.fingerprints["data"] != second.fingerprints["data"] and not _same_frozen_points(a, b):
         return "their data has other values, or the same in another order"
+    if first.problem.has_eval_data != second.problem.has_eval_data:
+        return "only one of them was judged on --eval-data"
     if first.fingerprints["evaluation points"] != second.fingerprints["evaluation points"]:
-        return "they drew other evaluation points"
+        if not first.problem.has_eval_data:
+            return "they drew other evaluation points"
+        if not _same_frozen_points(a, b, EVAL):
+            return "their --eval-data has other values, or the same in another order"
     return None
 
 
@@ -89,19 +107,32 @@ def mismatch(stores: Sequence[RunStore], names: Sequence[str] | None = None) -> 
     for name, store in named:
         if difference := difference_in_points(known, store):
             return f"{first} and {name} are on different points: {difference}."
+    counts = {store.manifest.problem.n_outputs: name for name, store in named if _has_points(store)}
+    if len(counts) > 1 and any(store.manifest.problem.outputs for store in stores):
+        (few, first), (many, name) = min(counts.items()), max(counts.items())
+        return f"The number of measured outputs is {few:,} in {first} and {many:,} in {name}: different quantities."
     return None
 
 
-def require_same_points(stores: Sequence[RunStore]) -> None:
-    if reason := mismatch(stores):
-        raise InputError(f"{reason} Measure both with the same --data, --limit, --samples and --sample-seed.")
-    prepared = {
-        (store.manifest.fingerprints["data"], str(store.manifest.fingerprints["preprocessing"] | {"input_shape": 0}))
-        for store in filter(_has_points, stores)
-    }
+def cautions(stores: Sequence[RunStore]) -> list[str]:
+    """List what differs between runs on the same points, apart from their networks."""
+    manifests, found = [store.manifest for store in stores if _has_points(store)], []
+    prepared = {(m.fingerprints["data"], str(m.fingerprints["preprocessing"] | {"input_shape": 0})) for m in manifests}
     if len(prepared) > len({data for data, _ in prepared}):
-        warnings.warn(
-            "The runs preprocess the same data in different ways. That is counted as a part of each network.",
-            ConcapWarning,
-            stacklevel=3,
+        found.append("The runs preprocess the same data in different ways. That is counted as a part of each network.")
+    if any(m.problem.outputs for m in manifests):
+        chosen = {m.problem.outputs or tuple(range(m.problem.n_outputs)) for m in manifests}
+        found += ["The runs measure different --outputs. Check that they stand for the same classes."] * (
+            len(chosen) > 1
         )
+    return found
+
+
+def require_same_points(stores: Sequence[RunStore]) -> tuple[str, ...]:
+    """Refuse runs that cannot be set side by side. Warn of their lesser differences, and return those as notes."""
+    if reason := mismatch(stores):
+        flags = "--data, --limit, --samples, --sample-seed, --eval-points, --eval-data and --outputs"
+        raise InputError(f"{reason} Measure both with the same {flags}.")
+    for note in (notes := cautions(stores)):
+        doubt(note)
+    return tuple(notes)

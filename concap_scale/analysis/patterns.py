@@ -46,7 +46,7 @@ class Patterns:
     capacity_interval: tuple[float, float]
     layers: tuple[PatternCount, ...]
     overall: PatternCount
-    other_nonlinearities: tuple[str, ...]  # by their names in autograd
+    other_nonlinearities: tuple[str, ...]  # These are operations by their names in autograd, and further inputs.
 
     @property
     def ceiling(self) -> float:
@@ -133,23 +133,25 @@ def activation_patterns(run: RunLike, *, model: Any = None, progress: OnProgress
         raise InputError(f"{store.path} is not finished. Run `concap resume` on it first.")
     from concap_scale.analysis.relu_states import ReluStates
     from concap_scale.models import single_threaded
+    from concap_scale.models.inputs import take
 
-    network, stored = _network(store, model), store.array("points")
+    network = _network(store, model)
     with single_threaded():  # with the run's own batches too, so that a unit near its kink falls on the same side
-        gates = ReluStates(network, stored.read(slice(0, 1))[0])
+        gates = ReluStates(network, store.model_rows(slice(0, 1)))
         codes = np.empty((len(gates.names) + 1, problem.n_concepts), np.uint64)
         advance = counter(progress or ignore, "patterns", problem.n_concepts)
         for rows in spans(problem.n_concepts, max(blocks.points, blocks.model)):
-            points = stored.read(rows)
-            for part in spans(len(points), blocks.model):
-                layers = gates.read(points[part])
+            points, size = store.model_rows(rows), rows.stop - rows.start
+            for part in spans(size, blocks.model):
+                layers = gates.read(take(points, part))
                 hashes = [[xxhash.xxh3_64_intdigest(row) for row in bits] for bits in (*layers, np.hstack(layers))]
                 codes[:, rows][:, part] = np.array(hashes, np.uint64)
-            advance(len(points))
+            advance(size)
     targets = store.array("targets").read() if problem.has_targets else None
     names, units = [*gates.names, OVERALL], [*gates.units, sum(gates.units)]
     *each, overall = (_count(*layer, targets) for layer in zip(names, units, codes, strict=True))
-    others = tuple(gates.other_nonlinearities)
+    # Two points with one pattern still have different concepts if another of their inputs differs.
+    others = (*gates.other_nonlinearities, *(f"the input {entry.name}" for entry in problem.named))
     return Patterns(
         names_of([store], None)[0], len(codes[0]), result.bits, result.interval, tuple(each), overall, others
     )

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from concap_scale.errors import InputError
 from concap_scale.models import Network
+from concap_scale.models.inputs import Rows, count, take
 
 Node = Any  # of the autograd graph
 
@@ -66,9 +67,9 @@ def _nodes(output: Tensor) -> list[Node]:
 
 
 class ReluStates:
-    """The ReLU layers of a private `network`, in running order, found by running it on one `point`."""
+    """The ReLU layers of a private `network`, in running order, found by running it on a batch of one point."""
 
-    def __init__(self, network: Network, point: np.ndarray) -> None:
+    def __init__(self, network: Network, one: Rows) -> None:
         self._network = network
         makers: dict[Node, str] = {}
         hooks = [
@@ -76,7 +77,7 @@ class ReluStates:
             for name, part in network.module.named_modules()
             if name and not isinstance(part, torch.jit.ScriptModule) and not any(part.children())
         ]
-        nodes = self._graph(point[None])
+        nodes = self._graph(one)
         for hook in hooks:
             hook.remove()
         gates = {node: on for node in nodes if (on := _is_on(node)) is not None}
@@ -89,24 +90,24 @@ class ReluStates:
                 f"so it has no activation patterns. It bends by: {', '.join(self.other_nonlinearities) or 'nothing'}."
             )
         self._shapes = [on.shape for on in gates.values()]
-        self._batch_axes = self._find_batch_axes(self._masks(np.stack([point, point])))
+        self._batch_axes = self._find_batch_axes(self._masks(take(one, [0, 0])))
 
-    def read(self, points: np.ndarray) -> list[np.ndarray]:
+    def read(self, points: Rows) -> list[np.ndarray]:
         """For each layer, (B, bytes) with one bit per unit."""
-        masks, count = self._masks(points), len(points)
+        masks, size = self._masks(points), count(points)
         expected = [
-            (*shape[:a], count, *shape[a + 1 :]) for shape, a in zip(self._shapes, self._batch_axes, strict=True)
+            (*shape[:a], size, *shape[a + 1 :]) for shape, a in zip(self._shapes, self._batch_axes, strict=True)
         ]
         if [mask.shape for mask in masks] != expected:
             raise _irregular()
-        rows = (mask.movedim(axis, 0).reshape(count, -1) for mask, axis in zip(masks, self._batch_axes, strict=True))
+        rows = (mask.movedim(axis, 0).reshape(size, -1) for mask, axis in zip(masks, self._batch_axes, strict=True))
         return [np.packbits(row.contiguous().numpy(), axis=1) for row in rows]
 
-    def _graph(self, points: np.ndarray) -> list[Node]:
+    def _graph(self, points: Rows) -> list[Node]:
         with self._network.running(gradients=True):
             return _nodes(self._network.evaluate(points)[0])
 
-    def _masks(self, points: np.ndarray) -> list[Tensor]:
+    def _masks(self, points: Rows) -> list[Tensor]:
         return [on for node in self._graph(points) if (on := _is_on(node)) is not None]
 
     def _find_batch_axes(self, of_two: list[Tensor]) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from concap_scale import spectrum
 from concap_scale.analysis.given_runs import RunLike, finished_result, names_of, open_store
-from concap_scale.analysis.stored_points import StoredPoints
+from concap_scale.analysis.stored_points import ANOTHER_CLASS, StoredPoints
 from concap_scale.errors import ConcapError, InputError, whole_number
 from concap_scale.output.tables import Table
 from concap_scale.progress import OnProgress, ignore
@@ -38,8 +38,8 @@ class ExampleScores:
         row: Each point's row in the user's data, counted from 0.
         share: Its part of the capacity in bits, the diagonal of `-rho log2 rho`. It is high for a rare concept.
         support: The fraction of the other concepts that give the point its target. It is NaN for a point that is not
-            an evaluation point.
-        prediction: The class that the network gives the point.
+            an evaluation point, or whose target is not among the chosen outputs.
+        prediction: The class that the network gives the point. With a single chosen output, -1 is any other class.
         target: Its true class.
         file: The name of its file, if the data was a folder of files.
         class_names: The name of each class number, where the data gave names.
@@ -70,7 +70,12 @@ class ExampleScores:
 
     def class_name(self, classes: np.ndarray | None, position: int) -> str | None:
         """The name, or else the number, of one entry of `prediction` or `target`."""
-        return None if classes is None else self.class_names.get(int(classes[position]), str(classes[position]))
+        if classes is None:
+            return None
+        number = int(classes[position])
+        return self.class_names.get(
+            number, "another" if number == ANOTHER_CLASS and classes is self.prediction else str(number)
+        )
 
     def standing_out(self, count: int = TOP) -> dict[str, np.ndarray]:
         """The positions of the `count` points at each extreme, under a title."""
@@ -153,9 +158,12 @@ def _without_support(points: StoredPoints) -> list[str]:
         return ["There is no support, because the concepts were judged on other points than their own."]
     if points.targets is None:
         return ["There is no support, because the run has no targets. Repeat its command with --targets to add them."]
+    notes = ["There is no support, because the run has one concept."] * (points.size < 2)
     if len(points.evaluated) < points.size:
-        return [f"Only the {len(points.evaluated):,} evaluation points have a support."]
-    return ["There is no support, because the run has one concept."] * (points.size < 2)
+        notes.append(f"Only the {len(points.evaluated):,} evaluation points have a support.")
+    if (outputs := points.store.manifest.problem.outputs or ())[1:] and not np.isin(points.targets, outputs).all():
+        notes.append("A point whose target is not among the --outputs has no support.")
+    return notes
 
 
 def _position(points: StoredPoints, like: int) -> int:
@@ -209,6 +217,4 @@ def examples(
         order = np.lexsort((-columns["agreement"], np.arange(points.size) != position))
         columns = {name: None if values is None else values[order] for name, values in columns.items()}
     (name,), row = names_of([store], None), None if like is None else int(like)
-    return ExampleScores(
-        name, result.bits, class_names=getattr(result, "class_names", {}), like=row, notes=tuple(notes), **columns
-    )
+    return ExampleScores(name, result.bits, class_names=result.class_names, like=row, notes=tuple(notes), **columns)

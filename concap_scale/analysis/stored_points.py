@@ -8,6 +8,7 @@ from concap_scale.progress import OnProgress, counter
 from concap_scale.store import RunStore, spans
 
 NO_LABEL = -1
+ANOTHER_CLASS = -1  # A single chosen output tells its own class from this one.
 
 
 class StoredPoints:
@@ -32,7 +33,7 @@ class StoredPoints:
 
     @cached_property
     def files(self) -> list[str] | None:
-        return None
+        return self.store.file_names()
 
     @cached_property
     def evaluated(self) -> np.ndarray | None:
@@ -44,11 +45,14 @@ class StoredPoints:
     @cached_property
     def _classes(self) -> np.ndarray:
         """The user's class number for each stored label."""
-        return np.array(self.store.manifest.class_ids or range(self._problem.n_classes), np.int64)
+        ids = self.store.manifest.class_ids
+        return np.array(ids, np.int64) if ids else self._problem.model_classes(np.arange(self._problem.n_classes))
 
     def inputs_at(self, positions: np.ndarray) -> np.ndarray | None:
         """The preprocessed points at some ascending `positions`, if the run holds its points."""
-        return self.store.array("points").read(positions) if "points" in self.store.layout.stages else None
+        if "points" not in self.store.layout.stages or (self._problem.named and not self._problem.input_key):
+            return None
+        return self.store.array("points").read(positions)
 
     def _bands(self) -> list[slice]:
         return spans(self.size, self.store.manifest.blocks.band)
@@ -61,11 +65,15 @@ class StoredPoints:
         return None if labels is None else self._classes[labels]
 
     def support(self, progress: OnProgress) -> np.ndarray | None:
-        """The fraction of the other concepts that give each point its target. It is NaN off the evaluation points."""
+        """The fraction of the other concepts that give each point its target.
+
+        It is NaN off the evaluation points, and for a target that is not among the chosen outputs.
+        """
         if self.targets is None or (evaluated := self.evaluated) is None or self.size < 2:
             return None
         label_of = {int(number): label for label, number in enumerate(self._classes)}
-        wanted = np.array([label_of.get(target, NO_LABEL) for target in self.targets[evaluated].tolist()])
+        otherwise = label_of.get(ANOTHER_CLASS, NO_LABEL) if self._problem.outputs else NO_LABEL
+        wanted = np.array([label_of.get(target, otherwise) for target in self.targets[evaluated].tolist()])
         labels, votes = self.store.array("labels"), np.zeros(len(evaluated), np.int64)
         narrow, advance = wanted.astype(labels.dtype), counter(progress, "support", self.size)
         for band in self._bands():
@@ -75,7 +83,9 @@ class StoredPoints:
             votes += gives.sum(axis=0, dtype=np.uint32)
             advance(len(gives))
         support = np.full(self.size, np.nan)
-        support[evaluated] = np.where(wanted == NO_LABEL, 0, votes) / (self.size - 1)
+        support[evaluated] = np.where(wanted == NO_LABEL, np.nan if self._problem.outputs else 0, votes) / (
+            self.size - 1
+        )
         return support
 
     def diagonal(self) -> np.ndarray:

@@ -38,6 +38,7 @@ class Sweep(Tabular):
     converged: bool
     population: np.ndarray  # the rows of the runs that samples are drawn from: their evaluation points
     sample_seed: int
+    notes: tuple[str, ...] = ()
 
     def sample(self, repeat: int, size: int) -> np.ndarray:
         """The rows of the runs in one sample, ascending."""
@@ -81,7 +82,7 @@ class Sweep(Tabular):
 
     def to_dict(self) -> dict[str, Any]:
         """What `concap sweep --json` prints."""
-        plain = {name: getattr(self, name) for name in ("names", "sizes", "converged", "sample_seed")}
+        plain = {name: getattr(self, name) for name in ("names", "sizes", "converged", "sample_seed", "notes")}
         arrays = {"bits": self.bits.tolist(), "half_width": self.half_width.tolist()}
         apart = [{"points": size} | one.to_dict() for size, found in self.differences.items() for one in found]
         return plain | arrays | {"interval_meaning": INTERVAL, "differences": apart}
@@ -96,7 +97,7 @@ def _draw(population: int, size: int, seed: int, repeat: int) -> np.ndarray:
 
 
 def _population(stores: Sequence[RunStore]) -> np.ndarray:
-    """For each column of the labels, the row whose concept was taken at that point."""
+    """The rows that samples are drawn from: those of the evaluation points, or with --eval-data all of them."""
     for store in stores:
         problem = store.manifest.problem
         if problem.kind == "matrix" or (problem.kind == "labels" and problem.n_concepts != problem.n_points):
@@ -105,7 +106,7 @@ def _population(stores: Sequence[RunStore]) -> np.ndarray:
                 "Give runs of a model, of tangents, or of N x N labels."
             )
     problem = stores[0].manifest.problem
-    return stores[0].array("eval_indices").read() if problem.n_outputs else np.arange(problem.n_points)
+    return stores[0].array("eval_indices").read() if problem.samples_its_points else np.arange(problem.n_concepts)
 
 
 def _checked_sizes(sizes: Sequence[int] | None, most: int) -> tuple[int, ...]:
@@ -113,7 +114,7 @@ def _checked_sizes(sizes: Sequence[int] | None, most: int) -> tuple[int, ...]:
         return tuple(most >> k for k in range(HALVINGS, -1, -1) if most >> k >= SMALLEST or k == 0)
     found = tuple(sorted({whole_number(size, "--sizes", 1) for size in sizes}))
     if not found or found[-1] > most:
-        raise InputError(f"--sizes takes numbers up to the runs' {most:,} evaluation points, not {list(found)}.")
+        raise InputError(f"--sizes takes numbers up to the {most:,} points that can be sampled, not {list(found)}.")
     return found
 
 
@@ -150,13 +151,14 @@ def sweep(
     names = names_of(stores, names)
     repeats, sample_seed = whole_number(repeats, "--repeats", 1), whole_number(sample_seed, "--sample-seed", 0)
     matrices = [Matrix.of(store) for store in stores]
-    require_same_points(stores)
+    notes = require_same_points(stores)
     population = _population(stores)
+    has_eval_data = any(store.manifest.problem.has_eval_data for store in stores)
     sizes = _checked_sizes(sizes, len(population))
 
     def part(matrix: Matrix, size: int, repeat: int) -> Matrix:
-        columns = _draw(len(population), size, sample_seed, repeat)
-        return matrix.part(population[columns], columns)
+        drawn = _draw(len(population), size, sample_seed, repeat)
+        return matrix.part(population[drawn], np.arange(matrix.view.shape[1]) if has_eval_data else drawn)
 
     cases = list(itertools.product(matrices, sizes, range(repeats)))
     with WorkFolder(stores, out, options) as solver:
@@ -164,4 +166,4 @@ def sweep(
             solver.require_room(part(matrix, size, 0))
         found = [solver.entropy(part(*case), on_step) for case, on_step in following(cases, "samples", progress)]
     bits, half_width = np.array([(e.bits, e.half_width) for e in found]).T.reshape(2, len(stores), len(sizes), repeats)
-    return Sweep(names, sizes, bits, half_width, all(e.converged for e in found), population, sample_seed)
+    return Sweep(names, sizes, bits, half_width, all(e.converged for e in found), population, sample_seed, notes)

@@ -28,6 +28,8 @@ def _checked_options(data: Any, options: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("Each step brings its own weights. Leave out --weights.")
     if isinstance(data, Iterator):
         raise InputError("The data is an iterator, and every step reads it again. Give an array, a file or a Dataset.")
+    if isinstance(options.get("eval_data"), Iterator):
+        raise InputError("eval_data is an iterator, and every step reads it again. Give an array, a file or a Dataset.")
     given = {"keep_concepts": False} | {name: value for name, value in options.items() if value is not None}
     split(given | {"model": "any", "data": data})
     return given

@@ -61,7 +61,7 @@ class Around(nn.Module):
 
 
 def gates_of(model, x, layer=None):
-    return ReluStates(open_model(model, layer=layer).build(), x[0])
+    return ReluStates(open_model(model, layer=layer).build(), x[:1])
 
 
 X = np.random.default_rng(0).normal(size=(10, 3)).astype(np.float32)

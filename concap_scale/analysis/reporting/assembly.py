@@ -14,7 +14,7 @@ import numpy as np
 
 from concap_scale.analysis.comparison import Comparison
 from concap_scale.analysis.differences import between_groups
-from concap_scale.analysis.given_runs import finished_result, mismatch
+from concap_scale.analysis.given_runs import cautions, finished_result, mismatch
 from concap_scale.analysis.history import History
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.reporting import points, sections
@@ -54,6 +54,8 @@ def _doubts(runs: Sequence[Subject], analyses: Analyses) -> Iterator[str]:
     """Yield what casts doubt on the page, apart from the notes of the runs themselves."""
     if reason := mismatch([run.store for run in runs], [run.name for run in runs]):
         yield f"{reason} A difference in capacity may come from that, and not from the networks."
+    else:
+        yield from cautions([run.store for run in runs])
     histories = [one for own in analyses.histories.values() for one in own]
     for title, found in (("Comparison", analyses.comparison), ("Capacity against N", analyses.sweep)):
         if found and not found.converged:

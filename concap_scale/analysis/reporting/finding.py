@@ -46,9 +46,7 @@ def _of_one(run: Subject) -> tuple[str, list[str]]:
     ]
     if len(result.per_class) > 1:
         low, *_, high = sorted(result.per_class, key=lambda entry: entry.bits)
-        least, most = (
-            getattr(result, "class_names", {}).get(entry.target, f"class {entry.target}") for entry in (low, high)
-        )
+        least, most = (result.class_names.get(entry.target, f"class {entry.target}") for entry in (low, high))
         sentences.append(f"Class by class, it runs from {low.bits:.2f} bits for {least} to {high.bits:.2f} for {most}.")
     return f"The conceptual capacity of {run.name} is {result.bits:.2f} bits.", sentences
 

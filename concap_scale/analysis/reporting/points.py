@@ -54,7 +54,7 @@ def _agreement_picture(number: int, run: Subject) -> Picture:
     axes.spines[:].set_visible(False)
     if classes is not None:
         found, starts, sizes = np.unique(classes[positions], return_index=True, return_counts=True)
-        places, names = class_ticks(found.tolist(), getattr(run.result, "class_names", {}))
+        places, names = class_ticks(found.tolist(), run.result.class_names)
         middles, slanted = (starts + (sizes - 1) / 2)[places], max(map(len, names)) * len(names) > 30
         axes.set_yticks(middles, names)
         axes.set_xticks(middles, names, rotation=90 * slanted)

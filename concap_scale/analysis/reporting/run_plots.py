@@ -95,7 +95,7 @@ def per_class(runs: Runs) -> Figure | None:
         offset, look = 0.6 * ((position + 0.5) / len(targeted) - 0.5), series(run.colour)
         axes.plot(places + offset, [entry.bits for entry in run.result.per_class], ls="", **look)
         axes.axhline(run.result.separation or 0, color=look["color"], linestyle=":", linewidth=1)
-    ticks, names = class_ticks(targets, getattr(targeted[0].result, "class_names", {}))
+    ticks, names = class_ticks(targets, targeted[0].result.class_names)
     slant: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(ticks, names, **(slant if max(map(len, names)) * len(names) > 60 else {}))
     axes.set_xlim(-0.5, len(targets) - 0.5)

@@ -87,7 +87,7 @@ def classes(runs: Runs) -> Iterator[Section]:
         if r.separation_interval
     ]
     each = [
-        (name, c.target, c.size, c.bits, *c.interval, getattr(r, "class_names", {}).get(c.target))
+        (name, c.target, c.size, c.bits, *c.interval, r.class_names.get(c.target))
         for name, r in _named(runs)
         for c in r.per_class
     ]
@@ -179,14 +179,15 @@ def _listed(settings: dict[str, object]) -> str:
     return ", ".join(f"{name} {value}" for name, value in settings.items() if value is not None)
 
 
-def _origin(store: RunStore) -> Iterator[tuple[str, str]]:
+def _origin(store: RunStore, result: Result) -> Iterator[tuple[str, str]]:
     manifest, control = store.manifest, ControlRecord(store)
     yield "folder", str(store.path)
     yield "made by", f"{manifest.created_by}, run format {manifest.format}"
     if inputs := control.inputs:
-        for name in ("model", "weights", "data", "targets", "labels", "matrix", "concepts"):
+        for name in ("model", "weights", "data", "eval_data", "targets", "labels", "matrix", "concepts"):
             if (source := getattr(inputs, name)) is not None:
                 yield name, "an object in memory" if inputs.in_memory(name) else str(source)
+        yield "model arguments", _listed(inputs.model_args or {})
         if inputs.data is not None:
             yield "selection", _listed(asdict(inputs.selection) | {"eval_points": inputs.eval_points})
     for name, value in manifest.fingerprints.items():
@@ -194,11 +195,14 @@ def _origin(store: RunStore) -> Iterator[tuple[str, str]]:
             yield name, _listed(value)
         elif value is not None:
             yield f"fingerprint of {name}", str(value)
+    yield "decision rule", result.decision_rule or ""
+    if result.labels_differing is not None:
+        yield "checked labels that differ from float64", f"{result.labels_differing:.3%}"
     yield "solver", _listed(asdict(control.answered) | {"similarity": control.route})
 
 
 def provenance(runs: Runs) -> Section:
-    rows = [(run.name, item, value) for run in runs for item, value in _origin(run.store) if value]
+    rows = [(run.name, item, value) for run in runs for item, value in _origin(run.store, run.result) if value]
     text = "Where each run came from. Equal fingerprints mean equal values, whatever file held them."
     return Section("Provenance", text, tables=[Table("provenance", ("run", "item", "value"), rows)], folded=True)
 
