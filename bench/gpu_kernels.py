@@ -1,4 +1,4 @@
-"""Each CUDA kernel beside its ceiling, on one GPU. `python bench/gpu_kernels.py` prints the figures as JSON.
+"""Each CuPy kernel beside its ceiling and beside the torch backend, on one GPU.
 
 Our times are of whole backend calls on device-resident inputs, so they include fetching the result. The
 ceilings leave theirs on the device.
@@ -15,7 +15,7 @@ from concap_scale.errors import InputError
 from concap_scale.kernels import label_dtype
 from concap_scale.kernels.cuda import CudaBackend, counting
 from concap_scale.kernels.cuda.device import CupyDevice, Device
-from concap_scale.kernels.cuda.workspace import Workspace
+from concap_scale.kernels.torch import TorchBackend
 
 TILE_TARGET = 0.6  # of cuBLAS's int8 rate, on an H100
 
@@ -38,21 +38,22 @@ class Sizes:
     repeats: int = 5
 
 
-def measure(sizes: Sizes | None = None, device: Device | None = None) -> dict[str, Any]:
+def measure(sizes: Sizes | None = None, device: Device | None = None, torch_device: str = "cuda") -> dict[str, Any]:
     """The figures, or `{"skipped": reason}` where there is no GPU."""
     try:
-        bench = _Bench(sizes or Sizes(), device or CupyDevice())
+        bench = _Bench(sizes or Sizes(), device or CupyDevice(), TorchBackend(torch_device))
     except InputError as error:
         return {"skipped": str(error)}
     figures: dict[str, Any] = {"device": bench.cuda.describe(), "sizes": asdict(bench.sizes)}
-    for part in bench.tiles, bench.routes, bench.labelling, bench.implicit, bench.eigvalsh:
+    for part in bench.tiles, bench.routes, bench.labelling, bench.implicit, bench.against_torch, bench.eigvalsh:
         figures[part.__name__] = part()
         bench.cuda.release()
     return figures
 
 
 class _Bench:
-    def __init__(self, sizes: Sizes, device: Device) -> None:
+    def __init__(self, sizes: Sizes, device: Device, torch: TorchBackend) -> None:
+        self.torch = torch
         self.sizes, self.device, self.cuda = sizes, device, CudaBackend(device=device)
         self.rng = np.random.default_rng(0)
         self.exact = {check.name for check in self.cuda.checks if check.passed}
@@ -78,9 +79,6 @@ class _Bench:
         pair = tuple(self.cuda.pack_rows(self.labels(shape, n_classes), n_classes) for _ in range(2))
         return [pair] * self.sizes.n_slabs
 
-    def workspace(self) -> Workspace:
-        return self.cuda._workspace()
-
     def tiles(self) -> dict[str, Any]:
         """An off-diagonal tile, beside bare int8 products of one-hot operands that are already made."""
         s, slabs = self.sizes, self.slabs(self.sizes.n_classes)
@@ -90,7 +88,7 @@ class _Bench:
             rows = np.eye(s.n_classes, dtype=np.int8)
             hot = (rows[self.labels((s.tile_rows, s.slab_points), s.n_classes)] for _ in range(2))
             left, right = (self.cuda.put(side.reshape(s.tile_rows, -1)) for side in hot)
-            work, counts = self.workspace(), self.device.xp.zeros((s.tile_rows, s.tile_rows), np.int32)
+            work, counts = self.cuda._workspace(), self.device.xp.zeros((s.tile_rows, s.tile_rows), np.int32)
 
             def multiply() -> None:
                 for _ in slabs:
@@ -104,8 +102,7 @@ class _Bench:
         """Seconds per tile by each exact route, also at the number of classes where `compare` takes over."""
 
         def by(name: str, slabs: list[Any]) -> float:
-            route = counting.ROUTES[name]
-            return self.seconds(lambda: counting.count(self.workspace(), slabs, route, route))
+            return self.seconds(lambda: self.cuda.counting_by(name).count(slabs))
 
         names = [name for name in counting.ROUTES if f"count {name}" in self.exact]
         slabs = {n_classes: self.slabs(n_classes) for n_classes in (self.sizes.n_classes, counting.MANY_CLASSES)}
@@ -145,6 +142,31 @@ class _Bench:
         dense = self.seconds(lambda: [matrix @ block for _ in stripes])
         rate = s.stripe_rows * n_points / ours
         return {"seconds": ours, "dense_seconds": dense, "times_dense": ours / dense, "labels_per_second": rate}
+
+    def against_torch(self) -> dict[str, Any]:
+        """Seconds for the same call on both backends. The inputs are small integers, so the answers must be equal."""
+        s, n_classes = self.sizes, self.sizes.n_classes
+        shapes = (s.n_concepts, n_classes - 1, s.n_features), (s.n_concepts, n_classes), (s.slab_points, s.n_features)
+        slopes, offsets, points, vectors = (
+            self.rng.integers(-1, 2, shape).astype(np.float32) for shape in (*shapes, (s.stripe_rows, s.width))
+        )
+        slab, stripe = (
+            self.labels(x, n_classes) for x in [(s.tile_rows, s.slab_points), (s.stripe_rows, s.stripe_points)]
+        )
+
+        def calls(backend: Any) -> dict[str, Callable[[], np.ndarray]]:
+            block, rows = backend.pack_points(points), backend.pack_rows(slab, n_classes)
+            packed = backend.pack_stripe([stripe], stripe.shape, n_classes)
+            return {
+                "label": lambda: backend.label(slopes, offsets, [block]),
+                "count": lambda: backend.count([(rows, rows)]),
+                "implicit": lambda: backend.multiply_stripes([packed], vectors),
+            }
+
+        cupy, torch = calls(self.cuda), calls(self.torch)
+        for name in cupy:
+            np.testing.assert_array_equal(cupy[name](), torch[name](), f"CuPy and torch disagree at {name}")
+        return {name: {"cupy": self.seconds(cupy[name]), "torch": self.seconds(torch[name])} for name in cupy}
 
     def eigvalsh(self) -> dict[str, Any]:
         """cuSOLVER on a float64 similarity matrix: what the exact solver would cost on the device."""

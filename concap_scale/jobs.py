@@ -6,8 +6,10 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from concap_scale.cluster.resources import THREADS_PER_GPU
 from concap_scale.errors import ConcapError
 from concap_scale.kernels import Array, get_backend
+from concap_scale.kernels.device_backend import DeviceBackend
 
 T = TypeVar("T", bound=Array)
 
@@ -23,10 +25,22 @@ class Allowance:
     at_once: int = 1  # tasks in the whole cluster
     cache_bytes: int = 0  # of host memory, in each worker process
     device_share: float = 1.0  # of the device's cache, when several jobs are installed together
+    kernels: str = "auto"
+
+
+def _torch_threads(allowance: Allowance) -> contextlib.AbstractContextManager[None]:
+    """A task uses one core, in torch's kernels as in the others."""
+    if allowance.kernels != "torch":
+        return contextlib.nullcontext()
+    from concap_scale.models import single_threaded
+
+    return single_threaded()
 
 
 class Job:
     """Pickled by the driver, then called once per block, from several threads, while `running`."""
+
+    device_bytes_per_task = 0  # that a task holds on a GPU beside the cache, where that is much
 
     def __init__(self, allowance: Allowance) -> None:
         self.allowance = allowance
@@ -35,13 +49,18 @@ class Job:
     def running(self) -> Iterator[None]:
         allowance = self.allowance
         with _starting:
-            self.backend = get_backend(allowance.device, allowance.device_memory)
-        self._room = int(self.backend.cache_bytes(allowance.cache_bytes) * allowance.device_share)
+            self.backend = get_backend(allowance.device, allowance.device_memory, allowance.kernels)
+        room, self._host_room = self.backend.cache_bytes(allowance.cache_bytes), 0
+        if allowance.device != "cpu":
+            room -= (THREADS_PER_GPU - 2) * self.device_bytes_per_task  # the backend's own reserve is for two tasks
+            self._host_room = allowance.cache_bytes
+        self._room = int(room * allowance.device_share)
         self._cache: dict[Hashable, Array] = {}
         self._lock = threading.Lock()
         self._withdrawn = False
         try:
-            yield
+            with _torch_threads(allowance):
+                yield
         finally:
             self._withdrawn = True
             self._cache.clear()
@@ -53,13 +72,21 @@ class Job:
             raise ConcapError("the job was withdrawn")
 
     def cached(self, key: Hashable, load: Callable[[], T]) -> T:
-        """Keeps the first blocks that fit, and never evicts: under repeated sweeps, LRU would never hit."""
+        """The block that `load` packs for the backend. What a GPU has no room for is kept on the host, still packed.
+
+        The first blocks that fit are kept and none is evicted, since under repeated sweeps LRU would never hit.
+        """
         self.stop_if_withdrawn()
         if (value := self._cache.get(key)) is not None:
             return value
         value = load()
         with self._lock:
-            if key not in self._cache and value.nbytes <= self._room and not self._withdrawn:
+            if key in self._cache or self._withdrawn:
+                return value
+            if value.nbytes <= self._room:
                 self._cache[key] = value
                 self._room -= value.nbytes
+            elif value.nbytes <= self._host_room and isinstance(self.backend, DeviceBackend):
+                self._cache[key] = self.backend.to_host(value)
+                self._host_room -= value.nbytes
         return value

@@ -4,7 +4,8 @@
 #
 #   sbatch --partition=gpu pipelines/tiles-cuda.sbatch --model net.py:build --weights net.pt --data x.npy --out run.zarr
 #
-# Options before the script's name override those below. `concap submit` writes such a script for you, and also
+# Options before the script's name override those below, and so do SBATCH_* variables.
+# `concap submit` writes such a script for you, and also
 # checks the inputs before they wait in the queue.
 #SBATCH --job-name=concap-tiles
 #SBATCH --output=concap-%j.log
@@ -12,7 +13,7 @@
 #SBATCH --time=4:00:00
 #SBATCH --nodes=1
 #SBATCH --ntasks=1
-#SBATCH --cpus-per-task=10
+#SBATCH --cpus-per-task=26
 #SBATCH --gres=gpu:4
 #SBATCH --mem=128G
 #SBATCH --requeue

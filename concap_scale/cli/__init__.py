@@ -11,6 +11,7 @@ import typer
 
 from concap_scale.cli import analysis, demo, doctor, experiment, runs, submit, weightspace
 from concap_scale.cli.output import INTERRUPTED, STOPPED, complain
+from concap_scale.cli.watchdog import killed_if_slow_to_stop
 from concap_scale.errors import ConcapError, ConcapWarning, InputError, Stopped
 
 app = typer.Typer(
@@ -55,15 +56,16 @@ def _report(error: BaseException, message: str) -> None:
 
 
 def main() -> None:
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), _stop)
+    stops = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+    for number in stops:
+        signal.signal(number, _stop)
     show = warnings.showwarning
     warnings.showwarning = lambda message, category, *rest, **more: (
         complain(str(message), "warning") if category is ConcapWarning else show(message, category, *rest, **more)
     )
     try:
-        app(prog_name="concap")
+        with killed_if_slow_to_stop(*stops) if os.name == "posix" else contextlib.nullcontext():
+            app(prog_name="concap")
     except Stopped as stop:
         _report(stop, "Stopped. The finished blocks are kept: `concap resume` or the same command continues.")
         # A worker thread may be deep in torch, and the interpreter would wait for it or crash under it.

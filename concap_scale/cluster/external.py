@@ -1,5 +1,6 @@
 """A cluster that the user runs: connecting to it, and checking that it can do the job."""
 
+import asyncio
 import collections
 import contextlib
 import importlib.metadata
@@ -12,8 +13,9 @@ from typing import Any
 
 from distributed import Client
 
+from concap_scale.cluster.borrowed import unlogged
 from concap_scale.cluster.resources import Resources, Topology, own_version
-from concap_scale.cluster.scheduler import worker_name, workers_of
+from concap_scale.cluster.scheduler import PARTING_SECONDS, Background, LostScheduler, ask, worker_name, workers_of
 from concap_scale.errors import ConcapWarning, InputError
 
 CONNECT_SECONDS = 20
@@ -45,9 +47,16 @@ def _remove_abandoned_jobs(client: Client) -> None:
         ours = [name for name in dask_scheduler.worker_plugins if name.startswith("concap/")]
         return [name for name in ours if name.split("/")[1] not in dask_scheduler.clients]
 
-    with contextlib.suppress(Exception):  # the scheduler may forbid this, or another driver be quicker
+    def remove() -> None:
         for name in client.run_on_scheduler(abandoned):
             client.unregister_worker_plugin(name)
+
+    try:
+        ask(client, remove)
+    except LostScheduler:
+        raise
+    except Exception:  # the scheduler may forbid this, or another driver be quicker
+        pass
 
 
 @contextlib.contextmanager
@@ -63,7 +72,8 @@ def external_client(resources: Resources) -> Iterator[Client]:
                 raise InputError(
                     f"No Dask scheduler answers at {address} ({error}). Check that it is running."
                 ) from None
-            stack.callback(client.close)
+            stack.enter_context(unlogged("distributed.client", "Failed to reconnect"))  # we say that it is lost
+            stack.callback(lambda: Background(client.close).ends_within(PARTING_SECONDS))
         elif not isinstance(client, Client):
             raise InputError(f"client= takes a distributed.Client, not a {type(client).__name__}.")
         elif client.asynchronous or client.status != "running":
@@ -77,41 +87,55 @@ def survey(client: Client, resources: Resources) -> Topology:
     """Describe the cluster, or refuse it if a worker lacks this version or a GPU that was asked for."""
 
     # This closure travels by value, so it also runs where this package is missing or different.
-    def inspect(ours: str, wants_gpu: bool) -> tuple[str | None, int, str | None]:
+    def inspect(ours: str, wants_gpu: bool, kernels: str) -> dict[str, Any]:
         try:
             if (version := importlib.metadata.version("concap-scale")) != ours:
-                return version, 0, None
+                return {"version": version}
             from concap_scale.cluster import gpus, memory_limit
         except ImportError:
-            return None, 0, None
-        visible = gpus.visible_gpus() if wants_gpu and not gpus.missing_cuda_packages() else []
-        return version, memory_limit(), (gpus.describe_gpu(visible[0]).uuid or visible[0]) if visible else None
+            return {"version": None}
+        report = {"version": version, "memory": memory_limit(), "gpu": None}
+        if wants_gpu and (visible := gpus.visible_gpus()) and (usable := gpus.gpu_kernels(kernels)):
+            gpu = gpus.describe_gpu(visible[0])
+            report |= {"gpu": gpu.uuid or gpu.id, "device_memory": gpu.memory, "kernels": usable}
+        return report
+
+    async def inspect_on_a_thread(*arguments: Any) -> dict[str, Any]:  # importing torch would stall the event loop
+        return await asyncio.to_thread(inspect, *arguments)
 
     try:
-        client.wait_for_workers(1, timeout=FIRST_WORKER_SECONDS)
+        ask(client, lambda: client.wait_for_workers(1, timeout=FIRST_WORKER_SECONDS))
     except TimeoutError:
         raise InputError("The cluster has no workers. Start some with `dask worker` or `dask cuda worker`.") from None
-    workers, ours = workers_of(client), own_version()
-    reports = client.run(inspect, ours, resources.device != "cpu", workers=list(workers))
-    for address, (version, _, gpu) in reports.items():
+    workers, ours, wanted = workers_of(client), own_version(), resources.wanted_device
+    arguments = ours, wanted != "cpu", resources.kernels
+    reports = ask(client, lambda: client.run(inspect_on_a_thread, *arguments, workers=list(workers)))
+    for address, report in reports.items():
         name = worker_name(address, workers[address])
-        if version != ours:
+        if (version := report["version"]) != ours:
             found = f"version {version} of" if version else "no"
             raise InputError(f"Worker {name} has {found} concap-scale, and this is {ours}. Install it on every node.")
-        if resources.device == "cuda" and gpu is None:
-            raise InputError(f"--device cuda, but worker {name} has no GPU or no CuPy. Run `concap doctor` there.")
-    on_gpus = _all_on_gpus([gpu and (workers[address]["host"], gpu) for address, (_, _, gpu) in reports.items()])
+        if wanted == "cuda" and report["gpu"] is None:
+            raise InputError(
+                f"--device cuda, but worker {name} has no GPU that --kernels {resources.kernels} can use. "
+                "Run `concap doctor` there."
+            )
+    on_gpus = _all_on_gpus([r["gpu"] and (workers[address]["host"], r["gpu"]) for address, r in reports.items()])
+    only_torch = on_gpus and all(report["kernels"] == "torch" for report in reports.values())
+    sizes = [size for report in reports.values() if on_gpus and (size := report["device_memory"])]
     threads = [worker["nthreads"] for worker in workers.values()]
     available = len(workers) if on_gpus else sum(threads)
     hosts = collections.Counter(worker["host"] for worker in workers.values())
     return Topology(
         "cuda" if on_gpus else "cpu",
         min(available, resources.workers or available),
-        resources.memory or min(memory for _, memory, _ in reports.values()),
+        resources.memory or min(report["memory"] for report in reports.values()),
         nodes=len(hosts),
         processes=max(hosts.values()),
         process_memory=min((w["memory_limit"] for w in workers.values() if w["memory_limit"]), default=None),
         threads_per_worker=min(threads) if on_gpus else 1,
+        kernels="torch" if only_torch else resources.kernels,
+        device_memory=min(sizes, default=None),
     )
 
 
@@ -119,7 +143,7 @@ def _all_on_gpus(gpus: list[tuple[str, str] | None]) -> bool:
     """Whether every worker has a GPU, given each one's host and device 0. Warns of idle or shared GPUs."""
     found = [gpu for gpu in gpus if gpu]
     if 0 < len(found) < len(gpus):
-        message = f"Running on the CPU: only {len(found)} of the {len(gpus)} workers have a GPU and CuPy."
+        message = f"Running on the CPU: only {len(found)} of the {len(gpus)} workers have a GPU that they can use."
         warnings.warn(message, ConcapWarning, stacklevel=2)
     elif len(set(found)) < len(found):
         message = (

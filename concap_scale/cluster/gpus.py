@@ -71,5 +71,16 @@ def driver_cuda() -> tuple[int, int] | None:
     return (number // 1000, number % 1000 // 10) if number else None
 
 
-def missing_cuda_packages() -> list[str]:
-    return [name for name in ("cupy", "dask_cuda") if importlib.util.find_spec(name) is None]
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def gpu_kernels(wanted: str) -> str | None:
+    """The --kernels that this node's GPUs would be run with, given the user's, or None if those cannot run."""
+    if wanted != "torch" and is_installed("cupy"):
+        return wanted
+    if wanted == "cupy":
+        return None
+    import torch
+
+    return "torch" if torch.cuda.is_available() else None  # this makes no context, and workers are spawned

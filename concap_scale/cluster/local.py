@@ -4,23 +4,21 @@ import contextlib
 import logging
 import os
 import signal
-import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterator
-from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask
 from distributed import Client, LocalCluster, Worker, WorkerPlugin
+from distributed.utils import silence_logging_cmgr
 
-from concap_scale.cluster.gpus import visible_gpus
-from concap_scale.cluster.resources import THREADS_PER_GPU, Topology
-from concap_scale.cluster.scheduler import PATIENCE_SECONDS
+from concap_scale.cluster.borrowed import borrowing, dask_settings, main_stays_here, restoring_environment, unlogged
+from concap_scale.cluster.gpus import is_installed, visible_gpus
+from concap_scale.cluster.resources import Topology
+from concap_scale.cluster.scheduler import PATIENCE_SECONDS, Background
 from concap_scale.errors import ConcapError, ConcapWarning
 
 SHUTDOWN_SECONDS = 15  # closing can hang after a worker was killed
-WORKER_LOG = logging.getLogger("distributed.worker")
 
 LOOPBACK: dict[str, Any] = {
     "host": "127.0.0.1",
@@ -46,130 +44,96 @@ FOR_GPUS = {
     "distributed.worker.multiprocessing-method": "spawn",  # a fork would inherit the caller's CUDA state
     "distributed-ucxx": {},  # Dask-CUDA overwrites it; named here, it is put back
 }
+# The nanny has glibc hand every freed block back to the kernel, and faulting the pages in again doubles the host's
+# work on a band of labels. A worker of ours keeps them until its job ends. Only the main arena can keep large ones.
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
+# A worker that closes with a heartbeat under way logs a traceback, though nothing is wrong.
+HEARTBEAT = "distributed.worker", "scheduler during heartbeat"
 
 
-class _NotAHeartbeat(logging.Filter):
-    """A worker that closes with a heartbeat under way logs a traceback, though nothing is wrong."""
+def cores_for_worker(near: set[int], allowed: set[int], wanted: int) -> set[int]:
+    """The allowed cores near a worker's GPU, if all `wanted` threads of the node would fit on them, or else all.
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        return "scheduler during heartbeat" not in str(record.msg)
+    Dask-CUDA takes the nearest cores whoever owns them, and a SLURM job may hold only one of those, or none.
+    """
+    return near & allowed if len(near & allowed) >= wanted else allowed
 
 
 class _ChildProcess(WorkerPlugin):
     """Our own workers share the driver's terminal and its allowance of cores."""
 
-    def __init__(self) -> None:
-        self._cores = os.sched_getaffinity(0)
+    def __init__(self, threads_in_all: int) -> None:
+        self._cores, self._threads_in_all = os.sched_getaffinity(0), threads_in_all
 
     def setup(self, worker: Worker) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches them all, and the driver stops them
         warnings.filterwarnings("ignore", ".*stepped down", ConcapWarning)  # the driver says it once
-        WORKER_LOG.addFilter(_NotAHeartbeat())
+        self._quiet = contextlib.ExitStack()  # never closed, since the process is ours
+        self._quiet.enter_context(unlogged(*HEARTBEAT))
         os.dup2(2, 1)  # what a model prints must not mix with --json
-        # Dask-CUDA has moved this worker to the cores nearest its GPU, even those of another SLURM job.
-        os.sched_setaffinity(0, os.sched_getaffinity(0) & self._cores or self._cores)
+        os.sched_setaffinity(0, cores_for_worker(os.sched_getaffinity(0), self._cores, self._threads_in_all))
 
 
 def _with_deadline(close: Callable[[], object]) -> None:
-    def quietly() -> None:
-        with contextlib.suppress(Exception):
-            close()
-
-    thread = threading.Thread(target=quietly, name="concap-shutdown", daemon=True)
-    thread.start()
-    thread.join(SHUTDOWN_SECONDS)
+    Background(close).ends_within(SHUTDOWN_SECONDS)
 
 
 @contextlib.contextmanager
-def _restoring_environment() -> Iterator[None]:
-    """Undo what a nanny writes into its parent's environment, such as OMP_NUM_THREADS=1."""
-    before = dict(os.environ)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
-
-
-@contextlib.contextmanager
-def _main_stays_here() -> Iterator[None]:
-    """A spawned process runs the caller's script again, unless it looks like a package's `__main__`.
-
-    The script would need a guard, and any CUDA call at its top would put every worker on GPU 0. Workers do not
-    need it: its classes and functions travel by value.
-    """
-    main = sys.modules["__main__"]
-    before = getattr(main, "__spec__", None)
-    main.__spec__ = ModuleSpec(f"{getattr(main, '__package__', None) or ''}.__main__".lstrip("."), None)
-    try:
-        yield
-    finally:
-        main.__spec__ = before
-
-
-@contextlib.contextmanager
-def _client_of(cluster: Any) -> Iterator[Client]:
+def _client_of(start: Callable[[], Any], *changes: contextlib.AbstractContextManager[None]) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
-        WORKER_LOG.addFilter(quiet := _NotAHeartbeat())
-        stack.callback(WORKER_LOG.removeFilter, quiet)
+        # The cluster silences the logs too, but would put back whatever level an overlapping call had set.
+        quiet = dask_settings(QUIET), silence_logging_cmgr(logging.ERROR), unlogged(*HEARTBEAT)
+        stack.enter_context(borrowing(*quiet, *changes))
+        cluster = start()
         stack.callback(_with_deadline, cluster.close)
         client = Client(cluster, set_as_default=False, direct_to_workers=True)
         stack.callback(_with_deadline, client.close)
         yield client
 
 
-def _start_dask_cuda(devices: list[str]) -> Any:
-    cluster = None
+def _start_on_gpus(devices: list[str], threads: int) -> Any:
+    cluster, with_dask_cuda = None, is_installed("dask_cuda")
+    options: dict[str, Any]
     try:
-        from dask_cuda import LocalCUDACluster
+        if with_dask_cuda:
+            from dask_cuda import LocalCUDACluster as Cluster
 
+            # There is no spilling: tasks return little, and the caches are ours.
+            options = {"CUDA_VISIBLE_DEVICES": ",".join(devices), "device_memory_limit": None, "data": {}}
+        else:
+            (device,) = devices
+            Cluster, options = LocalCluster, {"n_workers": 1, "env": {"CUDA_VISIBLE_DEVICES": device}}
         # The object is made first, so that its scheduler can be closed if the constructor fails at a worker.
-        cluster = LocalCUDACluster.__new__(LocalCUDACluster)
-        cluster.__init__(
-            CUDA_VISIBLE_DEVICES=",".join(devices),
-            threads_per_worker=THREADS_PER_GPU,
-            device_memory_limit=None,  # no spilling: tasks return little, and caches are ours
-            data={},
-            **LOOPBACK,
-        )
+        cluster = Cluster.__new__(Cluster)
+        cluster.__init__(threads_per_worker=threads, **options, **LOOPBACK)
     except Exception as error:
         if cluster is not None:
             _with_deadline(cluster.close)
         raise ConcapError(
-            f"Dask-CUDA did not start on the devices {', '.join(devices)} ({type(error).__name__}: {error}). "
-            "Run `concap doctor`, or use --device cpu."
+            f"{'Dask-CUDA' if with_dask_cuda else 'Dask'} did not start on the devices {', '.join(devices)} "
+            f"({type(error).__name__}: {error}). Run `concap doctor`, or use --device cpu."
         ) from error
     return cluster
 
 
 @contextlib.contextmanager
-def cuda_cluster(devices: list[str]) -> Iterator[Client]:
-    """One worker process per device, each seeing its own as device 0.
+def cuda_cluster(devices: list[str], threads: int = 2) -> Iterator[Client]:
+    """One worker process per device, each seeing its own as device 0. More than one needs Dask-CUDA.
 
     A worker that gets no CUDA context only logs it, and starts all the same. Its first job then fails.
     """
-    with (
-        dask.config.set(QUIET | FOR_GPUS),
-        _restoring_environment(),
-        _main_stays_here(),
-        _client_of(_start_dask_cuda(devices)) as client,
-    ):
-        client.register_plugin(_ChildProcess())
-        yield client
-
-
-@contextlib.contextmanager
-def _thread_cluster(threads: int) -> Iterator[Client]:
-    """One worker inside this process. Threads are enough because the kernels release the GIL."""
-    with (
-        dask.config.set(QUIET | FOR_CPU),
-        _client_of(LocalCluster(processes=False, n_workers=1, threads_per_worker=threads, **LOOPBACK)) as client,
-    ):
+    key = "distributed.nanny.pre-spawn-environ"
+    settings = dask_settings(FOR_GPUS | {key: dask.config.get(key) | KEEP_FREED_MEMORY})
+    with _client_of(
+        lambda: _start_on_gpus(devices, threads), settings, restoring_environment(), main_stays_here()
+    ) as client:
+        client.register_plugin(_ChildProcess(threads * len(devices)))
         yield client
 
 
 def local_client(topology: Topology) -> contextlib.AbstractContextManager[Client]:
     if topology.device == "cuda":
-        return cuda_cluster(visible_gpus()[: topology.workers])
-    return _thread_cluster(topology.slots)
+        return cuda_cluster(visible_gpus()[: topology.workers], topology.threads_per_worker)
+    # One worker inside this process. Threads are enough because the kernels release the GIL.
+    options = {"processes": False, "n_workers": 1, "threads_per_worker": topology.slots}
+    return _client_of(lambda: LocalCluster(**options, **LOOPBACK), dask_settings(FOR_CPU))

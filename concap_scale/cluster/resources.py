@@ -4,17 +4,23 @@ import contextlib
 import functools
 import importlib.metadata
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
-from concap_scale.cluster.gpus import missing_cuda_packages, visible_gpus
+from concap_scale.cluster.gpus import describe_gpu, gpu_kernels, is_installed, visible_gpus
 from concap_scale.errors import ConcapWarning, InputError
 from concap_scale.settings.resources import Resources
 
-THREADS_PER_GPU = 2  # one reads or writes while the other computes
-INSTALL_CUDA = "`concap doctor` prints the command that installs them"
+THREADS_PER_GPU = 6  # decoding or writing a label takes a core about five times as long as an H100 needs for it
+DRIVER_CORES = 2  # beside the GPU workers' threads, for the scheduler and the solver
+INSTALL_CUDA = "`concap doctor` prints the command that installs what is missing"
+LACKING = {
+    "auto": "no CuPy, and this PyTorch cannot use it",
+    "cupy": "no CuPy",
+    "torch": "this PyTorch cannot use it",
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class Topology:
     processes: int = 0  # worker processes on the fullest node; 0 when they are threads of the driver
     process_memory: int | None = None  # the limit at which Dask pauses a worker process
     threads_per_worker: int = 1
+    kernels: str = "auto"  # as in --kernels
+    device_memory: int | None = None  # the bytes of the smallest GPU, where that is known
 
     @property
     def slots(self) -> int:
@@ -66,18 +74,28 @@ def own_version() -> str:
 
 
 def local_topology(resources: Resources) -> Topology:
-    memory = resources.memory or memory_limit()
-    gpus = visible_gpus() if resources.device != "cpu" else []
-    missing = " and ".join(missing_cuda_packages()) if gpus else ""
-    if gpus and not missing:
-        return gpu_topology(min(len(gpus), resources.workers or len(gpus)), memory)
-    if resources.device == "cuda":
-        reason = f"{missing} not installed; {INSTALL_CUDA}" if gpus else "no GPU is visible; see `concap doctor`"
-        raise InputError(f"--device cuda cannot run here: {reason}. Use --device cpu to run on the processor.")
+    """This node's GPUs if they can be used and are not ruled out, or else its cores."""
+    memory, wanted = resources.memory or memory_limit(), resources.wanted_device
+    gpus = visible_gpus()[: resources.workers] if wanted != "cpu" else []
+    if gpus and (kernels := gpu_kernels(resources.kernels)):
+        if len(gpus) > 1 and not is_installed("dask_cuda"):
+            message = f"Running on one of the {len(gpus)} GPUs: the others need Dask-CUDA. {INSTALL_CUDA}."
+            warnings.warn(message, ConcapWarning, 2)
+            gpus = gpus[:1]
+        sizes = [size for gpu in gpus if (size := describe_gpu(gpu).memory)]
+        topology = gpu_topology(len(gpus), memory, kernels, available_cores())
+        return replace(topology, device_memory=min(sizes, default=None))
+    lacking = f"there is a GPU, but {LACKING.get(resources.kernels)}. {INSTALL_CUDA}"
+    if wanted == "cuda":
+        flag = "--device cuda" if resources.device == "cuda" else f"--kernels {resources.kernels}"
+        reason = lacking if gpus else "no GPU is visible; see `concap doctor`"
+        raise InputError(f"{flag} cannot run here: {reason}. Leave it out to run on the processor.")
     if gpus:
-        warnings.warn(f"Running on the CPU: there is a GPU, but no {missing}; {INSTALL_CUDA}.", ConcapWarning, 2)
-    return Topology("cpu", resources.workers or available_cores(), memory)
+        warnings.warn(f"Running on the CPU: {lacking}.", ConcapWarning, 2)
+    return Topology("cpu", resources.workers or available_cores(), memory, kernels=resources.kernels)
 
 
-def gpu_topology(gpus: int, memory: int) -> Topology:
-    return Topology("cuda", gpus, memory, processes=gpus, threads_per_worker=THREADS_PER_GPU)
+def gpu_topology(gpus: int, memory: int, kernels: str = "auto", cores: int | None = None) -> Topology:
+    """One process for each GPU. Given the node's `cores`, it has no more threads than they can run."""
+    threads = THREADS_PER_GPU if cores is None else max(2, min(THREADS_PER_GPU, (cores - DRIVER_CORES) // gpus))
+    return Topology("cuda", gpus, memory, processes=gpus, threads_per_worker=threads, kernels=kernels)

@@ -1,13 +1,83 @@
-"""What the driver asks of a Dask scheduler, whoever started it."""
+"""What the driver asks of a Dask scheduler. Dask waits for ever on one that is stopped or cut off, so every
+blocking call runs on a thread that the driver can leave behind."""
 
-from typing import Any
+import math
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any, Generic, TypeVar
 
+from concap_scale.errors import ConcapError
+
+T = TypeVar("T")
+
+LOOK_SECONDS = 5.0  # while the driver waits, it checks this often that the cluster is still there
+SILENCE_SECONDS = 60.0  # a scheduler that does not answer for this long is lost
 PATIENCE_SECONDS = 600.0  # how long a run waits for a worker to come back while none is at work
+PARTING_SECONDS = 5.0  # for each step of cleaning up that needs the scheduler
+TICK_SECONDS = 0.1
+RESUME = "The finished blocks are kept: resume the run"
+
+
+class LostScheduler(ConcapError):
+    def __init__(self, how: str = "The connection to the Dask scheduler was lost") -> None:
+        super().__init__(f"{how}. {RESUME} when it is back.")
+
+
+class Background(Generic[T]):
+    """A call on a daemon thread, which starts at once."""
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, args=[call], name="concap-dask-call", daemon=True)
+        self._thread.start()
+
+    def _run(self, call: Callable[[], T]) -> None:
+        try:
+            self._value = call()
+        except BaseException as error:
+            self._error = error
+
+    def ends_within(self, seconds: float, hopeless: Callable[[], bool] = bool) -> bool:
+        """Time is counted in ticks, so that a driver that was suspended does not find it all used up."""
+        for _ in range(math.ceil(seconds / TICK_SECONDS)):
+            self._thread.join(TICK_SECONDS)
+            if not self._thread.is_alive() or hopeless():
+                break
+        return not self._thread.is_alive()
+
+    def result(self) -> T:
+        if self._error is not None:
+            raise self._error
+        return self._value
 
 
 def workers_of(client: Any) -> dict[str, dict[str, Any]]:
     """Every worker's facts, by its address. `Client.scheduler_info` would list only the first five."""
-    return dict(client.sync(client.scheduler.identity, n_workers=-1)["workers"])
+    answer = Background(lambda: client.sync(client.scheduler.identity, n_workers=-1))
+    answered = answer.ends_within(SILENCE_SECONDS, hopeless=lambda: client.status != "running")
+    if client.status != "running":
+        raise LostScheduler
+    if not answered:
+        raise LostScheduler(f"The Dask scheduler has not answered for {SILENCE_SECONDS:.0f} s")
+    try:
+        return dict(answer.result()["workers"])
+    except OSError:
+        raise LostScheduler from None
+
+
+def ask(client: Any, call: Callable[[], T]) -> T:
+    """Make a blocking call of the client's, and wait for as long as the scheduler shows that it is alive."""
+    answer = Background(call)
+    while not answer.ends_within(LOOK_SECONDS):
+        workers_of(client)
+    try:
+        return answer.result()
+    except CancelledError:
+        raise LostScheduler from None
+    except Exception:
+        workers_of(client)  # if the scheduler is gone, that is the cause to report
+        raise
 
 
 def worker_name(address: str, worker: dict[str, Any]) -> str:

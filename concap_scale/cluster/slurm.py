@@ -19,6 +19,22 @@ _RESERVED = {"wrap": "", "array": "", "a": "", "signal": "", "no-requeue": "", "
 # Options that sbatch would refuse together, or that mean the same. The user's replaces ours.
 _RIVALS = {"mem-per-cpu": "mem", "mem-per-gpu": "mem", "cpus-per-gpu": "cpus-per-task", "c": "cpus-per-task"}
 _RIVALS |= dict.fromkeys(("gpus", "G", "gpus-per-node", "gpus-per-task"), "gres") | {"o": "output", "J": "job-name"}
+# Variables that ask for a rival of an option that we give, so that sbatch would take or refuse the two together.
+_RIVAL_VARIABLES = {
+    f"SBATCH_{name}"
+    for name in (
+        "GRES",
+        "GPUS",
+        "GPUS_PER_NODE",
+        "GPUS_PER_TASK",
+        "CPUS_PER_GPU",
+        "MEM_PER_CPU",
+        "MEM_PER_GPU",
+        "MEM_PER_NODE",
+        "ARRAY_INX",
+        "NO_REQUEUE",
+    )
+}
 
 
 def _seconds(time: str) -> int:
@@ -106,6 +122,16 @@ class SlurmJob:
         merged = {name: value for name, value in ours.items() if name not in replaced} | theirs
         return {name: value for name, value in merged.items() if value != ""}
 
+    def arguments(self) -> list[str]:
+        """The directives again, for sbatch's command line. Only there do they outrank the SBATCH_* variables."""
+        words = []
+        for name, value in self._directives().items():
+            if len(name) == 1:
+                words += [f"-{name}", *filter(None, [value])]
+            else:
+                words.append(f"--{name}" if value is None else f"--{name}={value}")
+        return words
+
     def log(self, job_id: str) -> str | None:
         """Where the job's output goes, if that is known."""
         pattern = self._directives().get("output")
@@ -150,12 +176,13 @@ def find_sbatch() -> str:
     return program
 
 
-def sbatch(script: Path) -> str:
+def sbatch(script: Path, arguments: Sequence[str]) -> str:
     """Submit the script and return the job's id."""
     kept = f"The run is ready and its script is {script}"
     try:
         done = subprocess.run(
-            [find_sbatch(), "--parsable", script],
+            [find_sbatch(), "--parsable", *arguments, script],
+            env={name: value for name, value in os.environ.items() if name not in _RIVAL_VARIABLES},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

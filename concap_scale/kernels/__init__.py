@@ -2,22 +2,48 @@
 
 import functools
 import importlib
+from typing import Any
 
+from concap_scale.errors import ConcapError
 from concap_scale.kernels.backend import Array, Backend, Packed, Tile, label_bits, label_dtype
 from concap_scale.kernels.costs import Costs
 
 __all__ = ["Array", "Backend", "Costs", "Packed", "Tile", "costs_of", "get_backend", "label_bits", "label_dtype"]
 
-# Each package has `create(device_memory)`, which makes its backend, and `COSTS`, from which runs on it are planned.
-BACKENDS = {"cpu": "concap_scale.kernels.cpu", "cuda": "concap_scale.kernels.cuda"}
+# For each device, the modules of its backends by their name in --kernels, in order of preference. Each module has
+# `create(device_memory)`, which makes the backend, and `COSTS`, from which runs on it are planned.
+BACKENDS = {
+    "cpu": {"numba": "cpu", "torch": "torch.on_cpu"},
+    "cuda": {"cupy": "cuda", "torch": "torch.on_gpu"},
+}
+
+
+def _module(device: str, kernels: str) -> Any:
+    name = next(iter(BACKENDS[device])) if kernels == "auto" else kernels
+    return importlib.import_module(f"{__name__}.{BACKENDS[device][name]}")
 
 
 @functools.cache
-def get_backend(name: str, device_memory: int | None = None) -> Backend:
-    """This process's instance of a backend. There is no falling back from one to another."""
-    return importlib.import_module(BACKENDS[name]).create(device_memory)
+def get_backend(device: str, device_memory: int | None = None, kernels: str = "auto") -> Backend:
+    """This process's instance of a backend. Only "auto" steps down to torch, and never to another device."""
+    try:
+        return _module(device, kernels).create(device_memory)
+    except ConcapError as error:
+        if kernels != "auto":
+            raise
+        try:
+            backend = _module(device, "torch").create(device_memory)
+        except ConcapError:
+            raise error from None
+        backend.report_steps_down([f"CuPy ({without_advice(error)})"])
+        return backend
 
 
-def costs_of(name: str) -> Costs:
+def without_advice(error: Exception) -> str:
+    """Why a backend could not be made, for a message that gives its own advice."""
+    return str(error).partition(". Run `concap doctor`")[0]
+
+
+def costs_of(device: str, kernels: str = "auto") -> Costs:
     """What a backend costs. Asking needs no device."""
-    return importlib.import_module(BACKENDS[name]).COSTS
+    return _module(device, kernels).COSTS

@@ -1,12 +1,20 @@
 """What a device must be able to do."""
 
+import contextlib
+import ctypes
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-Array = Any  # in the backend's memory: a NumPy or a CuPy array
+Array = Any  # in the backend's memory: a NumPy array, a CuPy array or a torch tensor
+
+
+def trim_host_memory() -> None:
+    """Give the memory that this process has freed back to the system."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc hoards, and only it trims
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def label_dtype(n_classes: int) -> np.dtype:

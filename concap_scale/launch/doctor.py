@@ -3,14 +3,13 @@
 import platform
 from dataclasses import dataclass
 
-import numpy as np
-
 from concap_scale.cluster import Pool, Resources, Topology, gpus, packages
-from concap_scale.cluster.resources import gpu_topology, local_topology
+from concap_scale.cluster.resources import LACKING, gpu_topology, local_topology
 from concap_scale.errors import ConcapError
 from concap_scale.jobs import Allowance, Job
-from concap_scale.kernels import Backend, Tile
-from concap_scale.kernels.cuda import Check
+from concap_scale.kernels import without_advice
+from concap_scale.kernels.device_backend import DeviceBackend
+from concap_scale.kernels.selftest import Check, check_counts, check_products
 
 
 @dataclass(frozen=True)
@@ -37,29 +36,6 @@ class Diagnosis:
     install: list[str]
 
 
-def _exact_answers(backend: Backend) -> list[Check]:
-    """Each operation on small integers, where float32 is exact. The CUDA backend has a longer test of its own."""
-    rng = np.random.default_rng(0)
-    labels = rng.integers(0, 10, (37, 2101), np.uint8)
-    counts = (labels[:, None] == labels).sum(axis=2)
-    shapes = [(37, 64), (7, 9, 5), (7, 10), (53, 5)]
-    vectors, slopes, offsets, points = (rng.integers(-2, 3, shape).astype(np.float32) for shape in shapes)
-    scores = np.pad(slopes, ((0, 0), (1, 0), (0, 0))) @ points.T + offsets[:, :, None]
-    rows, stripe = backend.pack_rows(labels, 10), backend.pack_stripe([labels], labels.shape, 10)
-    tile = Tile(0, 0, backend.put(counts.astype(np.uint16)))
-    cases = {
-        "label": (backend.label(slopes, offsets, [backend.put(points)]), scores.argmax(axis=1)),
-        "tiles": (backend.multiply_tiles([tile], vectors), counts @ vectors),
-        "stripes": (backend.multiply_stripes([stripe], vectors), counts @ vectors),
-        "count": (backend.count([(rows, rows)]), counts),
-    }
-    wrong = {name: (int((found != expected).sum()), expected.size) for name, (found, expected) in cases.items()}
-    return [
-        Check(name, not n, f"{n} of {size} wrong" if n else f"{size:,} values exact")
-        for name, (n, size) in wrong.items()
-    ]
-
-
 def _torch_on_gpu() -> Check:
     import torch
 
@@ -73,20 +49,21 @@ def _torch_on_gpu() -> Check:
 
 class SelfTest(Job):
     def __call__(self, _: object) -> tuple[str, list[Check]]:
-        if self.allowance.device == "cpu":
-            return self.backend.describe(), _exact_answers(self.backend)
-        return self.backend.describe(), [*getattr(self.backend, "checks", []), _torch_on_gpu()]
+        backend = self.backend
+        if not isinstance(backend, DeviceBackend):
+            return backend.describe(), [*check_products(backend), check_counts(backend)]
+        return backend.describe(), [*backend.checks, *([_torch_on_gpu()] if self.allowance.device == "cuda" else [])]
 
 
 def examine(pool: Pool) -> list[WorkerReport]:
     device = pool.topology.device
     try:
-        with pool.install(SelfTest(Allowance(device))) as job:
+        with pool.install(SelfTest(Allowance(device, kernels=pool.topology.kernels))) as job:
             answers = job.on_each_worker(None)
     except ConcapError as error:
         answers = {"processes": error}
     return [
-        WorkerReport(worker, device, None, getattr(answer, "checks", []), str(answer).partition(" Run `concap")[0])
+        WorkerReport(worker, device, None, getattr(answer, "checks", []), without_advice(answer))
         if isinstance(answer, Exception)
         else WorkerReport(worker, device, *answer)
         for worker, answer in sorted(answers.items())
@@ -97,7 +74,8 @@ def _problems(report: WorkerReport) -> list[str]:
     who = "The CPU" if report.device == "cpu" else f"Worker {report.worker}"
     if report.error:
         return [f"{who}: {report.error}"]
-    return [f"{who} failed the check {c.name!r}: {c.detail}" for c in report.checks if not c.passed]
+    failed = [f"{who} failed the check {c.name!r}: {c.detail}" for c in report.checks if not c.passed]
+    return failed or ([f"{who}: {report.route}"] if "stepped down" in str(report.route) else [])
 
 
 def _torch_cuda() -> int | None:
@@ -113,10 +91,13 @@ def diagnose() -> Diagnosis:
     topologies, problems = [Topology("cpu", 1, cpu.memory)], []
     if found and not usable:
         problems.append("The NVIDIA driver is too old: CUDA 12 needs version 525 or later.")
-    elif found and (missing := gpus.missing_cuda_packages()):
-        problems.append(f"There is a GPU but no {' or '.join(missing)}, so runs use the CPU.")
+    elif found and (kernels := gpus.gpu_kernels("auto")):
+        used = len(found) if gpus.is_installed("dask_cuda") else 1
+        if used < len(found):
+            problems.append(f"There are {len(found)} GPUs but no Dask-CUDA, so runs use only one.")
+        topologies.append(gpu_topology(used, cpu.memory, kernels))
     elif found:
-        topologies.append(gpu_topology(len(found), cpu.memory))
+        problems.append(f"There is a GPU but {LACKING['auto']}, so runs use the CPU.")
     elif hidden := gpus.installed_gpus():
         problems.append(f"CUDA_VISIBLE_DEVICES hides all {hidden} GPU(s) of this node, so runs use the CPU.")
     reports, on_linux = [], platform.system() == "Linux"  # Dask-CUDA runs nowhere else

@@ -8,7 +8,7 @@ from typing import Any
 
 from concap_scale.atomic import write_file
 from concap_scale.cluster import Resources, Topology
-from concap_scale.cluster.resources import gpu_topology
+from concap_scale.cluster.resources import DRIVER_CORES, gpu_topology
 from concap_scale.cluster.slurm import SlurmJob, SlurmOptions, find_sbatch, sbatch
 from concap_scale.errors import InputError, whole_number
 from concap_scale.planning.advice import refuse_unless_it_fits
@@ -22,12 +22,11 @@ GIB = 1 << 30
 CORES = 8
 MEMORY_PER_CORE = 2 * GIB
 MEMORY_PER_GPU = 32 * GIB
-DRIVER_CORES = 2  # beside the GPU workers' threads, for the scheduler and the solver
 
 
 @dataclass(frozen=True)
 class Submission:
-    """The last two are None after a dry run."""
+    """A queued run. After a dry run there is no job, so `job_id` and `log` are None."""
 
     run: Path
     script: str
@@ -40,16 +39,17 @@ def target_node(gpus: int | None, resources: Resources) -> Topology:
     if resources.external:
         raise InputError("A submitted job starts its own workers. Leave out --scheduler, or use `concap run`.")
     if gpus is None:
-        gpus = 0 if resources.device == "cpu" else resources.workers or 1
+        gpus = 0 if resources.wanted_device == "cpu" else resources.workers or 1
     gpus = whole_number(gpus, "--gpus", 0)
-    if resources.device == ("cpu" if gpus else "cuda"):
-        raise InputError(f"--gpus {gpus} contradicts --device {resources.device}. Leave one of them out.")
+    if resources.wanted_device == ("cpu" if gpus else "cuda"):
+        other = f"--kernels {resources.kernels}" if resources.device == "auto" else f"--device {resources.device}"
+        raise InputError(f"--gpus {gpus} contradicts {other}. Leave one of them out.")
     if not gpus:
         cores = resources.workers or CORES
-        return Topology("cpu", cores, resources.memory or MEMORY_PER_CORE * max(2, cores))
+        return Topology("cpu", cores, resources.memory or MEMORY_PER_CORE * max(2, cores), kernels=resources.kernels)
     if resources.workers not in (None, gpus):
         raise InputError(f"--workers {resources.workers} contradicts --gpus {gpus}: each GPU is one worker.")
-    return gpu_topology(gpus, resources.memory or MEMORY_PER_GPU * gpus)
+    return gpu_topology(gpus, resources.memory or MEMORY_PER_GPU * gpus, resources.kernels)
 
 
 def submit(
@@ -92,5 +92,5 @@ def submit(
     if dry_run:
         return Submission(store.path, job.script())
     write_file(store.control / SCRIPT, job.script().encode())
-    job_id = sbatch(store.control / SCRIPT)
+    job_id = sbatch(store.control / SCRIPT, job.arguments())
     return Submission(store.path, job.script(), job_id, job.log(job_id))

@@ -35,10 +35,10 @@ class Budget:
 
     @property
     def costs(self) -> Costs:
-        return costs_of(self.topology.device)
+        return costs_of(self.topology.device, self.topology.kernels)
 
     def allowance(self, at_once: int = 1, cache_bytes: int = 0) -> Allowance:
-        return Allowance(self.topology.device, self.device_memory, at_once, cache_bytes)
+        return Allowance(self.topology.device, self.device_memory, at_once, cache_bytes, kernels=self.topology.kernels)
 
     def fit(self, problem: Problem, need: Need, tasks: int) -> Fit:
         """Run as many of the `tasks` at once as there is room for, and give what is left to the caches."""

@@ -14,7 +14,7 @@ from concap_scale.settings.resources import Resources
 from concap_scale.solving.answers import RESULT
 from concap_scale.store import Damaged, RunStore
 
-_REMEMBERED = ("memory", "device_memory", "workers", "device")
+_REMEMBERED = ("memory", "device_memory", "workers", "device", "kernels")
 
 
 def _last_solved(store: RunStore) -> Request | None:

@@ -74,7 +74,7 @@ class Runner:
             return []
         self.store.discard(stage, blocks)  # if a record was lost, what came from that block goes too
         allowance = self.plan.stages[stage].allowance
-        with self.pool.install(make_job(allowance)) as job:
+        with self.pool.install(make_job(allowance), self.store.staging) as job:
             return self._follow(stage, blocks, job.map(blocks, allowance.at_once))
 
     def _follow(self, stage: str, blocks: list[int], results: Iterator[Any]) -> list[Any]:

@@ -10,6 +10,9 @@ from concap_scale.settings.flag import Flag
 
 Device = Literal["auto", "cpu", "cuda"]
 DEVICES = get_args(Device)
+Kernels = Literal["auto", "numba", "cupy", "torch"]
+KERNELS = get_args(Kernels)
+ONLY_ON = {"numba": "cpu", "cupy": "cuda"}  # the kernels that run on just one kind of device
 
 
 class ResourceOptions(TypedDict, total=False):
@@ -17,6 +20,7 @@ class ResourceOptions(TypedDict, total=False):
     device_memory: Annotated[str | float | None, Flag(str, "SIZE", "Memory to use on each GPU.")]
     workers: Annotated[int | None, Flag(int, "K", "Cores or GPUs to use. By default, all of them.")]
     device: Annotated[Device | None, Flag(str, "NAME", "auto, cpu or cuda.")]
+    kernels: Annotated[Kernels | None, Flag(str, "NAME", "auto, numba (CPU), cupy (GPU) or torch (either).")]
     scheduler: Annotated[
         str | os.PathLike[str] | None, Flag(str, "ADDRESS", "A running Dask cluster: its address or scheduler file.")
     ]
@@ -44,6 +48,7 @@ class Resources:
     device: str = "auto"
     scheduler: str | os.PathLike[str] | None = None
     client: Any = None
+    kernels: str = "auto"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "memory", _size(self.memory, "--memory"))
@@ -52,8 +57,20 @@ class Resources:
             object.__setattr__(self, "workers", whole_number(self.workers, "--workers", 1))
         if self.device not in DEVICES:
             raise InputError(f"--device is one of {', '.join(DEVICES)}, not {self.device!r}.")
+        if self.kernels not in KERNELS:
+            raise InputError(f"--kernels is one of {', '.join(KERNELS)}, not {self.kernels!r}.")
+        if self.device not in ("auto", self.wanted_device):
+            raise InputError(
+                f"--kernels {self.kernels} contradicts --device {self.device}. "
+                f"Give --kernels auto, or --device {self.wanted_device}."
+            )
         if self.scheduler is not None and self.client is not None:
             raise InputError("Give either a scheduler or a client, not both.")
+
+    @property
+    def wanted_device(self) -> str:
+        """The device that `device` names or `kernels` implies, or "auto" if neither does."""
+        return ONLY_ON.get(self.kernels, self.device)
 
     @property
     def external(self) -> bool:

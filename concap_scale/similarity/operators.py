@@ -26,23 +26,46 @@ class _Distributed(contextlib.ExitStack):
         super().__init__()
         self.size, self._trace = size, trace
         self._job, self._pool, self._exchange = job, pool, exchange
+        # The pass that is under way: its vectors, the file in which the workers read them, and its partial sums.
+        self._vectors: np.ndarray | None = None
+        self._file: Path | None = None
+        self._partials: Iterator[np.ndarray] = iter(())
 
     @functools.cached_property
     def _installed(self) -> Installed:
-        return self.enter_context(self._pool.install(self._job))
+        installed = self.enter_context(self._pool.install(self._job, self._exchange))
+        self.callback(self._drop_pass)
+        return installed
+
+    def prefetch(self, vectors: np.ndarray) -> None:
+        """Start the product that `multiply` will be asked for next, where that takes no core from the caller."""
+        if self._pool.topology.processes:
+            self._start_pass(vectors)
 
     def multiply(self, vectors: np.ndarray) -> np.ndarray:
-        path = self._exchange / f"{uuid.uuid4().hex}.npy"
-        n_shares = min(self._job.allowance.at_once, len(self._job.blocks))
         try:
-            with path.open("wb") as file:  # not np.save, which hides the cause when the disk is full
-                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(vectors))
-                file.write(vectors.ravel("A").data)
+            partials = self._partials if vectors is self._vectors else self._start_pass(vectors)
             # Partials are float64 sums of per-block results, so how blocks are shared changes only the last bit.
-            partials = self._installed.spread([Share(path, k, n_shares) for k in range(n_shares)])
             return functools.reduce(np.add, partials) / self._trace
         finally:
-            path.unlink(missing_ok=True)
+            self._drop_pass()
+
+    def _start_pass(self, vectors: np.ndarray) -> Iterator[np.ndarray]:
+        self._drop_pass()
+        installed, n_shares = self._installed, min(self._job.allowance.at_once, len(self._job.blocks))
+        self._file = self._exchange / f"{uuid.uuid4().hex}.npy"
+        with self._file.open("wb") as file:  # not np.save, which hides the cause when the disk is full
+            np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(vectors))
+            file.write(vectors.ravel("A").data)
+        self._partials = installed.spread([Share(self._file, k, n_shares) for k in range(n_shares)])
+        self._vectors = vectors
+        return self._partials
+
+    def _drop_pass(self) -> None:
+        """Forget the pass that was last started, without waiting for it."""
+        if self._file is not None:
+            self._file.unlink(missing_ok=True)
+        self._file, self._vectors, self._partials = None, None, iter(())
 
     def _assemble(self, tiles: Iterable[tuple[tuple[slice, slice], np.ndarray]]) -> np.ndarray:
         rho = np.empty((self.size, self.size))
@@ -63,12 +86,13 @@ class Tiled(_Distributed):
         self._store = store
 
     def dense(self) -> np.ndarray:
+        self._drop_pass()
         tiles = upper_tiles(self.size, self._store.manifest.blocks.tile)
         return self._assemble((tile, read_tile(self._store, *tile)) for tile in tiles)
 
     def sum_of_squares(self) -> float:
         job = SquareTiles(self._store, self._job.allowance)
-        with self._pool.install(job) as installed:
+        with self._pool.install(job, self._exchange) as installed:
             squares = dict(installed.map(range(len(job.blocks)), job.allowance.at_once))
         return sum(squares[block] for block in sorted(squares)) / self._trace**2
 
@@ -85,7 +109,7 @@ class Implicit(_Distributed):
         self.close()  # frees the cached stripes; counting has a cache of its own
         vars(self).pop("_installed", None)
         allowance = self._job.allowance
-        with self._pool.install(CountTiles(self._view, allowance)) as installed:
+        with self._pool.install(CountTiles(self._view, allowance), self._exchange) as installed:
             tiles = upper_tiles(self.size, self._view.store.manifest.blocks.tile)
             return self._assemble(installed.map(tiles, allowance.at_once))
 
@@ -98,6 +122,11 @@ class Mixture:
 
     def __init__(self, parts: Sequence[Operator]) -> None:
         self._parts, self.size = parts, parts[0].size
+
+    def prefetch(self, vectors: np.ndarray) -> None:
+        """Only the first part starts early, so that the workers hold one product at a time."""
+        if isinstance(first := self._parts[0], _Distributed):
+            first.prefetch(vectors)
 
     def multiply(self, vectors: np.ndarray) -> np.ndarray:
         return self._mean(part.multiply(vectors) for part in self._parts)

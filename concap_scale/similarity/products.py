@@ -8,9 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from concap_scale.jobs import Allowance, Job
-from concap_scale.kernels import Array, Packed, Tile
+from concap_scale.kernels import Array, Packed, Tile, label_dtype
 from concap_scale.similarity.view import LabelView
+from concap_scale.spectrum import WIDTH
 from concap_scale.store import RunStore, spans
+
+BYTES_PER_ROW = 12 * WIDTH  # of the float32 vectors and their float64 product
 
 
 class Share(NamedTuple):
@@ -41,6 +44,7 @@ class MultiplyTiles(Job):
         super().__init__(allowance)
         self.store = store
         self.blocks = upper_tiles(store.manifest.problem.n_concepts, store.manifest.blocks.tile)
+        self.device_bytes_per_task = BYTES_PER_ROW * store.manifest.problem.n_concepts
 
     def __call__(self, share: Share) -> np.ndarray:
         tiles = (
@@ -72,6 +76,8 @@ class MultiplyStripes(Job):
         super().__init__(allowance)
         self.view = view
         self.blocks = spans(view.shape[1], view.store.manifest.blocks.stripe)
+        stripe = view.store.manifest.blocks.stripe * label_dtype(view.n_classes).itemsize
+        self.device_bytes_per_task = (BYTES_PER_ROW + stripe) * view.shape[0]
 
     def __call__(self, share: Share) -> np.ndarray:
         stripes = (

@@ -60,12 +60,12 @@ read stop
 
 class Slurm:
     def __init__(self, folder, pid):
-        self.folder, self._enter = folder, ["nsenter", f"--net=/proc/{pid}/ns/net"]
+        self.folder, self.enter = folder, ["nsenter", f"--net=/proc/{pid}/ns/net"]
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "SBATCH"))}
         self.env |= {"PATH": PATH, "SLURM_CONF": str(folder / "slurm.conf")}
 
     def run(self, *command, cwd=None, env=None):
-        command = [*self._enter, *map(str, command)]
+        command = [*self.enter, *map(str, command)]
         return subprocess.run(command, cwd=cwd, env=self.env | (env or {}), capture_output=True, text=True, timeout=120)
 
     def job(self, job_id):

@@ -1,7 +1,10 @@
 """One small problem for every kind of cluster, and ways to look at processes."""
 
+import copy
 import ipaddress
+import logging
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import threadpoolctl
 
 import concap_scale as cs
 from concap_scale.cluster.gpus import installed_gpus
@@ -58,6 +62,23 @@ def listeners(*processes):
     family = [member for process in processes for member in (process, *process.children(recursive=True))]
     sockets = [socket for process in family if process.status() != "zombie" for socket in process.net_connections()]
     return {socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN}
+
+
+def settings():
+    """Everything of this process that a call may borrow, and must give back."""
+    import dask
+    import torch
+
+    return {
+        "environment": {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"},
+        "dask": copy.deepcopy(dask.config.config),
+        "logging": [handler.level for handler in logging.getLogger("distributed").handlers],
+        "blas": {library["filepath"]: library["num_threads"] for library in threadpoolctl.threadpool_info()},
+        "torch": (torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision),
+        "main": sys.modules["__main__"].__spec__,
+        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        "listeners": listeners(psutil.Process()),
+    }
 
 
 def assert_on_loopback(addresses, at_least):

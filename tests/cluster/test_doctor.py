@@ -32,7 +32,7 @@ def test_a_wrong_kernel_is_a_problem(monkeypatch):
     count = CpuBackend.count
     monkeypatch.setattr(CpuBackend, "count", lambda self, slabs: count(self, slabs).clip(max=2048))
     done = CliRunner().invoke(app, ["doctor"])
-    assert done.exit_code == 1 and "The CPU failed the check 'count': 37 of 1369 wrong" in done.stdout
+    assert done.exit_code == 1 and "The CPU failed the check 'count': 3 of 95 wrong" in done.stdout
 
 
 @without_a_gpu
@@ -40,7 +40,7 @@ def test_a_gpu_without_cupy_is_named_with_what_to_install(stub_gpus):
     bare = "import sys; sys.modules.update(cupy=None); from concap_scale.cli import main; main()"
     done = python("-c", bare, "doctor", env=stub_gpus | {"STUB_CUDA": "12040", "CUDA_VISIBLE_DEVICES": "1"})
     assert done.returncode == 1, done.stderr
-    for line in ["580.1, for CUDA up to 12.4", "GPU 1: Stub GPU, 80 GB, sm_90", "no cupy", shlex.join(CUDA_12)]:
+    for line in ["580.1, for CUDA up to 12.4", "GPU 1: Stub GPU, 80 GB, sm_90", "no CuPy", shlex.join(CUDA_12)]:
         assert line in done.stdout
     assert "GPU 0" not in done.stdout
 

@@ -2,18 +2,23 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from distributed import Client
 
 import concap_scale as cs
-from concap_scale.cluster import Pool, Resources, external, pool
+from concap_scale.cluster import Pool, Resources, external, scheduler
 from concap_scale.cluster.worker import JobPlugin
 from concap_scale.jobs import Allowance, Job
+from concap_scale.similarity import Implicit, LabelView
+from concap_scale.store import RunStore
 from tests.cluster.support import (
     NETWORK,
     ODD_NAME,
@@ -136,7 +141,7 @@ def test_a_model_that_one_worker_cannot_load_is_refused(cluster, problem, tmp_pa
     name, folder = f"only_here_{as_object}", str(tmp_path)
     (tmp_path / f"{name}.py").write_text(NETWORK + "class Mine(nn.Sequential): pass")
     monkeypatch.syspath_prepend(folder)
-    able, unable = pool.workers_of(cluster.client)
+    able, unable = scheduler.workers_of(cluster.client)
     cluster.client.run(lambda: sys.path.append(folder), workers=[able])
     model = (module := __import__(name)).Mine(module.build()) if as_object else f"{name}:build"
     with pytest.raises(cs.InputError, match=f"Worker {unable}: Cannot load the model .*No module named '{name}'"):
@@ -147,7 +152,7 @@ def test_a_model_that_one_worker_cannot_load_is_refused(cluster, problem, tmp_pa
 def test_a_worker_with_another_version_is_refused(cluster, tmp_path):
     (info := tmp_path / "concap_scale-0.0.1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: concap-scale\nVersion: 0.0.1\n")
-    folder, (_, odd) = str(tmp_path), pool.workers_of(cluster.client)
+    folder, (_, odd) = str(tmp_path), scheduler.workers_of(cluster.client)
     cluster.client.run(lambda: sys.path.insert(0, folder), workers=[odd])
     try:
         with pytest.raises(cs.InputError, match=f"Worker {odd} has version 0.0.1 of concap-scale"):
@@ -162,6 +167,67 @@ def test_a_worker_that_joins_late_with_another_version_does_no_work(cluster, mon
         monkeypatch.setattr("concap_scale.cluster.worker.own_version", lambda: "0.0.1")
         with pytest.raises(cs.InputError, match=r"driver has 0\.0\.1"), checked.install(Job(Allowance())) as job:
             list(job.map([0], at_once=1))
+
+
+class Where(Job):
+    def __call__(self, _):
+        return [os.getpid()]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("how", ["map", "spread"])
+def test_a_worker_without_the_shared_folder_is_named_and_left_out(cluster, tmp_path, monkeypatch, how):
+    (blind, _), (seeing, pid) = cluster.client.run(os.getpid).items()
+    monkeypatch.chdir(cluster.folder)
+    cluster.client.run(os.chdir, tmp_path, workers=[blind])  # so the path below is another folder for it
+    try:
+        with (
+            pytest.warns(cs.ConcapWarning, match=f"Worker {blind} is left out of the run. Cannot write") as caught,
+            Pool(Resources(client=cluster.client)) as pool,
+            pool.install(Where(Allowance()), Path("/proc/self/cwd")) as job,
+        ):
+            results = job.spread(range(8)) if how == "spread" else dict(job.map(range(8), at_once=4)).values()
+            assert [where for result in results for where in result] == [pid] * 8, seeing
+    finally:
+        cluster.client.run(os.chdir, cluster.folder, workers=[blind])
+    assert len(caught) == 1 and not list(cluster.folder.glob("*.witness"))
+
+
+def test_a_prefetched_product_is_computed_once_and_an_unwanted_one_is_dropped(cluster, alone, tmp_path):
+    def tasks_done():
+        return sum(cluster.client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+    view = LabelView(RunStore.open(alone["implicit"].path))
+    first, second = np.random.default_rng(0).normal(size=(2, 1024, 3)).astype(np.float32)
+    with Pool(Resources(client=cluster.client)) as pool, Implicit(view, pool, Allowance(at_once=2), tmp_path) as rho:
+        expected = rho.multiply(first), rho.multiply(second)
+        before = tasks_done()
+        rho.prefetch(first)
+        wait_for(lambda: tasks_done() == before + 2)
+        np.testing.assert_array_equal(rho.multiply(first), expected[0])
+        assert tasks_done() == before + 2
+        rho.prefetch(first)
+        np.testing.assert_array_equal(rho.multiply(second), expected[1])
+        rho.prefetch(first)
+    assert not list(tmp_path.iterdir()) and not cluster.jobs()
+
+
+def test_a_model_whose_gradient_fails_on_the_workers_is_refused_before_any_stage(cluster, problem, tmp_path):
+    (tmp_path / "forward_only.py").write_text(f"""{NETWORK}
+import os
+
+def unsupported(*_):
+    if os.getpid() != {os.getpid()}:
+        raise RuntimeError("no backward kernel")
+
+def forward_only():
+    network = build()
+    network[1].register_full_backward_hook(unsupported)
+    return network
+""")
+    model = f"{tmp_path / 'forward_only.py'}:forward_only"
+    with pytest.raises(cs.InputError, match=r"Worker tcp://\S+ The model runs, but its gradient .*no backward kernel"):
+        cs.capacity(model, problem.data, tmp_path / "run", scheduler=cluster.address, device="cpu")
 
 
 @pytest.mark.parametrize(
@@ -209,8 +275,8 @@ def test_a_run_outlives_a_worker_then_stops_cleanly_without_workers_or_scheduler
     assert_same_run(problem.run(tmp_path / "a", progress=killing("labels", first), **options), alone["tiles"])
     assert first.poll() is not None
 
-    monkeypatch.setattr(pool, "LOOK_SECONDS", 0.05)
-    monkeypatch.setattr(pool, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(scheduler, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0.2)
     monkeypatch.setattr(external, "CONNECT_SECONDS", 2)
     with Pool(Resources(**options)) as idle:
         assert idle.topology.workers == 1

@@ -1,4 +1,5 @@
-"""Whole runs on real GPUs, against the CPU."""
+"""Whole runs by two backends, against each other and against the CPU: CuPy and torch on real GPUs. Where a test
+can, it also runs with Numba and torch on the CPU in their places, so that its own logic is tried without a GPU."""
 
 import json
 
@@ -7,18 +8,47 @@ import pytest
 
 import concap_scale as cs
 from concap_scale.cluster.gpus import visible_gpus
+from concap_scale.cluster.local import cuda_cluster
 from tests import naive
 from tests.cluster.support import ROUTES, python
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not visible_gpus(), reason="no GPU is visible")]
+needs_a_gpu = pytest.mark.skipif(not visible_gpus(), reason="no GPU is visible")
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_a_gpu])])
+def rivals(request):
+    """The options of two backends. The GPUs' share one cluster, since starting one takes longer than a run."""
+    if request.param == "cpu":
+        yield [{"device": "cpu", "kernels": kernels} for kernels in ("numba", "torch")]
+    else:
+        with cuda_cluster(visible_gpus()) as client:
+            yield [{"device": "cuda", "kernels": kernels, "client": client} for kernels in ("cupy", "torch")]
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_model_gives_the_capacity_of_the_cpu(problem, alone, tmp_path, route):
+@pytest.mark.parametrize("n_classes", [10, 300])
+def test_the_same_labels_give_the_same_counts_and_capacity(rivals, tmp_path, route, n_classes):
+    labels = naive.smooth_labels(*((3001, 2503) if rivals[0]["device"] == "cuda" else (301, 53)), n_classes)
+    options = {"labels": labels, "similarity": route, "solver": "lanczos"}
+    cpu = cs.entropy(**options, device="cpu")
+    exact = naive.counts(labels.astype(np.uint16)) if route == "tiles" else None
+    for backend in rivals:
+        result = cs.entropy(**options, **backend, out=tmp_path / backend["kernels"])
+        assert result.bits == pytest.approx(cpu.bits, abs=1e-4)  # the interval's allowance for rounding
+        if route == "tiles":
+            counts = cs.open_run(result.path).array("similarity")[:]
+            np.testing.assert_array_equal(np.triu(counts), np.triu(exact))
+
+
+@pytest.mark.gpu
+@needs_a_gpu
+@pytest.mark.parametrize(("kernels", "route"), [("auto", "tiles"), ("torch", "implicit")])
+def test_a_model_gives_the_capacity_of_the_cpu(problem, alone, tmp_path, kernels, route):
     events = []
-    result = problem.run(tmp_path / "run", route, device="cuda", memory=None, progress=events.append)
+    result = problem.run(tmp_path / "run", route, device="cuda", kernels=kernels, memory=None, progress=events.append)
     (workers,) = (event for event in events if event.stage == "workers")
     assert workers.done == len(visible_gpus()) and "counting by int8" in workers.detail
+    assert ("through torch" in workers.detail) == (kernels == "torch")
 
     run = cs.open_run(result.path)
     labels = run.array("labels")[:]
@@ -28,19 +58,8 @@ def test_a_model_gives_the_capacity_of_the_cpu(problem, alone, tmp_path, route):
     assert result.bits == pytest.approx(alone[route].bits, abs=1e-3)
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("n_classes", [10, 300])
-def test_the_same_labels_give_the_same_counts_and_capacity(tmp_path, route, n_classes):
-    labels = naive.smooth_labels(3001, 2503, n_classes)
-    cpu, cuda = (
-        cs.entropy(labels=labels, out=tmp_path / device, device=device, similarity=route, solver="lanczos")
-        for device in ("cpu", "cuda")
-    )
-    assert cuda.bits == pytest.approx(cpu.bits, abs=1e-4)  # the interval's allowance for rounding
-    if route == "tiles":
-        np.testing.assert_array_equal(*(np.triu(cs.open_run(run.path).array("similarity")[:]) for run in (cpu, cuda)))
-
-
+@pytest.mark.gpu
+@needs_a_gpu
 def test_the_doctor_passes_every_gpu():
     done = python("-m", "concap_scale", "doctor", "--json")
     found = json.loads(done.stdout)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import importlib.util
 import json
 import logging
@@ -18,32 +17,24 @@ import pytest
 import threadpoolctl
 
 import concap_scale as cs
-from concap_scale.cluster import Pool, Resources
-from concap_scale.cluster.local import cuda_cluster
+from concap_scale.cluster import Pool, Resources, local, pool
+from concap_scale.cluster.local import cores_for_worker, cuda_cluster
 from concap_scale.cluster.scheduler import workers_of
 from concap_scale.jobs import Allowance, Job
 from concap_scale.launch.doctor import examine
 from tests import naive
-from tests.cluster.support import ROUTES, assert_on_loopback, assert_same_run, listeners, python, without_a_gpu
+from tests.cluster.support import (
+    ROUTES,
+    assert_on_loopback,
+    assert_same_run,
+    listeners,
+    python,
+    settings,
+    without_a_gpu,
+)
 
 needs_dask_cuda = pytest.mark.skipif(not importlib.util.find_spec("dask_cuda"), reason="needs Dask-CUDA")
 LABELS = naive.smooth_labels(300, 40)
-
-
-def settings():
-    import dask
-    import torch
-
-    return {
-        "environment": {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"},
-        "dask": copy.deepcopy(dask.config.config),
-        "logging": [handler.level for handler in logging.getLogger("distributed").handlers],
-        "blas": {library["filepath"]: library["num_threads"] for library in threadpoolctl.threadpool_info()},
-        "torch": (torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision),
-        "main": sys.modules["__main__"].__spec__,
-        "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
-        "listeners": listeners(psutil.Process()),
-    }
 
 
 class Idle(Job):
@@ -51,7 +42,10 @@ class Idle(Job):
         return {info["num_threads"] for info in threadpoolctl.threadpool_info() if info["user_api"] == "blas"}
 
 
-def test_threads_give_the_same_run_on_loopback_and_leave_no_trace(problem, alone, tmp_path):
+@pytest.mark.parametrize("on_dask", [True, False])
+def test_threads_give_the_same_run_on_loopback_and_leave_no_trace(problem, alone, tmp_path, monkeypatch, on_dask):
+    if on_dask:
+        monkeypatch.setattr(pool, "SMALL_SECONDS", 0)
     with threadpoolctl.threadpool_limits(2):
         before, seen, blas = settings(), set(), set()
 
@@ -61,8 +55,8 @@ def test_threads_give_the_same_run_on_loopback_and_leave_no_trace(problem, alone
                 blas.update(Idle(Allowance())(0))
 
         assert_same_run(problem.run(tmp_path / "run", device="cpu", workers=3, progress=look), alone["tiles"])
-        assert_on_loopback(seen, at_least=2)
-        assert blas == {1} and settings() == before
+        assert_on_loopback(seen, at_least=2 * on_dask)
+        assert bool(seen) == on_dask and blas == {1} and settings() == before
 
 
 class Meeting(Job):
@@ -77,12 +71,16 @@ class Meeting(Job):
         return [item]
 
 
-def test_a_worker_runs_its_items_at_once_and_returns_their_sum_or_their_error():
-    with Pool(Resources(device="cpu", workers=3)) as pool, pool.install(Meeting(Allowance())) as job:
-        assert list(job.spread(range(6))) == [[0, 1, 2, 3, 4, 5]]
-        for error in (OSError("expected"), KeyError("unexpected")):
-            with pytest.raises(type(error), match="expected"):
-                list(job.spread([0, error, 2]))
+@pytest.mark.parametrize("seconds", [0, 3600], ids=["on threads", "on Dask"])
+def test_a_worker_runs_its_items_at_once_and_returns_their_sum_or_their_error(seconds):
+    with Pool(Resources(device="cpu", workers=3)) as pool:
+        pool.expect(seconds)
+        with pool.install(Meeting(Allowance())) as job:
+            assert list(job.spread(range(6))) == [[0, 1, 2, 3, 4, 5]]
+            assert dict(job.map(range(6), at_once=3)) == {item: [item] for item in range(6)}
+            for error in (OSError("expected"), KeyError("unexpected")):
+                with pytest.raises(type(error), match="expected"):
+                    list(job.spread([0, error, 2]))
 
 
 def test_closing_during_a_heartbeat_logs_nothing(caplog):
@@ -180,6 +178,44 @@ with cuda_cluster(["GPU-stub-2"]) as client:
 """
     done = python("-c", script, env=stub_gpus)
     assert done.stdout == "5 True GPU-stub-2\n" and "noise" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cores"),
+    [
+        (range(64), range(32)),
+        (range(31, 45), range(31, 45)),
+        (range(40, 54), range(40, 54)),
+        (range(20, 60), range(20, 32)),
+    ],
+)
+def test_workers_keep_near_their_gpu_only_where_all_their_threads_fit(allowed, cores):
+    assert cores_for_worker(near=set(range(32)), allowed=set(allowed), wanted=12) == set(cores)
+
+
+def test_one_gpu_needs_no_dask_cuda_and_its_worker_keeps_freed_memory(monkeypatch):
+    def look(dask_worker):
+        import resource
+
+        def page_faults():
+            before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+            bytearray(100_000_000)
+            return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+        first, second = page_faults(), page_faults()
+        return (
+            os.environ["CUDA_VISIBLE_DEVICES"],
+            dask_worker.state.nthreads,
+            second < first / 10,
+            "dask_cuda" in sys.modules,
+        )
+
+    monkeypatch.setattr(local, "is_installed", lambda _: False)
+    before = settings()
+    with cuda_cluster(["3"], threads=5) as client:
+        assert list(client.run(look).values()) == [("3", 5, True, False)]
+        assert_on_loopback(listeners(psutil.Process()) - before["listeners"], at_least=3)
+    assert settings() == before
 
 
 @needs_dask_cuda

@@ -1,13 +1,16 @@
 """Jobs in a real SLURM. It looks at time limits every 30 s, so the first test waits that long for its warning."""
 
 import json
+import os
+import shlex
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
 import concap_scale as cs
-from concap_scale.cluster.slurm import SlurmJob, SlurmOptions
+from concap_scale.cluster.slurm import SlurmJob, SlurmOptions, sbatch
 from tests.cluster.private_slurm import PATH, private_slurm
 from tests.cluster.support import NETWORK, ODD_NAME, OPTIONS, assert_same_run, wait_for
 
@@ -69,6 +72,26 @@ def test_a_job_asks_for_its_gpus_finds_its_log_and_a_failure_is_final(slurm, tmp
     assert (tmp_path / job.log(job_id)).read_text() == "failing\n"
     assert slurm.job(job_id)["TresPerNode"].endswith("gpu:2")
     assert f"Comment={ODD_NAME}" in slurm.run("scontrol", "show", "job", job_id).stdout
+
+
+def test_the_users_flags_outrank_the_sites_variables(slurm, tmp_path, monkeypatch):
+    site = {"PARTITION": "none", "ACCOUNT": "site", "TIMELIMIT": "9", "GRES": "gpu:7", "GPUS": "5", "NO_REQUEUE": "1"}
+    site |= {"MEM_PER_CPU": "7", "JOB_NAME": "site", "ARRAY_INX": "1-2", "SIGNAL": "TERM@5"}
+    (wrapper := tmp_path / "sbatch").write_text(
+        f'#!/bin/sh\nexec {shlex.join(slurm.enter)} {shutil.which("sbatch")} "$@"'
+    )
+    wrapper.chmod(0o755)
+    for name, value in (slurm.env | {f"SBATCH_{name}": value for name, value in site.items()}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+
+    options = SlurmOptions("main", "lab", "30", sbatch=["-J mine", "--hold"])
+    job = SlurmJob("run", ["true"], tmp_path, tmp_path, 2, 6, 1 << 30, options)
+    (tmp_path / "job").write_text(job.script())
+    found = slurm.job(sbatch(tmp_path / "job", job.arguments()))
+    wanted = {"Partition": "main", "Account": "lab", "TimeLimit": "00:30:00", "JobName": "mine", "Requeue": "1"}
+    assert (wanted | {"MinMemoryNode": "1G"}).items() <= found.items() and found["TresPerNode"].endswith("gpu:2")
+    assert not {"TresPerJob", "ArrayJobId"} & found.keys()
 
 
 def test_the_ready_job_reaches_concap(slurm, tmp_path):

@@ -43,11 +43,11 @@ def programs(tmp_path, monkeypatch):
 
 def test_a_dry_run_prints_the_script_and_writes_nothing(problem, tmp_path):
     queue = ["--partition", "big gpu", "--account", "lab", "--gpus", "4", "--time", "2-12", "--sbatch=--qos=long"]
-    script = submit(*problem.arguments(tmp_path / "run"), *queue, "--tol", "0.002", "--dry-run")
+    script = submit(*problem.arguments(tmp_path / "run"), *queue, "--tol", "0.002", "--kernels", "torch", "--dry-run")
     wanted = ['--partition="big gpu"', "--account=lab", "--gres=gpu:4", "--time=2-12", "--qos=long", "--mem=131072M"]
-    assert {*wanted, "--cpus-per-task=10", "--signal=B:USR1@180", "--requeue"} <= set(directives(script))
+    assert {*wanted, "--cpus-per-task=26", "--signal=B:USR1@180", "--requeue"} <= set(directives(script))
     assert f"-m concap_scale resume {tmp_path / 'run'} " in script
-    assert all(f" {flag}" in script for flag in ("--tol=0.002", "--device=cuda", "--workers=4"))
+    assert all(f" {flag}" in script for flag in ("--tol=0.002", "--device=cuda", "--workers=4", "--kernels=torch"))
     assert not list(tmp_path.iterdir())
 
 
@@ -65,6 +65,7 @@ def test_no_gpus_is_a_cpu_job(problem, tmp_path):
         (["--gpus", "-1"], "--gpus"),
         (["--gpus", "0", "--device", "cuda"], "contradicts"),
         (["--gpus", "1", "--device", "cpu"], "contradicts"),
+        (["--gpus", "1", "--kernels", "numba"], "contradicts --kernels numba"),
         (["--gpus", "2", "--workers", "3"], "contradicts"),
         (["--scheduler", "scheduler.json"], "starts its own workers"),
         (["--time", "4h"], "--time takes"),

@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.kernels import Tile
 from concap_scale.kernels.cuda import CudaBackend, SelfTestError
+from concap_scale.kernels.cuda.device import CupyDevice
 from tests import naive
 from tests.kernels.cuda_emulator import EmulatedDevice, kernels, plain
 
@@ -182,8 +184,8 @@ def test_a_full_device_is_one_clear_error(job):
     assert device.releases == 1
 
 
-@pytest.mark.parametrize(("job", "n_results"), [(count, 1), (tiles, 1), (stripes, 1), (label, 2)])
-def test_only_the_results_wait_for_the_device(job, n_results):
+@pytest.mark.parametrize("job", JOBS)
+def test_only_the_result_waits_for_the_device(job):
     class Logging(EmulatedDevice):
         def upload(self, array):
             self.launched.append("upload")
@@ -197,7 +199,7 @@ def test_only_the_results_wait_for_the_device(job, n_results):
     cuda = CudaBackend(device=device)
     device.launched.clear()
     job(cuda)
-    assert device.launched[device.launched.index("download") :] == ["download"] * n_results
+    assert device.launched[device.launched.index("download") :] == ["download"]
 
 
 @pytest.mark.parametrize(
@@ -207,6 +209,17 @@ def test_the_cache_leaves_working_room(capacity, device_memory, cache):
     cuda = CudaBackend(device_memory and device_memory * GIB, device=EmulatedDevice(capacity * GIB))
     kept = cuda.put(LABELS)
     assert kept.nbytes and cuda.cache_bytes(host_bytes=0) == cache * GIB
+
+
+def test_a_download_goes_on_without_pinned_memory(monkeypatch):
+    cupyx = pytest.importorskip("cupyx")
+
+    def refuse(*_):
+        raise RuntimeError("cudaErrorMemoryAllocation: out of memory")
+
+    monkeypatch.setattr(cupyx, "empty_pinned", refuse)
+    on_device = types.SimpleNamespace(nbytes=8, shape=(2,), dtype=np.int32, get=lambda out: out or "pageable")
+    assert CupyDevice.download(None, on_device) == "pageable"
 
 
 def test_without_cupy_it_imports_and_says_what_to_install(monkeypatch):
@@ -219,11 +232,12 @@ def test_without_a_device_cupy_is_refused_and_tf32_is_off():
     pytest.importorskip("cupy")
     script = """
 import sys
+from concap_scale.errors import ConcapError
 from concap_scale.kernels import cuda, get_backend
 assert "cupy" not in sys.modules
 try:
     get_backend("cuda")
-except cuda.selftest.ConcapError as error:
+except ConcapError as error:
     print(type(error).__name__, error)
 from cupy._core import _routines_linalg as linalg
 assert linalg.get_compute_type("float32") == linalg.COMPUTE_TYPE_DEFAULT

@@ -1,14 +1,12 @@
 """The CPU backend: BLAS for matrix products, Numba for the rest. Every call uses one core."""
 
-import contextlib
-import ctypes
 import gc
 from collections.abc import Iterable
 
 import numpy as np
 
 from concap_scale.kernels import dense
-from concap_scale.kernels.backend import Packed, Tile
+from concap_scale.kernels.backend import Packed, Tile, trim_host_memory
 from concap_scale.kernels.cpu import argmax, bitplanes, tables
 from concap_scale.kernels.cpu.costs import COSTS as COSTS
 
@@ -24,8 +22,7 @@ class CpuBackend:
 
     def release(self) -> None:
         gc.collect(1)
-        with contextlib.suppress(AttributeError, OSError, TypeError):  # only glibc hoards, and only it trims
-            ctypes.CDLL(None).malloc_trim(0)
+        trim_host_memory()
 
     def put(self, array: np.ndarray) -> np.ndarray:
         return array

@@ -2,13 +2,14 @@
 
 from concap_scale.kernels.costs import MIB, Costs
 from concap_scale.kernels.cuda.backend import CudaBackend
-from concap_scale.kernels.cuda.selftest import Check, SelfTestError
+from concap_scale.kernels.cuda.implicit import points_per_code
+from concap_scale.kernels.selftest import Check, SelfTestError
 
 __all__ = ["Check", "CudaBackend", "SelfTestError"]
 
 create = CudaBackend
 
-# The assumed speeds are those of an H100, at 40 TFLOP/s in float32 and 900 TOP/s in int8, fed by two host threads.
+# The assumed speeds are those of an H100, at 40 TFLOP/s in float32 and 900 TOP/s in int8.
 COSTS = Costs(
     chunk_bytes=128 * MIB,
     activation_bytes=2048 * MIB,
@@ -25,4 +26,5 @@ COSTS = Costs(
     start_seconds=10,
     process_bytes=1500 * 10**6,
     device_cache_bytes=40 * 10**9,
+    labels_per_code=points_per_code,
 )

@@ -1,6 +1,7 @@
 """The little that the backend needs of a GPU. Only this file touches CuPy."""
 
 import collections
+import contextlib
 import os
 from types import ModuleType
 from typing import Any, Protocol
@@ -10,25 +11,15 @@ import numpy as np
 from concap_scale.errors import InputError
 from concap_scale.kernels.backend import Array
 from concap_scale.kernels.cuda.source import OPTIONS, source
+from concap_scale.kernels.workspace import PINNED_BYTES, UPLOADS_IN_FLIGHT, DeviceMemory
 
 Dimensions = tuple[int, ...]
 
-PINNED_BYTES = 128 << 20  # larger copies are rare, and are not worth locking host memory for
-UPLOADS_IN_FLIGHT = 6
 
+class Device(DeviceMemory, Protocol):
+    """A GPU as CuPy shows it. Whatever allocates raises `MemoryError` when the device is full."""
 
-class Device(Protocol):
-    """All work joins one queue, in order, so an array may be dropped while a kernel has yet to read it.
-    Whatever allocates raises `MemoryError` when the device is full."""
-
-    name: str
     xp: ModuleType
-
-    def upload(self, array: Array) -> Array:
-        """A C-contiguous array on the device, from one on either side. It need not wait for the copy."""
-
-    def download(self, array: Array) -> np.ndarray:
-        """A C-contiguous array, on the host. It waits for the work queued before it."""
 
     def launch(self, kernel: str, label_type: np.dtype, grid: Dimensions, block: Dimensions, *args: Any) -> None:
         """Queue a kernel of `source(label_type)`, on C-contiguous arrays and integers."""
@@ -37,12 +28,6 @@ class Device(Protocol):
 
     def gemm_ex(self, *args: int) -> None:
         """Queue `cublasGemmEx`, given its arguments after the handle."""
-
-    def memory(self) -> tuple[int, int]:
-        """The bytes that our arrays hold, and the bytes that more could."""
-
-    def release(self) -> None:
-        """Return pooled memory to the driver."""
 
 
 class CupyDevice:
@@ -53,7 +38,7 @@ class CupyDevice:
             import cupy
         except ImportError as error:
             raise InputError(
-                f"the CUDA backend needs CuPy, which did not import ({error}). "
+                f"The CUDA backend needs CuPy, which did not import ({error}). "
                 "Run `concap doctor` for the command that installs it, or use --device cpu."
             ) from error
         if os.environ.get("CUPY_TF32", "0") != "0":  # it would round every float32 product to 11 bits
@@ -86,8 +71,11 @@ class CupyDevice:
     def download(self, array: Array) -> np.ndarray:
         import cupyx
 
-        empty = cupyx.empty_pinned if 0 < array.nbytes <= PINNED_BYTES else np.empty
-        return array.get(out=empty(array.shape, array.dtype))
+        pinned = None
+        if 0 < array.nbytes <= PINNED_BYTES:
+            with contextlib.suppress(MemoryError, RuntimeError):  # pinned memory runs out early under WSL2
+                pinned = cupyx.empty_pinned(array.shape, array.dtype)
+        return array.get(out=pinned)
 
     def launch(self, kernel: str, label_type: np.dtype, grid: Dimensions, block: Dimensions, *args: Any) -> None:
         key = kernel, label_type

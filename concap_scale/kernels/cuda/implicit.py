@@ -11,10 +11,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from concap_scale.kernels.backend import Array, Packed, label_dtype
-from concap_scale.kernels.cuda.counting import check_labels
+from concap_scale.kernels.backend import Array, Packed
 from concap_scale.kernels.cuda.source import FLUSH_ROWS, GATHER_WARPS, GROUP, LANES, SCATTER_WARPS, WINDOW
-from concap_scale.kernels.cuda.workspace import Workspace, ceil_div, padded
+from concap_scale.kernels.cuda.workspace import CudaWorkspace
+from concap_scale.kernels.workspace import ceil_div, padded
 
 SEGMENTS = 4  # warps that share the rows of one code: a stripe has too few codes to fill a large device
 MAX_CODES = 65535 * SCATTER_WARPS  # in one launch, by the limit on a grid's second dimension
@@ -24,44 +24,25 @@ def points_per_code(n_classes: int) -> int:
     return max([1] + [size for size in range(2, 8) if max(n_classes, 2) ** size <= WINDOW])
 
 
-def pack(work: Workspace, pieces: Iterable[np.ndarray], shape: tuple[int, int], n_classes: int) -> Packed:
-    """Encode a stripe as a (codes, N) array of table entries, with N padded to a multiple of 16."""
-    n_rows, n_points = shape
-    layout = ceil_div(n_points, points_per_code(n_classes)), ceil_div(n_rows, GROUP) * GROUP
-    codes = work.zeros("a stripe of labels", layout, label_dtype(n_classes))
-
-    def encode(piece: np.ndarray, first_row: int, start: int, stop: int) -> None:
-        labels = work.device.upload(piece[start:stop])
-        sizes = *labels.shape, n_classes, points_per_code(n_classes), first_row + start, codes.shape[1]
-        work.launch_each("encode", codes.dtype, len(codes) * len(labels), labels, codes, *sizes)
-
-    row = 0
-    for piece in pieces:
-        if piece.shape[1] != n_points or row + len(piece) > n_rows:
-            raise ValueError(f"{piece.shape} labels at row {row} do not fit a {shape} stripe")
-        check_labels(piece, n_classes)  # a larger one would index past the end of a table
-        if piece.size:
-            work.in_slabs(functools.partial(encode, piece, row), len(piece), bytes_each=piece[0].nbytes)
-        row += len(piece)
-    if row != n_rows:
-        raise ValueError(f"expected {n_rows} rows of labels, found {row}")
-    return Packed(codes, n_rows, n_points, n_classes)
+def padded_rows(n_rows: int) -> int:
+    return n_rows + -n_rows % GROUP
 
 
-def multiply(work: Workspace, stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
-    n_rows, width = vectors.shape
+def encode(work: CudaWorkspace, labels: Array, n_classes: int, codes: Array, first_row: int) -> None:
+    sizes = *labels.shape, n_classes, points_per_code(n_classes), first_row, codes.shape[1]
+    work.launch_each("encode", codes.dtype, len(codes) * len(labels), labels, codes, *sizes)
+
+
+def multiply(work: CudaWorkspace, stripes: Iterable[Packed], vectors: np.ndarray) -> Array:
     # Padded rows have entry 0, to which their zeros add nothing.
-    panels = work.upload("the vectors", padded(vectors.astype(np.float32, copy=False), (GROUP, LANES)))
+    panels = work.upload("the vectors", padded(vectors, (GROUP, LANES)))
     product = work.zeros("the product", panels.shape, np.float64)
     agreements: dict[int, Array] = {}
     for stripe in stripes:
-        if stripe.n_rows != n_rows:
-            raise ValueError(f"cannot multiply {stripe.n_rows} rows of labels by {n_rows} rows")
         if stripe.n_classes not in agreements and points_per_code(stripe.n_classes) > 1:
             agreements[stripe.n_classes] = work.upload("a table", _agreements(stripe.n_classes))
-        if product.size:
-            _add_stripe(work, product, stripe, panels, agreements.get(stripe.n_classes))
-    return work.device.download(product)[:n_rows, :width]
+        _add_stripe(work, product, stripe, panels, agreements.get(stripe.n_classes))
+    return product
 
 
 @functools.cache
@@ -72,7 +53,7 @@ def _agreements(n_classes: int) -> np.ndarray:
     return np.cumsum(digits[:, :, None] == digits[:, None, :], axis=0, dtype=np.float64)
 
 
-def _add_stripe(work: Workspace, product: Array, stripe: Packed, vectors: Array, agree: Array | None) -> None:
+def _add_stripe(work: CudaWorkspace, product: Array, stripe: Packed, vectors: Array, agree: Array | None) -> None:
     n_rows, width = vectors.shape
     n_digits = points_per_code(stripe.n_classes)
     n_entries = stripe.n_classes**n_digits
@@ -80,7 +61,7 @@ def _add_stripe(work: Workspace, product: Array, stripe: Packed, vectors: Array,
     launch = work.device.launch
 
     def step(start: int, stop: int) -> None:
-        codes, n_codes = stripe.data[start:stop], stop - start
+        codes, n_codes = work.device.upload(stripe.data[start:stop]), stop - start
         sums = work.xp.zeros((segments, n_entries, n_codes, width), np.float64)
         grid: tuple[int, ...]
         grid = width // LANES * ceil_div(n_entries, WINDOW), ceil_div(n_codes, SCATTER_WARPS), segments
@@ -97,4 +78,5 @@ def _add_stripe(work: Workspace, product: Array, stripe: Packed, vectors: Array,
         grid = ceil_div(n_rows, GROUP * GATHER_WARPS), width // LANES
         launch("gather", codes.dtype, grid, (LANES, GATHER_WARPS), codes, table, product, n_codes, n_rows, width)
 
-    work.in_slabs(step, len(stripe.data), bytes_each=8 * (segments + 2) * n_entries * width, most=MAX_CODES)
+    uploaded = stripe.data[:1].nbytes if type(stripe.data) is np.ndarray else 0  # a stripe that is kept on the host
+    work.in_slabs(step, len(stripe.data), 8 * (segments + 2) * n_entries * width + uploaded, most=MAX_CODES)

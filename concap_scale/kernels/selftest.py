@@ -1,23 +1,20 @@
-"""Every kernel against exact answers, before it is trusted with a run.
+"""Every operation of a backend against exact answers, before it is trusted with a run.
 
 All inputs are integers small enough for float32 to be exact in any order of summation, and too long for TF32.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from concap_scale.errors import ConcapError
-from concap_scale.kernels.backend import Tile, label_dtype
-from concap_scale.kernels.cuda import counting, implicit, labelling, tiled
-from concap_scale.kernels.cuda.source import FLUSH_ROWS
-from concap_scale.kernels.cuda.workspace import Workspace
+from concap_scale.kernels.backend import Backend, Tile, label_dtype
 
-Cases = Iterator[tuple[str, np.ndarray, np.ndarray]]  # what was asked, the device's answer and the right one
+Cases = Iterator[tuple[str, np.ndarray, np.ndarray]]  # what was asked, the backend's answer and the right one
 
 LONG = 4097  # needs 13 bits, where TF32 and float16 keep 11
+TALL = 4101  # more rows than any backend sums in float32
 
 
 @dataclass(frozen=True)
@@ -33,34 +30,31 @@ class SelfTestError(ConcapError):
     checks: list[Check]
 
 
-def count_check(route: str) -> str:
-    return f"count {route}"
+def check_products(backend: Backend, cramped: Backend | None = None) -> list[Check]:
+    """Check labelling and both products. `cramped` is the same backend with so little memory that it splits work."""
+    cases = {"label": _label(backend, cramped or backend), "tiles": _tiles(backend), "stripes": _stripes(backend)}
+    return [_judge(name, found) for name, found in cases.items()]
 
 
-def run(workspace: Callable[[], Workspace]) -> list[Check]:
-    tests: dict[str, Callable[[Workspace], Cases]] = {"label": _label, "tiles": _tiles, "stripes": _stripes}
-    tests |= {count_check(name): functools.partial(_count, route) for name, route in counting.ROUTES.items()}
-    checks = []
-    for name, test in tests.items():
-        try:
-            checks.append(_judge(name, test(workspace())))
-        except Exception as error:  # the compiler, the driver and cuBLAS each have their own
-            checks.append(Check(name, False, f"{type(error).__name__}: {error}"))
-    return checks
+def check_counts(backend: Backend, name: str = "count") -> Check:
+    return _judge(name, _count(backend))
 
 
 def _judge(name: str, cases: Cases) -> Check:
     n_values = 0
-    for case, found, expected in cases:
-        if len(wrong := np.argwhere(found != expected)):
-            at = tuple(wrong[0])
-            example = f"such as {found[at]} for {expected[at]}"
-            return Check(name, False, f"{len(wrong)} of {expected.size} wrong at {case}, {example}")
-        n_values += expected.size
+    try:
+        for case, found, expected in cases:
+            if len(wrong := np.argwhere(found != expected)):
+                at = tuple(wrong[0])
+                example = f"such as {found[at]} for {expected[at]}"
+                return Check(name, False, f"{len(wrong)} of {expected.size} wrong at {case}, {example}")
+            n_values += expected.size
+    except Exception as error:  # the compiler, the driver and cuBLAS each raise their own kinds
+        return Check(name, False, f"{type(error).__name__}: {error}")
     return Check(name, True, f"{n_values:,} values exact")
 
 
-def _label(work: Workspace) -> Cases:
+def _label(backend: Backend, cramped: Backend) -> Cases:
     rng = np.random.default_rng(0)
     # cuBLAS picks its kernel by shape, and tensor cores only for round ones.
     for n_concepts, n_classes, n_points, n_features in [(32, 9, 256, 64), (7, 10, 53, 5), (3, 300, 37, 7)]:
@@ -72,11 +66,11 @@ def _label(work: Workspace) -> Cases:
         slopes[:, 0] = 0
         expected = (slopes @ points.T + offsets[:, :, None]).argmax(axis=1)
         slopes32, offsets32, points32 = (x.astype(np.float32) for x in (slopes[:, 1:], offsets, points))
-        yield f"{n_classes} classes", labelling.label(work, slopes32, offsets32, [points32]), expected
-        work.room = 1 << 15  # from here on, slabs end in the middle of a concept
+        yield f"{n_classes} classes", backend.label(slopes32, offsets32, [backend.pack_points(points32)]), expected
+        backend = cramped
 
 
-def _count(route: counting.Route, work: Workspace) -> Cases:
+def _count(backend: Backend) -> Cases:
     rng = np.random.default_rng(0)
     for n_classes, n_a, n_b, widths in [(3, 5, 19, [2101, 50]), (10, 67, 35, [37]), (300, 3, 5, [21])]:
         a, b = (rng.integers(0, n_classes, (n, sum(widths))).astype(label_dtype(n_classes)) for n in (n_a, n_b))
@@ -85,29 +79,27 @@ def _count(route: counting.Route, work: Workspace) -> Cases:
         b[3, 0] = a[1, 0] == 0  # 2,047 in one float16 product, which takes all its bits
         b[2] = a[0] & 0xFF  # 16-bit labels that differ only in their high byte
         edges = np.cumsum(widths[:-1], dtype=int)
-        left, right = ([counting.pack(work, s, n_classes) for s in np.hsplit(x, edges)] for x in (a, b))
-        found = counting.count(work, zip(left, right, strict=True), route, route)
-        yield f"{n_classes} classes", found, (a[:, None] == b).sum(axis=2)
+        left, right = ([backend.pack_rows(slab, n_classes) for slab in np.hsplit(x, edges)] for x in (a, b))
+        yield f"{n_classes} classes", backend.count(zip(left, right, strict=True)), (a[:, None] == b).sum(axis=2)
 
 
-def _tiles(work: Workspace) -> Cases:
+def _tiles(backend: Backend) -> Cases:
     rng = np.random.default_rng(0)
     half = rng.integers(0, LONG, (165, 165))
     matrix, vectors = half + half.T, rng.integers(-2, 3, (165, 64))
     for dtype in np.uint16, np.uint32:
         corners = [(0, 0), (0, 128), (128, 128)]
         blocks = [Tile(i, j, matrix[i : i + 128, j : j + 128].astype(dtype)) for i, j in corners]
-        yield dtype.__name__, tiled.multiply(work, blocks, vectors.astype(np.float32)), matrix @ vectors
+        yield dtype.__name__, backend.multiply_tiles(blocks, vectors.astype(np.float32)), matrix @ vectors
 
 
-def _stripes(work: Workspace) -> Cases:
+def _stripes(backend: Backend) -> Cases:
     rng = np.random.default_rng(0)
-    shapes = [(10, FLUSH_ROWS + 5, 5, 3), (10, 37, 131, 33), (2, 21, 17, 1), (300, 290, 4, 2)]
-    for n_classes, n_rows, n_points, width in shapes:
+    for n_classes, n_rows, n_points, width in [(10, TALL, 5, 3), (10, 37, 131, 33), (2, 21, 17, 1), (300, 290, 4, 2)]:
         labels = rng.integers(0, n_classes, (n_rows, n_points)).astype(label_dtype(n_classes))
         vectors = rng.integers(-3, 4, (n_rows, width)).astype(np.float64)
         vectors[0] = LONG
         hot = (labels[:, :, None] == np.arange(n_classes)).reshape(n_rows, -1).astype(np.float64)
-        stripe = implicit.pack(work, np.array_split(labels, 2), labels.shape, n_classes)
-        found = implicit.multiply(work, [stripe], vectors.astype(np.float32))
+        stripe = backend.pack_stripe(np.array_split(labels, 2), labels.shape, n_classes)
+        found = backend.multiply_stripes([stripe], vectors.astype(np.float32))
         yield f"{n_rows} x {n_points} labels of {n_classes} classes", found, hot @ (hot.T @ vectors)

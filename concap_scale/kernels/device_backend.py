@@ -1,0 +1,250 @@
+"""What the CuPy and the torch backends share: the self-test, the choice of routes, and the traffic to the device."""
+
+import abc
+import copy
+import dataclasses
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import numpy as np
+
+from concap_scale.errors import ConcapWarning
+from concap_scale.kernels import selftest
+from concap_scale.kernels.backend import Array, Packed, Tile, label_dtype, trim_host_memory
+from concap_scale.kernels.workspace import MAX_ROOM, DeviceMemory, Workspace, ceil_div, padded, release
+
+W = TypeVar("W", bound=Workspace)
+
+# Adds to `counts` the agreements of two padded slabs of labels, given a workspace and the number of classes.
+Route = Callable[[Any, Array, Array, Array, int], None]
+
+# Never offered for caching, unless it is more than half the device. It holds a slab, torch's model, and for
+# each of two threads the vectors, the product and two stripes of a million rows.
+RESERVE = 8 << 30
+STRIP_ROWS = 4096  # the longest float32 sum down a tile
+CRAMPED_ROOM = 1 << 15  # so little that the self-test's labelling is split, even in the middle of a concept
+
+
+class DeviceBackend(abc.ABC, Generic[W]):
+    """Tests its kernels when it is made, and counts only by routes that gave exact answers.
+
+    `device_memory` is the bytes that its arrays should stay within; None is whatever is free.
+    """
+
+    workspace_type: type[W]
+    routes: ClassVar[Mapping[str, Route]]
+    one_hot_routes: tuple[str, ...]  # in order of preference; "compare" comes before them above `many_classes`
+    many_classes: ClassVar[int]
+    slab_multiples: ClassVar[tuple[int, int]]  # to which the rows and the points of a packed slab are padded
+    max_room = MAX_ROOM
+
+    def __init__(self, device: DeviceMemory, device_memory: int | None) -> None:
+        self._device, self._lock = device, threading.RLock()
+        self._limit: int | None = None  # the user's limit may be too tight for the self-test, so it is set last
+        self.checks = selftest.check_products(self, self._copy(max_room=CRAMPED_ROOM))
+        counting = {name: selftest.check_counts(self.counting_by(name), f"count {name}") for name in self.routes}
+        trusted = all(check.passed for check in self.checks)
+        self.checks += counting.values()
+
+        orders = self.one_hot_routes, ("compare", *self.one_hot_routes)
+        few, many = (next((name for name in order if counting[name].passed), None) for order in orders)
+        if not (trusted and few and many):
+            error = selftest.SelfTestError(
+                f"{device.name} failed the self-test, with no exact route left: "
+                f"{'; '.join(_failures(self.checks))}. Run `concap doctor` on this node, or use --device cpu."
+            )
+            error.checks = self.checks
+            raise error
+        self._few, self._many, self._limit = few, many, device_memory
+        skipped = dict.fromkeys(orders[0][: orders[0].index(few)] + orders[1][: orders[1].index(many)])
+        self.steps_down: list[str] = []
+        self.report_steps_down(_failures(counting[name] for name in skipped))
+
+    def _copy(self, **attributes: Any) -> Self:
+        changed = copy.copy(self)
+        vars(changed).update(attributes)
+        return changed
+
+    def counting_by(self, route: str) -> Self:
+        """This backend, held to one counting route for any number of classes."""
+        return self._copy(_few=route, _many=route)
+
+    def report_steps_down(self, reasons: list[str]) -> None:
+        """Warn that something faster was passed over, and keep the reasons for `describe`."""
+        if reasons:
+            self.steps_down += reasons
+            warnings.warn(f"{self.describe()}. Counts stay exact, but take longer.", ConcapWarning, stacklevel=3)
+
+    def describe(self) -> str:
+        routes = f"counting by {self._few}, and by {self._many} above {self.many_classes} classes"
+        steps = f"; stepped down from {' and '.join(self.steps_down)}" if self.steps_down else ""
+        return f"{self._device.name}, {routes}{steps}"
+
+    def cache_bytes(self, host_bytes: int) -> int:
+        usable = sum(self._device.memory())  # what is already cached counts, so the answer does not drift
+        if self._limit is not None:
+            usable = min(usable, self._limit)
+        return usable - min(usable // 2, max(RESERVE, usable // 8))
+
+    def release(self) -> None:
+        release(self._device)
+        trim_host_memory()
+
+    def put(self, array: np.ndarray) -> Array:
+        return self._workspace().upload(f"a {array.shape} block", array)
+
+    def pack_points(self, points: np.ndarray) -> Array:
+        return self.put(points)
+
+    def to_host(self, block: Array | Packed) -> Array | Packed:
+        """A copy in host memory of what `put` or `pack_*` made. Every method takes it in the original's place."""
+        if isinstance(block, Packed):
+            return dataclasses.replace(block, data=self.to_host(block.data))
+        array = self._device.download(block)
+        return array if array.flags.owndata else array.copy()  # pinned memory is too scarce to keep
+
+    def label(self, slopes: np.ndarray, offsets: np.ndarray, points: Iterable[Array]) -> np.ndarray:
+        n_concepts, n_slopes, n_features = slopes.shape
+        if offsets.shape != (n_concepts, n_slopes + 1) or not slopes.dtype == offsets.dtype == np.float32:
+            raise ValueError(f"{offsets.shape} {offsets.dtype} offsets do not fit {slopes.shape} {slopes.dtype} slopes")
+        work = self._workspace()
+        offsets = work.upload("the offsets", offsets)
+        rows = slopes.reshape(n_concepts * n_slopes, n_features)
+        if rows.nbytes <= work.room:  # otherwise they go up a slab at a time, for each block of points
+            rows = work.upload("the slopes", rows)
+
+        def fetch(blocks: list[Array]) -> np.ndarray:
+            """Blocks are joined on the device, so that the host has nothing to copy."""
+            joined = work.zeros("the labels", (n_concepts, sum(x.shape[1] for x in blocks)), label_dtype(n_slopes + 1))
+            start = 0
+            while blocks:
+                block = blocks.pop(0)
+                joined[:, start : start + block.shape[1]] = block
+                start += block.shape[1]
+            return work.device.download(joined)
+
+        done: list[np.ndarray] = []
+        queued: list[Array] = []  # fetching labels waits for the device, so it is put off while there is room
+        for block in points:
+            if tuple(block.shape[1:]) != (n_features,) or not str(block.dtype).endswith("float32"):
+                raise ValueError(f"expected float32 points of {n_features}, found {block.shape} {block.dtype}")
+            if sum(labels.nbytes for labels in queued) > work.free // 32:  # every thread has a queue
+                done.append(fetch(queued))
+            queued.append(self._label_block(work, rows, offsets, work.upload("a block of points", block)))
+        return np.hstack([*done, fetch(queued)]) if done else fetch(queued)
+
+    def pack_rows(self, labels: np.ndarray, n_classes: int) -> Packed:
+        """The plain labels, padded with zeros."""
+        _check_labels(labels, n_classes)
+        data = self._workspace().upload("a slab of labels", padded(labels, self.slab_multiples))
+        return Packed(data, len(labels), labels.shape[1], n_classes)
+
+    def count(self, slabs: Iterable[tuple[Packed, Packed]]) -> np.ndarray:
+        """Every route counts the padding too. All rows agree on it, so it is subtracted once, at the end."""
+        work, counts, shape, padding = self._workspace(), None, (0, 0), 0
+        for a, b in slabs:
+            if counts is None:
+                shape = a.n_rows, b.n_rows
+                counts = work.zeros("a tile of counts", (len(a.data), len(b.data)), np.int32)
+            if (a.n_rows, b.n_rows) != shape or (a.n_points, a.n_classes) != (b.n_points, b.n_classes):
+                left, right = (f"{x.n_rows} x {x.n_points} labels of {x.n_classes} classes" for x in (a, b))
+                raise ValueError(f"cannot count {left} against {right} into {shape}")
+            if all(shape):
+                rows = work.upload("a slab of labels", a.data)
+                columns = rows if b is a else work.upload("a slab of labels", b.data)
+                route = self.routes[self._many if a.n_classes > self.many_classes else self._few]
+                route(work, counts, rows, columns, a.n_classes)
+            padding += a.data.shape[1] - a.n_points
+        if counts is None:
+            return np.zeros(shape, np.int32)
+        counts -= padding
+        return np.ascontiguousarray(work.device.download(counts)[: shape[0], : shape[1]])
+
+    def multiply_tiles(self, tiles: Iterable[Tile], vectors: np.ndarray) -> np.ndarray:
+        work = self._workspace()
+        resident = work.upload("the vectors", vectors)
+        product = work.zeros("the product", vectors.shape, np.float64)
+        for tile in tiles:
+
+            def step(start: int, stop: int, tile: Tile = tile) -> None:
+                strip = Tile(tile.row + start, tile.column, work.device.upload(tile.values[start:stop]))
+                self._add_strip(work, product, strip, resident, mirror=tile.row != tile.column)
+
+            height, width = tile.values.shape
+            work.in_slabs(step, height, width * (tile.values.itemsize + 4) + 4 * vectors.shape[1], most=STRIP_ROWS)
+        return work.device.download(product)
+
+    def pack_stripe(self, pieces: Iterable[np.ndarray], shape: tuple[int, int], n_classes: int) -> Packed:
+        """A (codes, rows) array, in which one code stands for the labels of several points."""
+        work, (n_rows, n_points), row = self._workspace(), shape, 0
+        layout = ceil_div(n_points, self._points_per_code(n_classes)), self._padded_rows(n_rows)
+        codes = work.zeros("a stripe of labels", layout, label_dtype(n_classes))
+        for piece in pieces:
+            if piece.shape[1] != n_points or row + len(piece) > n_rows:
+                raise ValueError(f"{piece.shape} labels at row {row} do not fit a {shape} stripe")
+            _check_labels(piece, n_classes)  # a larger one would index past the end of a table
+
+            def step(start: int, stop: int, piece: np.ndarray = piece, row: int = row) -> None:
+                self._encode(work, work.device.upload(piece[start:stop]), n_classes, codes, row + start)
+
+            if piece.size:
+                work.in_slabs(step, len(piece), bytes_each=4 * piece[0].nbytes)
+            row += len(piece)
+        if row != n_rows:
+            raise ValueError(f"expected {n_rows} rows of labels, found {row}")
+        return Packed(codes, n_rows, n_points, n_classes)
+
+    def multiply_stripes(self, stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
+        def checked() -> Iterator[Packed]:
+            for stripe in stripes:
+                if stripe.n_rows != len(vectors):
+                    raise ValueError(f"cannot multiply {stripe.n_rows} rows of labels by {len(vectors)} rows")
+                if vectors.size:
+                    yield stripe
+
+        product = self._multiply_codes(self._workspace(), checked(), vectors.astype(np.float32, copy=False))
+        return self._device.download(product)[: len(vectors), : vectors.shape[1]]
+
+    def _workspace(self) -> W:
+        return self.workspace_type(self._device, self._lock, self._limit, self.max_room)
+
+    @staticmethod
+    @abc.abstractmethod
+    def _label_block(work: W, rows: Array, offsets: Array, points: Array) -> Array:
+        """The (B, m) labels of one block of points. `rows` holds the (B (U - 1), D) slopes, on either side."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def _add_strip(work: W, product: Array, strip: Tile, vectors: Array, mirror: bool) -> None:
+        """Add some rows of a tile, and perhaps their mirror image, times `vectors` to `product`."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def _points_per_code(n_classes: int) -> int: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def _padded_rows(n_rows: int) -> int: ...
+
+    @staticmethod
+    @abc.abstractmethod
+    def _encode(work: W, labels: Array, n_classes: int, codes: Array, first_row: int) -> None:
+        """Write the codes of some rows of labels into a stripe."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def _multiply_codes(work: W, stripes: Iterable[Packed], vectors: np.ndarray) -> Array:
+        """`E (E^T vectors)` in float64 on the device, perhaps padded. A stripe's codes may be on either side."""
+
+
+def _failures(checks: Iterable[selftest.Check]) -> list[str]:
+    return [f"{check.name} ({check.detail})" for check in checks if not check.passed]
+
+
+def _check_labels(labels: np.ndarray, n_classes: int) -> None:
+    if labels.dtype != label_dtype(n_classes):
+        raise ValueError(f"expected {label_dtype(n_classes)} for {n_classes} classes, found {labels.dtype}")
+    if labels.max(initial=0) >= n_classes:
+        raise ValueError(f"found label {labels.max()} among {n_classes} classes")

@@ -1,0 +1,72 @@
+"""Memory on a torch device, and copies to and from it. Only this file tells a GPU from the CPU."""
+
+import collections
+import contextlib
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from concap_scale.errors import InputError
+from concap_scale.kernels.workspace import PINNED_BYTES, UPLOADS_IN_FLIGHT, Workspace
+
+
+class TorchDevice:
+    """The CPU, or CUDA device 0 and its default stream."""
+
+    def __init__(self, kind: str) -> None:
+        self.where, self.is_gpu = torch.device(kind), kind == "cuda"
+        self.name = "CPU, through torch"
+        self._uploads: collections.deque[Any] = collections.deque()
+        if self.is_gpu:
+            try:
+                gpu = torch.cuda.get_device_properties(0)
+            except (AssertionError, RuntimeError) as error:  # a CPU build asserts, and an old driver raises
+                raise InputError(
+                    f"PyTorch {torch.__version__} cannot use the GPU ({error}). "
+                    "Run `concap doctor` on this node, or use --device cpu."
+                ) from error
+            self.name = f"{gpu.name} (sm_{gpu.major}{gpu.minor}), through torch"
+
+    def _pinned_like(self, tensor: Tensor) -> Tensor | None:
+        """Pinned host memory for a copy, or None where it would not pay or has run out, as it does under WSL2."""
+        if self.is_gpu and 0 < tensor.nbytes <= PINNED_BYTES:
+            with contextlib.suppress(RuntimeError):
+                return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        return None
+
+    def upload(self, array: np.ndarray | Tensor) -> Tensor:
+        if isinstance(array, Tensor):
+            return array.contiguous()
+        tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        if (staged := self._pinned_like(tensor)) is None:
+            return tensor.to(self.where)
+        copy = staged.copy_(tensor).to(self.where, non_blocking=True)
+        # The call returns before the copy is done. A reader that outran the device would pin all that it read.
+        self._uploads.append(torch.cuda.current_stream().record_event())
+        if len(self._uploads) > UPLOADS_IN_FLIGHT:
+            self._uploads.popleft().synchronize()
+        return copy
+
+    def download(self, array: Tensor) -> np.ndarray:
+        pinned = self._pinned_like(array)
+        return (array.cpu() if pinned is None else pinned.copy_(array)).numpy()
+
+    def memory(self) -> tuple[int, int]:
+        if not self.is_gpu:
+            return 0, psutil.virtual_memory().available
+        used = torch.cuda.memory_allocated()
+        return used, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - used
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
+
+
+class TorchWorkspace(Workspace[TorchDevice]):
+    out_of_memory = torch.OutOfMemoryError
+
+    def zeros(self, what: str, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        kind = getattr(torch, np.dtype(dtype).name)
+        return self.allocate(what, lambda: torch.zeros(shape, dtype=kind, device=self.device.where))
