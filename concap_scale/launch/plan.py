@@ -19,6 +19,6 @@ def planned_folder(out: str | os.PathLike[str] | None) -> Path:
 def plan(out: str | os.PathLike[str] | None = None, **options: Any) -> Plan:
     """What a run would need, even if it does not fit. With no GPU here, `device="cuda"` plans for `workers` GPUs."""
     inputs, request, resources = split(options)
-    elsewhere = resources.device == "cuda" and not resources.external and not visible_gpus()
+    elsewhere = resources.wanted_device == "cuda" and not resources.external and not visible_gpus()
     with Driver(inputs, request, resources, topology=target_node(None, resources) if elsewhere else None) as driver:
         return driver.forecast(planned_folder(out))

@@ -23,13 +23,17 @@ def choose_blocks(problem: Problem, budget: Budget) -> Blocks:
 
     band = _size(1024, max(64, n / (32 if problem.n_outputs else 8)), memory / 14 / (m * label_bytes))
     batch = _size(band, costs.batch_rows, chunk_bytes / concept_bytes)
-    working_bytes = costs.activation_bytes if costs.device_cache_bytes else min(costs.activation_bytes, memory / 15)
+    working_bytes = memory / 15
+    if costs.device_cache_bytes:  # each of a GPU's threads runs the model, and together they get a quarter of it
+        working_bytes = (budget.device_bytes or math.inf) / 4 / budget.topology.threads_per_worker
     tile = _size(costs.tile_rows, max(256, n / 4))
     if problem.kind == "matrix":  # it arrives by rows, a tile's height at a time
         tile = _size(tile, memory / 14 / (8 * n), least=16)
     return Blocks(
         points=_size(1024, chunk_bytes / point_bytes),
-        model=_size(batch, costs.model_rows, working_bytes / max(1, problem.activation_bytes)),
+        model=_size(
+            batch, costs.model_rows, min(costs.activation_bytes, working_bytes) / max(1, problem.activation_bytes)
+        ),
         batch=batch,
         band=min(band, 16 * batch),
         stripe=_size(1024 if m < 1 << 17 else 2048, max(256, m / 7), memory / 4 / (n * label_bytes), least=32),

@@ -37,6 +37,17 @@ class Budget:
     def costs(self) -> Costs:
         return costs_of(self.topology.device, self.topology.kernels)
 
+    @property
+    def device_bytes(self) -> int | None:
+        """The memory of one GPU that may be used, if the device or the user has told it."""
+        return min(filter(None, [self.topology.device_memory, self.device_memory]), default=None)
+
+    @property
+    def device_cache_bytes(self) -> int:
+        """What one GPU is counted on to keep of the blocks, before the host's cache is used. It is 0 on the CPU."""
+        assumed = self.costs.device_cache_bytes
+        return self.device_bytes // 2 if assumed and self.device_bytes else assumed
+
     def allowance(self, at_once: int = 1, cache_bytes: int = 0) -> Allowance:
         return Allowance(self.topology.device, self.device_memory, at_once, cache_bytes, kernels=self.topology.kernels)
 
@@ -51,7 +62,7 @@ class Budget:
         if topology.process_memory is not None:  # Dask pauses a worker for good at 80% of its limit
             busy = LIBRARY_BYTES + TORCH_BYTES + need.per_task * math.ceil(per_node / processes)
             cache = max(0, min(cache, int(0.6 * topology.process_memory) - busy))
-        kept = 0 if self.costs.device_cache_bytes else min(cache * processes, need.cacheable)
+        kept = min(cache * processes, max(0, need.cacheable - self.device_cache_bytes * processes))
         allowance = self.allowance(min(per_node * topology.nodes, topology.slots), cache)
         return Fit(allowance, math.ceil((fixed + need.per_task) / USABLE), fixed + per_node * need.per_task + kept)
 

@@ -81,18 +81,17 @@ class Forecast:
 
     @property
     def _label_codec(self) -> float:
-        """Seconds to read or to write every label."""
+        """Seconds for one worker, with all its threads, to read or to write every label."""
         problem = self.problem
-        return problem.n_concepts * problem.n_points * label_dtype(problem.n_classes).itemsize * self.rates.codec
+        label_bytes = problem.n_concepts * problem.n_points * label_dtype(problem.n_classes).itemsize
+        return label_bytes * self.rates.codec / self.budget.topology.threads_per_worker
 
     def _parallel(self, allowance: Allowance) -> int:
         return min(allowance.at_once, self.budget.topology.workers)
 
     def _uncached(self, need: Need, allowance: Allowance, owners: int) -> float:
         """The share of the blocks that is read again each time, when `owners` processes keep different ones."""
-        room = allowance.cache_bytes
-        if assumed := self.budget.costs.device_cache_bytes:
-            room = allowance.device_memory // 2 if allowance.device_memory else assumed
+        room = allowance.cache_bytes + self.budget.device_cache_bytes
         return max(0.0, 1 - room * owners / max(1, need.cacheable))
 
     def _counting(self, need: Need, allowance: Allowance) -> float:

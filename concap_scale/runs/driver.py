@@ -163,7 +163,7 @@ class Driver(contextlib.ExitStack):
                 control.set_awaits_repair(False)
             for stage in plan.stages.keys() & store.layout.stages.keys():
                 store.begin(stage)
-            self._pool.expect(sum(stage.seconds for stage in plan.stages.values()))
+            self._pool.expect(plan.working_seconds)
             yield Runner(store, plan, self._opened, self._pool, on_progress, control.add_seconds)
 
     def _check_inputs(self, store: RunStore, faults: list[Fault]) -> None:

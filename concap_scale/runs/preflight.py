@@ -40,7 +40,7 @@ class CheckWorker(ModelJob):
                 "every node."
             ) from None
         try:  # a device may have a layer's forward pass and not its backward pass
-            network.tangents(self.store.array("points").read(slice(0, 2)))
+            network.tangents(self.store.model_rows(slice(0, 2)))
         except ConcapError:
             raise
         except Exception as error:

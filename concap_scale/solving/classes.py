@@ -76,7 +76,7 @@ def solve_classes(engine: Engine, classes: Mapping[int, LabelView], on_class: Ca
         return
     (allowance,) = plan_solve([LabelView(store)], engine.budget, engine.request).allowances
     for group in _groups(views, max(LEAST_ROOM, allowance.cache_bytes)):
-        with engine.pool.install(GatherClasses(group, allowance)) as job:
+        with engine.pool.install(GatherClasses(group, allowance), engine.hold()) as job:
             bands = dict(job.map(range(store.layout.n_blocks("labels")), allowance.at_once))
         with engine.lapack_threads():
             for pieces in zip(*(bands[block] for block in sorted(bands)), strict=True):

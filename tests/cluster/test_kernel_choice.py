@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +13,11 @@ from concap_scale import jobs, kernels
 from concap_scale.cluster import Resources, gpus, resources
 from concap_scale.kernels.cuda import CudaBackend, SelfTestError
 from concap_scale.kernels.torch import TorchBackend, on_gpu
+from concap_scale.planning.blocks import choose_blocks
+from concap_scale.planning.budget import Budget
 from concap_scale.similarity import LabelView
 from concap_scale.similarity.products import MultiplyStripes, Share
-from concap_scale.store import RunStore
+from concap_scale.store import Problem, RunStore
 from tests import naive
 from tests.cluster.support import ROUTES
 from tests.kernels.test_cuda_faults import Tf32
@@ -73,6 +76,13 @@ def test_what_a_node_cannot_give_is_refused(monkeypatch, n_gpus, installed, opti
 @pytest.mark.parametrize(("cores", "threads"), [(2, 2), (18, 4), (26, 6), (128, 6)])
 def test_four_gpus_get_the_threads_that_the_cores_can_run(monkeypatch, cores, threads):
     assert on_a_node(monkeypatch, 4, "cupy dask_cuda", cores).threads_per_worker == threads
+
+
+@pytest.mark.parametrize(("has", "allowed", "rows"), [(80e9, None, 128), (16e9, None, 64), (80e9, 2e9, 8)])
+def test_the_models_batch_is_sized_from_the_device(has, allowed, rows):
+    topology = replace(resources.gpu_topology(1, 10**11), device_memory=has)
+    problem = Problem("model", 10**5, 10**5, sample_shape=(784,)).with_outputs(10, 784, activation_bytes=10**7)
+    assert choose_blocks(problem, Budget(topology, allowed)).model == rows
 
 
 def test_cupy_that_fails_its_self_test_steps_down_to_torch_unless_it_was_named(monkeypatch):
