@@ -17,7 +17,7 @@ from concap_scale.spectrum.rounding import rounding_bits, rounding_notes
 
 MIN_TOL = 2 * ROUNDING_BITS
 NARROW_SIZE = 10_000  # rows; below this a solve is too quick for narrow blocks to save much
-LONGEST_STRIDE = 3  # steps between readings, so a sudden convergence costs at most two passes more
+LONGEST_STRIDE = 3  # passes between readings, so a sudden convergence costs at most two passes more
 
 OnStep = Callable[[Step], None]
 
@@ -89,29 +89,28 @@ class _Sampler:
         self.history: list[Step] = []
 
     def run(self, max_passes: int) -> Estimate:
-        tol = self._tol
-        depth = self._deepen(tol, max_passes)
+        tol, depth = self._tol, self._deepen(max_passes)
         # More probes cannot close the gap between the two quadrature rules.
         while self.history[-1].half_width > tol > self._floor and self.passes + depth <= max_passes:
             self._add_batch(depth)
         _, bits, half_width = self.history[-1]
         return Estimate(bits, (bits - half_width, bits + half_width), half_width <= tol, tuple(self.history))
 
-    def _deepen(self, tol: float, max_passes: int) -> int:
+    def _deepen(self, max_passes: int) -> int:
         """Step the first batch for as long as that pays, and return its depth."""
         seen: dict[int, tuple[float, int]] = {}  # the noise and the converged values, by the depths that were read
         spaces: list[Krylov] = []
-        depth, fitting = 0, self._room // WIDTH - 1
+        tol, depth, fitting = self._tol, 0, self._room // WIDTH - 1
         deepest = min(max_depth(self._size, tol), max(1, max_passes - self.passes))
         while depth < fitting:
             spaces = spaces or self._start(0, min(deepest, fitting))
-            steps = min(self._stride(depth, tol), deepest - depth, fitting - depth)
+            steps = min(self._stride(depth), deepest - depth, fitting - depth)
             self.batches = [self._read_after(steps, spaces)]
             self._record()
             depth += steps
             seen[depth] = self._noise, min(len(term.residuals) for term in self.batches[0])
             before = [state for at, state in seen.items() if at <= depth - 3]
-            if before and self._fresh_probes_pay(before[-1], seen[depth], tol):
+            if before and self._fresh_probes_pay(before[-1], seen[depth]):
                 return depth
             # What a rounded matrix costs, no pass wins back.
             hopeless = self._rounding > max(tol, 0.9 * self.history[-1].half_width - tol)
@@ -119,22 +118,22 @@ class _Sampler:
                 return depth
         raise _BasisFull
 
-    def _fresh_probes_pay(self, before: tuple[float, int], now: tuple[float, int], tol: float) -> bool:
+    def _fresh_probes_pay(self, before: tuple[float, int], now: tuple[float, int]) -> bool:
         """Whether the noise has stopped falling, and the gap leaves it a fair part of the tolerance.
 
         The noise is itself noisy. While eigenvalues keep converging and the end is near, a few more steps are cheaper
         than a second batch, which would double the passes.
         """
         (noise_before, head_before), (noise, head) = before, now
-        nearly_there = head > 1.1 * head_before and noise < 1.3 * (tol - self._floor)
-        room = self._floor - ROUNDING_BITS < (tol - ROUNDING_BITS) / 4
+        nearly_there = head > 1.1 * head_before and noise < 1.3 * (self._tol - self._floor)
+        room = self._floor - ROUNDING_BITS < (self._tol - ROUNDING_BITS) / 4
         return noise > 0.9 * noise_before and room and not nearly_there
 
-    def _stride(self, depth: int, tol: float) -> int:
-        """Steps to the next reading. Once readings cost a fair part of a pass, hopeless ones are left out."""
+    def _stride(self, depth: int) -> int:
+        """Passes to the next reading. Once readings cost a fair part of a pass, hopeless ones are left out."""
         if 4 * (WIDTH * depth) ** 3 < self._size**2:
             return 1
-        earliest = depth * (self.history[-1].half_width / tol) ** (1 / 4)  # the error falls more slowly, as a rule
+        earliest = depth * (self.history[-1].half_width / self._tol) ** (1 / 4)  # as a rule, the error falls slower
         return max(1, min(LONGEST_STRIDE, round(earliest) - depth))
 
     def _add_batch(self, depth: int) -> None:
@@ -172,8 +171,9 @@ class _Sampler:
         # Each end of the interval is a mean over the probes, and in a shallow rule their errors are far from equal.
         self._noise = max(sampling_error(middle - reach), sampling_error(middle + reach))
         rounding = [[rounding_bits(term.rule.nodes, term.rule.counts) for term in batch] for batch in self.batches]
-        self._rounding = float(np.abs(self._weights) @ np.mean(rounding, axis=0))
-        self._floor = abs(float(reach.mean())) + self._rounding + ROUNDING_BITS
+        allowed = float(np.abs(self._weights) @ np.mean(rounding, axis=0))
+        self._rounding = max(allowed, allowed / 2 + ROUNDING_BITS)  # half of it is a margin, and one margin will do
+        self._floor = abs(float(reach.mean())) + self._rounding
         self.history.append(Step(self.passes, float(middle.mean()), self._floor + self._noise))
         self._on_step(self.history[-1])
 

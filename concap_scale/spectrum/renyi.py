@@ -104,7 +104,8 @@ def _from_rules(spectrum: Spectrum, order: float) -> Estimate:
         return np.concatenate([rule.samples(power) for rule in rules])
 
     totals = [float(pooled(list(spectrum.rules)).mean())]
-    rounding = 2 * max(float(rule.counts @ np.abs(power(-rule.nodes))) for rule in spectrum.rules)
+    # A shallow rule shows only part of what lies below 0, and the extreme rules blur that part further.
+    rounding = 4 * max(float(rule.counts @ np.abs(power(-rule.nodes))) for rule in spectrum.rules)
     for rules in [tail.gauss() for tail in tails], [t.lobatto(c) for t, c in zip(tails, ceilings, strict=True)]:
         samples = pooled(rules)
         error = SKEW * sampling_error(samples) + rounding
