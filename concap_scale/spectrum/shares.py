@@ -15,7 +15,7 @@ from concap_scale.spectrum.results import Spectrum
 from concap_scale.spectrum.ritz import Ritz
 from concap_scale.spectrum.tall import add_product
 
-VECTOR_BYTES = 1 << 28  # of Ritz vectors at once; the basis is read again for each such group
+VECTOR_BYTES = 1 << 27  # in a group of Ritz vectors; two are in memory at most, and each reads the basis again
 
 Load = Callable[[int], dict[str, np.ndarray]]
 
