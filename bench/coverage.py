@@ -5,6 +5,7 @@ It also compares each point's share with a dense solve.
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -14,6 +15,7 @@ from bench.harness import CORES
 from bench.sizes import labels_of
 from concap_scale import spectrum
 from concap_scale.kernels import get_backend
+from concap_scale.spectrum import estimate
 from tests.naive import MemoryCheckpoint
 from tests.spectrum.operators import OPTIONS
 
@@ -44,21 +46,21 @@ class Labels:
         return float((self.dense() ** 2).sum())
 
 
-def trial(operator, solve, exact, seeds):
+def trial(operator, solve, exact, seeds, tol=1e-3):
     def one(seed):
-        found = solve(operator, MemoryCheckpoint(), **OPTIONS | {"seed": seed})
+        found = solve(operator, MemoryCheckpoint(), **OPTIONS | {"seed": seed, "tol": tol})
         return found.entropy, found.bounds
 
     with threadpool_limits(1), ThreadPoolExecutor(CORES) as pool:
         estimates, bounds = zip(*pool.map(one, range(seeds)), strict=True)
-    errors = np.array([estimate.bits - exact for estimate in estimates])
+    errors = np.array([each.bits - exact for each in estimates])
     return {
         "seeds": seeds,
-        "covered": sum(estimate.interval[0] <= exact <= estimate.interval[1] for estimate in estimates),
-        "converged": sum(estimate.converged for estimate in estimates),
+        "covered": sum(each.interval[0] <= exact <= each.interval[1] for each in estimates),
+        "converged": sum(each.converged for each in estimates),
         "rms_error": float(np.sqrt(np.mean(errors**2))),
         "mean_error": float(errors.mean()),
-        "mean_passes": float(np.mean([estimate.passes for estimate in estimates])),
+        "mean_passes": float(np.mean([each.passes for each in estimates])),
         **(
             {"within_bounds": sum(low <= exact <= high for low, high in bounds), "bounds": bounds[0]}
             if bounds[0]
@@ -94,4 +96,7 @@ def measure(network):
         for solver, solve, count in (("lanczos", spectrum.lanczos, seeds), ("randomized", randomized, seeds // 10)):
             found[name][solver] = trial(operator, solve, exact, count)
             found[name][solver]["shares"] = share_errors(operator, solve, shares)
+        # Only larger matrices get 32 probes, and there the exact value would take too long.
+        with mock.patch.object(estimate, "NARROW_SIZE", 0):
+            found[name]["lanczos with 32 probes"] = trial(operator, spectrum.lanczos, exact, seeds // 2, tol=2e-3)
     return found
