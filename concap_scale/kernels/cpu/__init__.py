@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from concap_scale.kernels import dense
-from concap_scale.kernels.backend import Packed, Tile, trim_host_memory
+from concap_scale.kernels.backend import Array, Packed, Tile, trim_host_memory
 from concap_scale.kernels.cpu import argmax, bitplanes, tables
 from concap_scale.kernels.cpu.costs import COSTS as COSTS
 
@@ -27,10 +27,10 @@ class CpuBackend:
     def put(self, array: np.ndarray) -> np.ndarray:
         return array
 
-    def pack_points(self, points: np.ndarray) -> np.ndarray:
-        return points
+    def pack_points(self, points: np.ndarray) -> argmax.Points:
+        return argmax.Points(points)
 
-    def label(self, slopes: np.ndarray, offsets: np.ndarray, points: Iterable[np.ndarray]) -> np.ndarray:
+    def label(self, slopes: np.ndarray, offsets: np.ndarray, points: Iterable[Array]) -> np.ndarray:
         return argmax.label(slopes, offsets, points)
 
     def pack_rows(self, labels: np.ndarray, n_classes: int) -> Packed:

@@ -1,26 +1,56 @@
 """Labelling: by the integer screen where that pays, or else by SGEMM with a running argmax."""
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
 
 from concap_scale.kernels.backend import label_dtype
 from concap_scale.kernels.cpu import screen
-from concap_scale.kernels.cpu.simd import kernel
+from concap_scale.kernels.cpu.rounding import Rounded, leading_directions, round_points, rounded_bytes
+from concap_scale.kernels.cpu.simd import aligned_copy, kernel
 
 SCORE_ROWS = 1280  # (concept, class) pairs per product: enough to hide the cost of packing the points
 
 
-def label(slopes: np.ndarray, offsets: np.ndarray, blocks: Iterable[np.ndarray]) -> np.ndarray:
+class Points:
+    """A block of points, which is rounded for the screen when that is first needed."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = aligned_copy(values)
+        self.nbytes = values.nbytes + (rounded_bytes(*values.shape) if screen.suits(values.shape[1]) else 0)
+        self._rounded: tuple[np.ndarray, Rounded] | None = None
+
+    @functools.cached_property
+    def directions(self) -> np.ndarray:
+        return leading_directions(self.values)
+
+    def rounded(self, directions: np.ndarray) -> Rounded:
+        """It is kept for the next call, which has the same directions if it starts from the same block."""
+        kept = self._rounded
+        if kept is None or not np.array_equal(kept[0], directions):
+            kept = self._rounded = directions, round_points(self.values, directions)
+        return kept[1]
+
+
+@np.errstate(over="ignore", invalid="ignore")  # a point that is so large is named by the guard
+def label(slopes: np.ndarray, offsets: np.ndarray, blocks: Iterable[np.ndarray | Points]) -> np.ndarray:
     labels, scratch = [], np.empty(0, np.float32)
-    rounded = screen.Screen(slopes, offsets) if screen.pays(slopes) else None
-    for points in blocks:
-        found = rounded.label(points) if rounded else None
+    screening, screened = screen.pays(slopes), None
+    for block in blocks:
+        points, found = block if isinstance(block, Points) else Points(block), None
+        if points.values.shape[1:] != slopes.shape[2:]:  # the screen would read past their end
+            raise ValueError(f"{points.values.shape} points do not fit {slopes.shape} slopes")
+        if not len(points.values):
+            continue
+        if screening:
+            screened = screened or screen.Screen(slopes, offsets, points.directions)
+            found = screened.label(points.values, points.rounded(screened.directions))
+            screening = found is not None
         if found is None:
-            rounded = None
-            if len(scratch) < SCORE_ROWS * len(points):  # one buffer for all: fresh pages cost a tenth of the time
-                scratch = np.empty(SCORE_ROWS * len(points), np.float32)
-            found = _label_block(slopes, offsets, points, scratch)
+            if len(scratch) < SCORE_ROWS * len(points.values):  # one for all: fresh pages cost a tenth of the time
+                scratch = np.empty(SCORE_ROWS * len(points.values), np.float32)
+            found = _label_block(slopes, offsets, points.values, scratch)
         labels.append(found)
     return np.hstack(labels)
 

@@ -3,7 +3,8 @@
 from concap_scale.kernels.backend import label_bits
 from concap_scale.kernels.costs import MIB, Costs
 from concap_scale.kernels.cpu.argmax import SCORE_ROWS
-from concap_scale.kernels.cpu.screen import PANEL
+from concap_scale.kernels.cpu.rounding import PANEL
+from concap_scale.kernels.cpu.simd import has
 from concap_scale.kernels.cpu.tables import points_per_code, sweeps_at_once
 
 
@@ -19,13 +20,13 @@ COSTS = Costs(
     batch_rows=1024,
     tile_rows=2048,
     trial_rows=512,
-    flop=1 / 80e9,
+    flop=1 / 125e9 if has("avx2") else 1 / 80e9,  # by the screen, or by SGEMM
     model_flop=1 / 40e9,
     tiled=2.3e-9,
     codec=0.9e-9,
     count=lambda n_classes: 1.9e-12 * label_bits(n_classes),
     implicit=_implicit_seconds,
-    labelling_bytes=lambda n_points, n_outputs: 4 * SCORE_ROWS * n_points + 8 * PANEL * n_outputs,
+    labelling_bytes=lambda n_points, n_outputs: 4 * SCORE_ROWS * n_points + 4 * PANEL * n_outputs,
     table_bytes=lambda n, classes: sweeps_at_once(n, classes) * 8 * 32 * 16 * classes ** points_per_code(classes),
     labels_per_code=points_per_code,
 )

@@ -1,8 +1,8 @@
-"""Labelling in 16-bit integers, which x86 multiplies up to twice as fast as float32, with no loss of accuracy.
+"""Labelling in 8-bit integers, which x86 multiplies two to four times as fast as float32.
 
-Each slope and point is scaled to a norm of at most `NORM` and rounded. By Cauchy-Schwarz their product fits in an
-int32, and is off by at most `NORM * sqrt(D)`. A class that leads by more than these errors is the argmax. Where none
-does, the scores of the contenders are computed again in float32.
+Each score gets a margin of Z standard deviations of its rounding error. A class that leads by more than the margins
+is the argmax. Where none does, the scores of the contenders are computed again in float32. The errors are sums of
+independent uniform terms, so a rival is wrongly ruled out with a chance under `exp(-Z^2 / 2)`, for any data.
 """
 
 import math
@@ -10,176 +10,187 @@ import math
 import numpy as np
 
 from concap_scale.kernels.backend import label_dtype
-from concap_scale.kernels.cpu.simd import aligned_zeros, has, kernel, load, multiply_pairs, reduction, store, zeros
+from concap_scale.kernels.cpu.products import multiply, two_dots
+from concap_scale.kernels.cpu.rounding import (
+    DIRECTIONS,
+    LANES,
+    LEADING,
+    PANEL,
+    ROWS,
+    SHIFT,
+    SQUARED_MARGIN,
+    UNIT,
+    Rounded,
+    round_slopes,
+)
+from concap_scale.kernels.cpu.simd import (
+    aligned_copy,
+    aligned_zeros,
+    as_floats,
+    has,
+    helper,
+    kernel,
+    larger,
+    load,
+    multiply_add,
+    root,
+    splat,
+    store,
+)
 
-NORM = 46_000  # still under the square root of 2^31 after rounding
-LARGEST = 32_700  # and no element leaves int16
-SMALLEST_UNIT = 1e-18  # the product of two is still a normal float32
-
-# Outside these limits SGEMM is quicker. The error grows as sqrt(D), while the gaps between scores shrink as fast.
+# Outside these limits SGEMM is quicker.
 FEATURES = range(48, 4097)
 MIN_SLOPES = 128  # in a batch, to repay rounding the points
-MAX_DOUBT = 0.05  # the share of the scores that are computed again
+MAX_DOUBT = 0.1  # the share of the scores that are computed again
 
-PANEL = 64  # points that stay in cache while every slope goes past
-ROWS = 6  # slopes multiplied at once by LANES points: the sums fill the registers
-LANES = 64 if has("avx512bw") else 16
+SLAB_BYTES = 6 << 20  # of float32 slopes, which stay in the last-level cache while a block of points goes past
+FEW_SLOPES = 32  # with fewer than these in a concept, a panel's doubts need most of them, so all are fetched ahead
+
+
+def suits(n_features: int) -> bool:
+    return has("avx2") and n_features in FEATURES
 
 
 def pays(slopes: np.ndarray) -> bool:
-    return has("avx2") and slopes.shape[2] in FEATURES and slopes[..., 0].size >= MIN_SLOPES
+    return suits(slopes.shape[2]) and slopes[..., 0].size >= MIN_SLOPES
 
 
 class Screen:
-    """A batch of concepts, rounded once for many blocks of points."""
+    """A batch of concepts, rounded once for many blocks of points that were rounded with the same `directions`."""
 
-    def __init__(self, slopes: np.ndarray, offsets: np.ndarray) -> None:
+    def __init__(self, slopes: np.ndarray, offsets: np.ndarray, directions: np.ndarray) -> None:
         n_concepts, n_slopes, n_features = slopes.shape
-        n_pairs = -(-n_features // 2)
-        self._slopes, self._offsets = np.ascontiguousarray(slopes), np.ascontiguousarray(offsets)
-        self._pairs = np.zeros((n_concepts * n_slopes + ROWS, n_pairs), np.int32)
-        self._units = np.empty((n_concepts, n_slopes), np.float32)
-        _round(self._slopes.reshape(-1, n_features), self._pairs.view(np.int16), self._units.reshape(-1))
-        self._panel = aligned_zeros((PANEL // LANES, n_pairs, LANES), np.int32)
-        group = ROWS if n_slopes < 128 else 1  # concepts whose slopes are a multiple of ROWS, or very many
-        self._products = aligned_zeros((group * n_slopes + ROWS - 1, PANEL), np.int32)
+        self.directions, self._shape, self._slabs = directions, offsets.shape, []
+        step = math.ceil(n_concepts / math.ceil(slopes.nbytes / SLAB_BYTES))
+        for first in range(0, n_concepts, step):
+            some = slice(first, first + step)
+            rows = aligned_copy(slopes[some]).reshape(-1, n_features)
+            self._slabs.append((some, rows, np.ascontiguousarray(offsets[some]), *round_slopes(rows, directions)))
+        self._scratch = (
+            aligned_zeros((ROWS, PANEL), np.int32),
+            aligned_zeros((n_slopes + 2, PANEL), np.float32),
+            aligned_zeros((3, PANEL), np.uint32),
+            np.empty(n_slopes + 1, np.uint32),
+        )
 
-    def label(self, points: np.ndarray) -> np.ndarray | None:
+    def label(self, points: np.ndarray, rounded: Rounded) -> np.ndarray | None:
         """None if so many scores are close that it is quicker to compute them all in float32."""
-        labels = np.empty((len(self._slopes), len(points)), label_dtype(self._offsets.shape[1]))
-        concepts = self._slopes, self._offsets, self._pairs, self._units
-        return labels if _label(*concepts, np.ascontiguousarray(points), self._panel, self._products, labels) else None
+        n_concepts, n_classes = self._shape
+        labels = np.empty((n_concepts, len(points)), label_dtype(n_classes))
+        for some, *concepts in self._slabs:
+            if not _label(*concepts, points, *rounded, MAX_DOUBT, *self._scratch, labels[some]):
+                return None
+        return labels
 
 
 @kernel
 def _label(
     slopes: np.ndarray,
     offsets: np.ndarray,
-    slope_pairs: np.ndarray,
-    slope_units: np.ndarray,
+    slope_words: np.ndarray,
+    slope_terms: np.ndarray,
     points: np.ndarray,
-    panel: np.ndarray,
+    point_words: np.ndarray,
+    point_terms: np.ndarray,
+    max_doubt: float,
     products: np.ndarray,
+    bounds: np.ndarray,
+    tally: np.ndarray,
+    rivals: np.ndarray,
     labels: np.ndarray,
 ) -> bool:
-    n_concepts, n_slopes, n_features = slopes.shape
-    group = (len(products) - ROWS + 1) // n_slopes
-    error = np.float32(1.02 * NORM * math.sqrt(n_features))  # 2% more covers float32's own rounding
-    pairs, units = np.zeros((PANEL, panel.shape[1]), np.int32), np.zeros(PANEL, np.float32)
-    upper, floor = np.empty((n_slopes + 1, PANEL), np.float32), np.empty(PANEL, np.float32)
-    tally, doubts = np.empty((2, PANEL), np.int32), 0
+    n_slopes, doubts = offsets.shape[1] - 1, 0
+    n_fetched = ROWS if n_slopes < FEW_SLOPES else 0
     for start in range(0, len(points), PANEL):
-        some = points[start : start + PANEL]
-        _round(some, pairs.view(np.int16), units)
-        _transpose(pairs, panel)
-        for i in range(n_concepts):
-            if i % group == 0:
-                _multiply(slope_pairs[i * n_slopes :], min(group, n_concepts - i) * n_slopes, panel, products)
-            _bound(products[i % group * n_slopes :], error, slope_units[i], units, offsets[i], upper, floor)
-            doubts += _decide(upper, floor, slopes[i], offsets[i], some, tally, labels[i, start : start + PANEL])
-        if doubts > MAX_DOUBT * n_concepts * n_slopes * (start + PANEL):
+        n_points, row, terms = min(PANEL, len(points) - start), 0, point_terms[start // PANEL]
+        for i in range(len(offsets)):
+            first = i * n_slopes
+            _open(offsets[i, 0], bounds)
+            for u in range(1, n_slopes + 1):
+                if row % ROWS == 0:
+                    multiply(slope_words, row, point_words, start, products, slopes[row : row + n_fetched])
+                _bound(products[row % ROWS], slope_terms[row], terms, offsets[i, u], bounds[u], bounds[n_slopes + 1])
+                row += 1
+            for k in range(_contend(bounds, n_points, tally)):
+                n = tally[2, k]
+                count = _list_rivals(bounds, n, rivals)
+                tally[1, n] = _settle(slopes[first:], offsets[i], points[start + n], rivals[:count])
+                doubts += count
+            for n in range(n_points):
+                labels[i, np.uintp(start + n)] = tally[1, n]
+        if doubts > max_doubt * len(slopes) * (start + PANEL):
             return False
     return True
 
 
-@reduction
-def _round(rows: np.ndarray, rounded: np.ndarray, units: np.ndarray) -> None:
-    """Makes `units[i] * rounded[i]` equal `rows[i]`, to half a unit in each element."""
-    for i in range(len(rows)):
-        row, squares, largest = rows[i], 0.0, np.int32(0)
-        bits = row.view(np.int32)  # magnitudes order as their bits do, and a maximum of floats does not vectorise
-        for k in range(len(row)):
-            squares += np.float64(row[k]) ** 2
-            largest = max(largest, np.int32(bits[k] & 0x7FFFFFFF))
-        units[i] = max(math.sqrt(squares) / NORM, float(np.int32(largest).view(np.float32)) / LARGEST, SMALLEST_UNIT)
-        per_unit = np.float32(1) / units[i]
-        for k in range(len(row)):
-            rounded[i, k] = np.int32(np.rint(row[k] * per_unit))
+@helper
+def _open(offset: float, bounds: np.ndarray) -> None:
+    """Begins a concept with class 0, which has no slope and so no error.
+
+    For each point, the rows of `bounds` hold the most that each class can score, and last the least that the best can.
+    """
+    for n in range(PANEL):
+        bounds[0, n] = bounds[len(bounds) - 1, n] = offset
 
 
-@kernel
-def _transpose(pairs: np.ndarray, panel: np.ndarray) -> None:
-    for part in range(len(panel)):
-        for k in range(panel.shape[1]):
-            for n in range(LANES):
-                panel[part, k, n] = pairs[part * LANES + n, k]
-
-
-@kernel
-def _multiply(slope_pairs: np.ndarray, n_rows: int, panel: np.ndarray, products: np.ndarray) -> None:
-    """Computes whole groups of ROWS, so both arrays need that much room past `n_rows`."""
-    n_pairs = slope_pairs.shape[1]
-    for row in range(0, n_rows, ROWS):
-        six = slope_pairs[row : row + ROWS]
-        for part in range(len(panel)):
-            s0 = s1 = s2 = s3 = s4 = s5 = zeros(products, LANES)
-            for k in range(n_pairs):
-                x = load(panel, (part * n_pairs + k) * LANES, LANES)
-                s0 += multiply_pairs(x, six[0, k])
-                s1 += multiply_pairs(x, six[1, k])
-                s2 += multiply_pairs(x, six[2, k])
-                s3 += multiply_pairs(x, six[3, k])
-                s4 += multiply_pairs(x, six[4, k])
-                s5 += multiply_pairs(x, six[5, k])
-            for r, total in enumerate((s0, s1, s2, s3, s4, s5)):
-                store(products, (row + r) * PANEL + part * LANES, total)
-
-
-@kernel
+@helper
 def _bound(
     products: np.ndarray,
-    error: np.float32,
-    slope_units: np.ndarray,
-    units: np.ndarray,
-    offsets: np.ndarray,
+    slope: np.ndarray,
+    points: np.ndarray,
+    offset: np.float32,
     upper: np.ndarray,
     floor: np.ndarray,
 ) -> None:
-    """For one concept at each point: the most that each class can score, and the least that the best can."""
+    """One slope's scores at a panel of points, from their products in bytes and the terms of both."""
+    for n in range(0, PANEL, LANES):
+        exact = splat(offset, LANES)
+        for k in range(LEADING, LEADING + DIRECTIONS):
+            exact = multiply_add(splat(slope[k], LANES), load(points, k * PANEL + n, LANES), exact)
+        shift = splat(slope[SHIFT], LANES) + load(points, SHIFT * PANEL + n, LANES)
+        unit = splat(slope[UNIT], LANES) * load(points, UNIT * PANEL + n, LANES)
+        margin = root(splat(slope[SQUARED_MARGIN], LANES) + load(points, SQUARED_MARGIN * PANEL + n, LANES))
+        product = as_floats(load(products, n, LANES)) - shift
+        store(upper, n, multiply_add(product + margin, unit, exact))
+        store(floor, n, larger(multiply_add(product - margin, unit, exact), load(floor, n, LANES)))
+
+
+@helper
+def _contend(bounds: np.ndarray, n_points: int, tally: np.ndarray) -> int:
+    """Fills `tally` with each point's contenders, their sum, and a list of the points in doubt. Returns its length."""
+    floor, contenders, winner, doubtful = bounds[len(bounds) - 1], tally[0], tally[1], tally[2]
     for n in range(PANEL):
-        upper[0, n] = floor[n] = offsets[0]
-    for u in range(1, len(offsets)):
-        slope_unit, offset = slope_units[u - 1], offsets[u]
+        contenders[n] = winner[n] = 0
+    for u in range(len(bounds) - 1):
         for n in range(PANEL):
-            product, unit = np.float32(products[u - 1, n]), units[n] * slope_unit
-            upper[u, n] = (product + error) * unit + offset
-            floor[n] = max(floor[n], (product - error) * unit + offset)
-
-
-@kernel
-def _decide(
-    upper: np.ndarray,
-    floor: np.ndarray,
-    slopes: np.ndarray,
-    offsets: np.ndarray,
-    points: np.ndarray,
-    tally: np.ndarray,
-    labels: np.ndarray,
-) -> int:
-    """Writes one concept's labels, and returns how many scores were in doubt."""
-    contenders, winner, doubts = tally[0], tally[1], 0
-    contenders[:], winner[:] = 0, 0
-    for u in range(len(upper)):
-        for n in range(PANEL):
-            contends = upper[u, n] >= floor[n]
+            contends = not bounds[u, n] < floor[n]  # a score that overflowed to NaN contends too
             contenders[n] += contends
             winner[n] += contends * u
-    for n in range(len(points)):
-        if contenders[n] != 1:
-            doubts += contenders[n]
-            best, winner[n] = offsets[0], 0
-            for u in range(1, len(upper)):
-                if upper[u, n] >= floor[n]:
-                    score = _dot(slopes[u - 1], points[n]) + offsets[u]
-                    if score > best:  # strictly, so that the first of equals stays
-                        best, winner[n] = score, u
-        labels[n] = winner[n]
-    return doubts
+    count = np.uintp(0)
+    for n in range(n_points):
+        doubtful[count] = n
+        count += np.uintp(contenders[n] != 1)
+    return int(np.intp(count))
 
 
-@reduction
-def _dot(a: np.ndarray, b: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    for k in range(len(a)):
-        total += a[k] * b[k]
-    return total
+@helper
+def _list_rivals(bounds: np.ndarray, n: int, rivals: np.ndarray) -> int:
+    """The classes from 1 on that contend at point `n`. Returns their number."""
+    floor, count = bounds[len(bounds) - 1, n], np.uintp(0)
+    for u in range(1, len(bounds) - 1):
+        rivals[count] = u
+        count += np.uintp(not bounds[u, n] < floor)
+    return int(np.intp(count))
+
+
+@helper
+def _settle(slopes: np.ndarray, offsets: np.ndarray, point: np.ndarray, rivals: np.ndarray) -> int:
+    """The first argmax in float32 among class 0 and the rivals."""
+    best, winner = offsets[0], 0
+    for k in range(0, len(rivals), 2):
+        u, v = np.intp(rivals[k]), np.intp(rivals[min(k + 1, len(rivals) - 1)])
+        first, second = two_dots(slopes[u - 1], slopes[v - 1], point)
+        for label, score in ((u, first + offsets[u]), (v, second + offsets[v])):
+            if score > best:  # strictly, so that the first of equals stays
+                best, winner = score, int(label)
+    return winner

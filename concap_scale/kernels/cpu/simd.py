@@ -36,6 +36,12 @@ def reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return kernel(function, fastmath={"reassoc", "contract"})
 
 
+def helper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that only kernels call. It allocates nothing, so it counts no references to its arrays."""
+    bare = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(forceinline=True, error_model="numpy", **bare)(function)
+
+
 def has(feature: str) -> bool:
     """Whether kernels are compiled for a processor with this LLVM feature. Numba's cache is keyed on the same."""
     return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
@@ -47,6 +53,12 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     raw = np.zeros(size + CACHE_LINE, np.uint8)
     skip = -raw.ctypes.data % CACHE_LINE
     return raw[skip : skip + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_zeros(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 class Vector(types.Type):
@@ -68,9 +80,21 @@ def _address(context: Any, builder: Any, signature: Any, args: Any, vector: Vect
 
 
 def _llvm(builder: Any, name: str, result: Any, value: Any) -> Any:
-    suffix = f"v{value.type.count}i{value.type.element.width}"
+    suffix = f"v{value.type.count}{value.type.element.intrinsic_name}"
     kind = ir.FunctionType(result, [value.type])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}"), [value])
+
+
+def repeated(builder: Any, value: Any, lanes: int) -> Any:
+    """An LLVM vector with `value` in every lane."""
+    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, lanes), None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), lanes), None))
+
+
+def lanes_of(builder: Any, a: Any, b: Any, first: int, count: int) -> Any:
+    """`count` consecutive lanes of two LLVM vectors, laid end to end."""
+    picks = ir.Constant(ir.VectorType(cgutils.int32_t, count), list(range(first, first + count)))
+    return builder.shuffle_vector(a, b, picks)
 
 
 @intrinsic(prefer_literal=True)
@@ -99,6 +123,27 @@ def zeros(_: Any, like: Any, lanes: Any) -> Any:
     return vector(like, lanes), lambda context, *_: ir.Constant(context.get_value_type(vector), None)
 
 
+@intrinsic(prefer_literal=True)
+def splat(_: Any, value: Any, lanes: Any) -> Any:
+    """A vector with `value` in every lane."""
+    vector = Vector(value, lanes.literal_value)
+    return vector(value, lanes), lambda _, builder, __, args: repeated(builder, args[0], vector.lanes)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Asks for a line to be brought to the second-level cache. An offset outside the array does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, signature, args, array.dtype), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        to_read, second_level, data = map(cgutils.int32_t, (0, 2, 1))
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, to_read, second_level, data])
+
+    return types.void(array, types.intp), generate
+
+
 @intrinsic
 def widen(_: Any, vector: Any) -> Any:
     """float32 lanes as float64."""
@@ -114,6 +159,34 @@ def narrow(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def as_floats(_: Any, vector: Any) -> Any:
+    """int32 lanes as float32."""
+    floats = Vector(types.float32, vector.lanes)
+    return floats(vector), lambda context, builder, _, args: builder.sitofp(args[0], context.get_value_type(floats))
+
+
+@intrinsic
+def root(_: Any, vector: Any) -> Any:
+    return vector(vector), lambda _, builder, __, args: _llvm(builder, "sqrt", args[0].type, args[0])
+
+
+@intrinsic
+def larger(_: Any, a: Any, b: Any) -> Any:
+    """The larger of each pair of float lanes, or the lane of `b` if either is NaN."""
+    return a(a, b), lambda _, builder, __, args: builder.select(builder.fcmp_ordered(">", *args), *args)
+
+
+@intrinsic
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` in float lanes, in one instruction where there is one."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fadd(builder.fmul(*args[:2], flags=["contract"]), args[2], flags=["contract"])
+
+    return a(a, b, c), generate
+
+
+@intrinsic
 def popcount(_: Any, vector: Any) -> Any:
     """The number of set bits in each lane."""
     return vector(vector), lambda _, builder, __, args: _llvm(builder, "ctpop", args[0].type, args[0])
@@ -121,7 +194,17 @@ def popcount(_: Any, vector: Any) -> Any:
 
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
-    """The sum of the lanes of an unsigned vector."""
+    """The sum of the lanes of an unsigned or a float vector. Floats are added by halves, always in the same order."""
+
+    def by_halves(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums, count = args[0], vector.lanes
+        while count := count // 2:
+            low, high = (lanes_of(builder, sums, sums, first, count) for first in (0, count))
+            sums = builder.fadd(low, high)
+        return builder.extract_element(sums, cgutils.int32_t(0))
+
+    if isinstance(vector.dtype, types.Float):
+        return vector.dtype(vector), by_halves
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         wide = builder.zext(args[0], ir.VectorType(ir.IntType(32), vector.lanes))
@@ -137,28 +220,11 @@ def bit_of_each(_: Any, vector: Any, bit: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = args[0].type
         mask = builder.trunc(builder.shl(ir.Constant(args[1].type, 1), args[1]), kind.element)
-        first = builder.insert_element(ir.Constant(kind, None), mask, ir.Constant(ir.IntType(32), 0))
-        masks = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), 32), None))
+        masks = repeated(builder, mask, 32)
         is_set = builder.icmp_unsigned("!=", builder.and_(args[0], masks), ir.Constant(kind, None))
         return builder.bitcast(is_set, ir.IntType(32))
 
     return types.uint32(vector, types.intp), generate
-
-
-@intrinsic
-def multiply_pairs(_: Any, vector: Any, word: Any) -> Any:
-    """Each int32 lane, and `word`, is a pair of int16: the dot product of each lane's pair with the word's."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind, lanes = args[0].type, vector.lanes
-        words = builder.insert_element(ir.Constant(kind, None), args[1], ir.Constant(ir.IntType(32), 0))
-        words = builder.shuffle_vector(words, words, ir.Constant(kind, None))
-        halves, wide = (ir.VectorType(ir.IntType(bits), 2 * lanes) for bits in (16, 32))
-        products = builder.mul(*(builder.sext(builder.bitcast(pairs, halves), wide) for pairs in (args[0], words)))
-        even, odd = (ir.Constant(kind, list(range(first, 2 * lanes, 2))) for first in (0, 1))
-        return builder.add(*(builder.shuffle_vector(products, products, pick) for pick in (even, odd)))
-
-    return vector(vector, types.int32), generate
 
 
 def _lanewise(symbols: tuple[Any, ...], on_integers: str, on_floats: str = "") -> None:
@@ -172,5 +238,7 @@ def _lanewise(symbols: tuple[Any, ...], on_integers: str, on_floats: str = "") -
 
 
 _lanewise((operator.add, operator.iadd), "add", "fadd")
+_lanewise((operator.sub,), "sub", "fsub")
+_lanewise((operator.mul,), "mul", "fmul")
 _lanewise((operator.xor,), "xor")
 _lanewise((operator.or_, operator.ior), "or_")
