@@ -9,12 +9,8 @@ from bench.harness import WORK, as_flags, concap, disk_bytes
 CASES = [  # N, budget in GB, route
     (6_000, 1.5, "tiles"),
     (6_000, 8, "implicit"),
-    (15_000, 1.5, "implicit"),
     (15_000, 8, "tiles"),
-    (30_000, 1.5, "tiles"),
-    (30_000, 4, "implicit"),
-    (60_000, 1.5, "implicit"),
-    (60_000, 8, "implicit"),
+    (30_000, 1.5, "implicit"),
 ]
 
 

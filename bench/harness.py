@@ -13,9 +13,11 @@ from pathlib import Path
 import psutil
 from threadpoolctl import threadpool_info
 
+from concap_scale.cli.output import CHORES, STAGES
 from concap_scale.kernels.cpu.simd import has
 
 CORES = len(os.sched_getaffinity(0))
+STAGE_OF_TITLE = {title: stage for stage, title in STAGES.items()} | {CHORES["subsets"]: "spectrum"}
 BENCH = Path(__file__).parent
 RESULTS, WORK = BENCH / "results", BENCH / "work"
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
@@ -88,7 +90,7 @@ def concap(*arguments, env=None):
             *lines, pending = (pending + (child.stderr.read() or b"").decode()).split("\n")
             for line in lines:
                 print(f"  {line}", file=sys.stderr, flush=True)
-                stage = line.partition(":")[0]
+                stage = STAGE_OF_TITLE.get(line.partition(":")[0], "inputs")
                 by_stage[stage], current = max(by_stage.get(stage, 0), current), 0
             time.sleep(0.05)
         seconds, output = time.perf_counter() - start, child.stdout.read()

@@ -22,6 +22,10 @@ def small():
     )
 
 
+def perceptron():
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
+
+
 def load_images(network, limit=None):
     options = {name: value for name, value in network.options().items() if name != "weights"}
     with open_points(IMAGES, CLASSES, preprocessing=Preprocessing(**options)) as points:

@@ -17,8 +17,8 @@ def load(part):
 
 def draw():
     cases, scaling, speeds = load("budgets")["cases"], load("scaling"), load("workers")["workers"]
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    (memory, seconds), (passes, workers) = figure.subplots(2, 2)
+    figure = Figure(figsize=(14, 7), layout="constrained")
+    (memory, seconds, sampled), (passes, workers, sampled_seconds) = figure.subplots(2, 3)
     for route, line in LINES.items():
         for stage, colour in COLOURS.items():
             rows = [case for case in cases if case["route"] == route and stage in case["stage_seconds"]]
@@ -39,8 +39,16 @@ def draw():
     passes.plot([row["n"] for row in rows], dense, ":", color="grey", label="dense float32 product")
     passes.set(title=f"One pass grows as N^{scaling['exponent']:.2f}", ylabel="seconds")
     passes.legend()
-    for axes in (memory, seconds, passes):
-        axes.set(xscale="log", yscale="log", xlabel="N", xticks=sizes[axes is passes :])
+    many = load("million")["cases"]
+    for axes, key, unit in ((sampled, "peak_bytes_by_stage", 1e9), (sampled_seconds, "stage_seconds", 1)):
+        for stage in ("labels", "spectrum"):
+            axes.plot([case["n"] for case in many], [case[key][stage] / unit for case in many], "o-", c=COLOURS[stage])
+    sampled.set(title="Peak memory with M = 8,000 (budget of 8 GB)", ylabel="GB")
+    sampled_seconds.set(title="Time with M = 8,000; labels include the tangents", ylabel="seconds")
+    for axes in (memory, seconds, passes, sampled, sampled_seconds):
+        axes.set(
+            xscale="log", yscale="log", xlabel="N", xticks=sorted({n for line in axes.lines for n in line.get_xdata()})
+        )
         for axis, pattern in ((axes.xaxis, "{x:,.0f}"), (axes.yaxis, "{x:g}")):
             axis.set(major_formatter=StrMethodFormatter(pattern), minor_formatter=NullFormatter())
 
