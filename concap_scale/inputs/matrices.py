@@ -9,7 +9,7 @@ import numpy as np
 from concap_scale.data import Dataset, open_array, open_points, scan_matrix
 from concap_scale.data.blocks import rows_per_block
 from concap_scale.data.labels import renumber, scan_labels
-from concap_scale.errors import InputError
+from concap_scale.errors import InputError, doubt
 from concap_scale.inputs.source import OnRows, Scan, Source, fingerprint
 from concap_scale.settings.inputs import Inputs
 from concap_scale.store import Problem, RunStore, spans
@@ -63,6 +63,11 @@ class MatrixSource(Source):
 
     def scan(self, on_rows: OnRows) -> Scan:
         found = scan_matrix(self._matrix, on_rows)
+        if self._matrix.dtype == np.float16:  # a solver sees the rounding only where it makes eigenvalues negative
+            doubt(
+                "The matrix is float16, whose entries have about three digits. That can move its entropy by more "
+                "than the interval shows. Give it in float32 or float64 if you can."
+            )
         return Scan({"matrix": found.fingerprint}, trace=found.trace)
 
     def _values(self, store: RunStore, stage: str, rows: slice) -> list[np.ndarray]:

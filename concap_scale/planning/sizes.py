@@ -83,9 +83,9 @@ def has_large_classes(problem: Problem) -> bool:
 
 def solver_files(problem: Problem, request: Request) -> int:
     """The files and folders of the answers, and of the steps that are kept."""
-    steps = 0 if request.solver_for(problem.n_concepts) == "exact" else request.expected_passes(problem.n_concepts) + 1
+    steps = 0 if request.solver_for(problem.n_concepts) == "exact" else request.expected_passes(problem.n_concepts) + 4
     solves = 1 + problem.n_classes * has_large_classes(problem)
-    return solves * (12 * steps + 25) + 6 * 25 * problem.samples_its_points + 12 * problem.has_targets
+    return 10 + solves * (12 * steps + 25) + 6 * 25 * problem.samples_its_points + 12 * problem.has_targets
 
 
 def spectrum_need(problem: Problem, blocks: Blocks, costs: Costs, request: Request, route: str) -> Need:

@@ -50,21 +50,3 @@ def iterated(tmp_path_factory):
         for route, labels in (("tiles", first), ("implicit", second))
     ]
     return SimpleNamespace(labels=[first, second], results=results, paths=[result.path for result in results])
-
-
-@pytest.fixture
-def concap(monkeypatch, capsys):
-    """Runs the command in this process. Returns its exit status, stdout and stderr."""
-    import signal
-    import warnings
-
-    from concap_scale import cli
-
-    def run(*arguments):
-        monkeypatch.setattr("sys.argv", ["concap", *map(str, arguments)])
-        monkeypatch.setattr(signal, "signal", lambda *_: None)
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run

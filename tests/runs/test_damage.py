@@ -230,9 +230,9 @@ def test_damage_that_cannot_be_repaired_stops_only_the_work_that_needs_it(files,
 
 def test_the_verify_command(originals, copy_of):
     run = copy_of("model")
-    flip(run / "labels/c/2/1")
+    flip(run / "labels/c/2/0")
     found = Command("verify", run).wait()
-    assert (found.status, found.stdout) == (1, "labels/c/2/1 fails its checksum\n")
+    assert (found.status, found.stdout) == (1, "labels/c/2/0 fails its checksum\n")
     repaired = Command("verify", run, "--repair", "--json").wait()
     assert repaired.status == 0
     assert json.loads(repaired.stdout)["result"]["bits"] == cs.open_run(originals["model"]).result.bits

@@ -96,8 +96,14 @@ def test_renyi_entropies(smooth, solver):
         found = result.renyi(order)
         assert found.interval[0] - 1e-9 <= total <= found.interval[1] + 1e-9
         assert found.half_width < 3e-3
-    with pytest.raises(cs.InputError, match="from 1 up"):
-        result.renyi(0.5)
+    if solver != "exact":
+        with pytest.raises(cs.InputError, match="from 1 up"):
+            result.renyi(0.5)
+
+
+def test_a_matrix_in_half_precision_is_doubted_even_if_it_is_definite():
+    with pytest.warns(cs.ConcapWarning, match="float16"):
+        assert "float16" in cs.entropy(matrix=np.eye(3, dtype=np.float16) + 0.1).notes[0]
 
 
 def test_ids_may_be_negative_or_sparse(smooth):

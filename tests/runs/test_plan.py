@@ -1,19 +1,29 @@
+import json
+import re
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import concap_scale as cs
 from concap_scale.cluster import Topology
 from concap_scale.launch.plan import plan as launch_plan
-from concap_scale.planning.advice import refuse_unless_it_fits
+from concap_scale.launch.submit import MEMORY_PER_GPU
+from concap_scale.planning.advice import Disk, refusal, refuse_unless_it_fits
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.budget import Budget
 from concap_scale.planning.plan import Planner
 from concap_scale.settings.request import Request
+from concap_scale.settings.resources import Resources
 from concap_scale.store import Problem
 from tests import naive
 
@@ -89,6 +99,7 @@ def test_the_plan_writes_nothing_and_foretells_the_disk(tmp_path):
     assert not list(tmp_path.iterdir())
     cs.entropy(out=tmp_path / "run", **options)
     assert 0.5 < sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) / plan.disk < 2
+    assert 0.75 < len(list(tmp_path.rglob("*"))) / plan.files < 1.25
 
 
 def test_a_small_run_stays_under_its_planned_peak_and_is_not_far_under(tmp_path):
@@ -103,3 +114,63 @@ print(next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if 
 """
     planned, peak = map(int, subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).split())
     assert planned / 2.5 < peak <= planned
+
+
+class Photographs:
+    """130,000 images that are made when they are read."""
+
+    shape, dtype = (130_000, 3, 224, 224), np.dtype("u1")
+
+    def __getitem__(self, rows):
+        return np.random.default_rng(0).integers(0, 256, (rows.stop - rows.start, *self.shape[1:]), np.uint8)
+
+
+def classifier():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 100))
+
+
+def test_a_job_that_does_not_fit_gets_its_table_and_advice_that_fits(concap, monkeypatch):
+    usage = shutil.disk_usage("/")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=30 * GB))
+    job = ["plan", "--model", f"{__file__}:classifier", "--data", f"{__file__}:Photographs", "--device", "cuda"]
+    status, table, message = concap(*job, "--workers", 4, "--memory", "2GB")
+    assert status == 2
+    assert re.search(r"^points .* 19.6 GB", table, re.MULTILINE)
+    assert "With --eval-points 8000 it would take" in table
+    assert "The space goes to: concepts 7.83 TB" in message
+    advice = re.search("It fits with (.*), and would then take about", message)[1].split()
+    assert {"--memory", "--no-keep-concepts", "--eval-points"} <= set(advice)
+    assert concap(*job, "--workers", 4, *advice)[0] == 0
+    assert json.loads(concap(*job, "--workers", 4, "--json")[1])["memory"] == 4 * MEMORY_PER_GPU
+
+
+@given(
+    n=st.integers(10, 3_000_000),
+    features=st.integers(1, 200_000),
+    outputs=st.integers(2, 1000),
+    solver=st.sampled_from(["auto", "exact"]),
+)
+def test_advice_taken_whole_fits(n, features, outputs, solver):
+    plan = plan_for(n, outputs, features, GB, solver=solver)
+    with mock.patch.object(Disk, "of", return_value=Disk(Path(), 20 * GB, 50_000)):
+        if (error := refusal(plan, Path("absent"))) is None:
+            return
+        advice = re.search("It fits with (.*), and would", str(error))[1]
+        flags = dict(re.findall(r"--([a-z-]+) ?([\w.]*)", advice))
+        n = int(flags.get("samples", n))
+        problem = replace(plan.problem, n_concepts=n, n_points=min(n, int(flags.get("eval-points", n))))
+        problem = replace(problem, keep_concepts="no-keep-concepts" not in flags)
+        budget = Budget(Topology("cpu", 2, Resources(flags.get("memory", GB)).memory), None, plan.budget.resident)
+        request = Request(flags.get("solver", solver), flags.get("similarity", "auto"))
+        advised = Planner(problem, choose_blocks(problem, budget), budget, request).plan()
+        assert refusal(advised, Path("absent")) is None
+
+
+def test_too_few_inodes_are_refused_and_a_million_points_need_few():
+    plan = plan_for(1_000_000, memory=100 * GB, similarity="implicit")
+    assert plan.stages["labels"].files < 6000
+    with mock.patch.object(Disk, "of", return_value=Disk(Path(), 10**15, 2000)):
+        assert f"makes {plan.files:,} files and folders, and . has 2,000 inodes free" in str(
+            refusal(plan, Path("absent"))
+        )

@@ -159,7 +159,7 @@ def test_a_kill_between_any_two_writes_while_targets_join(files, calm, client, t
     run, options = shutil.copytree(calm, tmp_path / "run"), files.options(targets=files.targets, client=client)
     with work() as done:
         states = states_during(lambda: cs.capacity(out=run, **options), run, monkeypatch)
-    assert done == ["targets 0", *(f"exact-class{target}/result" for target in range(3))]
+    assert done == ["targets 0", "exact-classes/result"]
     labels, targets = cs.open_run(run).array("labels")[:], np.load(files.targets)
     separation = sum((targets == c).mean() * naive.capacity(labels[targets == c][:, targets == c]) for c in range(3))
     assert len(states) > 8

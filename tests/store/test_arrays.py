@@ -4,14 +4,17 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
+from concap_scale.solving.answers import SolverRecords
 from concap_scale.store import ChunkedArray, Damaged, Records
 from concap_scale.store.arrays import ArraySpec
 from concap_scale.store.checked import open_checked
 from tests.store.runs import HARMS, flip
 
 
-def written(folder, values, chunks, compressed=False):
-    array = ChunkedArray(folder / "array", ArraySpec(values.shape, values.dtype.name, chunks, compressed), folder)
+def written(folder, values, chunks, compressed=False, sharded=False):
+    array = ChunkedArray(
+        folder / "array", ArraySpec(values.shape, values.dtype.name, chunks, compressed, sharded), folder
+    )
     array.create()
     array.write(values)
     return array
@@ -25,12 +28,13 @@ sizes = st.integers(1, 12)
     chunks=st.tuples(sizes, sizes),
     dtype=st.sampled_from(["bool", "uint8", "uint16", "uint32", "int64", "float32", "float64"]),
     compressed=st.booleans(),
+    sharded=st.booleans(),
     seed=st.integers(0, 99),
 )
-def test_zarr_and_we_read_what_was_written(tmp_path_factory, shape, chunks, dtype, compressed, seed):
+def test_zarr_and_we_read_what_was_written(tmp_path_factory, shape, chunks, dtype, compressed, sharded, seed):
     rng = np.random.default_rng(seed)
     values = rng.integers(0, 3, shape).astype(dtype)
-    array = written(tmp_path_factory.mktemp("array"), values, chunks, compressed)
+    array = written(tmp_path_factory.mktemp("array"), values, chunks, compressed, sharded and len(shape) == 2)
     np.testing.assert_array_equal(zarr.open(array.path, mode="r")[:], values, strict=True)
     rows, columns = np.flatnonzero(rng.random(shape[0]) < 0.5), slice(*sorted(rng.integers(0, shape[1] + 1, 2)))
     np.testing.assert_array_equal(array.read(rows, columns), values[rows][:, columns], strict=True)
@@ -47,10 +51,10 @@ def test_part_of_a_chunk_cannot_be_written(tmp_path):
         written(tmp_path, np.arange(7), (4,)).write(np.arange(3), slice(0, 3))
 
 
-@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize(("compressed", "sharded"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("harm", HARMS)
-def test_a_harmed_chunk_of_zeros_is_never_read(tmp_path, harm, compressed):
-    array = written(tmp_path, np.zeros((8, 8), np.uint8), (4, 4), compressed)
+def test_a_harmed_chunk_of_zeros_is_never_read(tmp_path, harm, compressed, sharded):
+    array = written(tmp_path, np.zeros((8, 8), np.uint8), (4, 4), compressed, sharded)
     view = open_checked(array, symmetric=False)
     HARMS[harm](array.chunk_path((1, 0)))
     for read in (array.read, lambda: view[:]):
@@ -67,6 +71,17 @@ def test_every_flipped_bit_of_a_chunk_or_of_its_metadata_is_noticed(tmp_path):
                 check()
             flip(path, at, 1 << at % 8)
         check()
+
+
+def test_every_flipped_bit_of_a_shard_is_noticed_and_half_a_shard_cannot_be_written(tmp_path):
+    array = written(tmp_path, np.arange(10, dtype=np.uint8).reshape(2, 5), (2, 3), compressed=True, sharded=True)
+    for at in range((path := array.chunk_path((0, 0))).stat().st_size):
+        flip(path, at, 1 << at % 8)
+        with pytest.raises(Damaged):
+            array.read()
+        flip(path, at, 1 << at % 8)
+    with pytest.raises(ValueError, match="whole shards"):
+        array.write(np.zeros((2, 3), np.uint8), slice(0, 2), slice(0, 3))
 
 
 def test_a_sound_chunk_of_another_size_is_refused(tmp_path):
@@ -86,7 +101,7 @@ def test_records_with_empty_arrays_round_trip(tmp_path):
 
 
 def test_a_checkpoint_written_again_takes_those_that_rest_on_it(tmp_path):
-    records, one = Records(tmp_path / "a" / "b", tmp_path), {"x": np.ones(1)}
+    records, one = SolverRecords(tmp_path / "a" / "b", tmp_path), {"x": np.ones(1)}
     names = ["subspace3", "after3-batch0-step0", *(f"batch0-step{k}" for k in (1, 2, 10)), "batch1-step5", "result"]
     for name in names:
         records.save(name, one)

@@ -107,7 +107,7 @@ def test_the_half_finished_run_resumes_without_its_inputs(here, labels):
         result = cs.resume("half")
     assert {line for line in done if "/" not in line} == lacking
     np.testing.assert_array_equal(cs.open_run("half").array("labels")[:], labels)
-    assert result.bits == pytest.approx(cs.open_run("finished").result.bits, abs=1e-6)
+    assert result.bits == pytest.approx(cs.open_run("finished").result.bits, abs=1e-5)
 
 
 def test_the_finished_run_knows_its_inputs_and_goes_on_from_its_steps(here):

@@ -147,7 +147,7 @@ def test_a_run_that_is_moved_while_held_is_free_once_its_driver_stops(tmp_path):
 def test_a_task_that_outlives_its_driver_cannot_write_into_the_next_run(tmp_path):
     with (first := new_store(tmp_path / "run")).writing():
         task = pickle.loads(pickle.dumps(first))
-        shutil.rmtree(first.path)
+        shutil.rmtree(first.path, ignore_errors=True)  # on NFS the open lease lingers
         with (second := new_store(tmp_path / "run", "b")).writing():
             before = contents(second.path)
             with pytest.raises(FileNotFoundError), task.block("labels", 0) as region:
