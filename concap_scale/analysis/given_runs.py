@@ -61,10 +61,12 @@ def _has_points(store: RunStore) -> bool:
     return "points" in store.layout.stages
 
 
-def _inputs(store: RunStore, rows: slice, prefix: str) -> tuple[np.ndarray | None, dict[str, np.ndarray]]:
+def _inputs(store: RunStore, rows: slice, prefix: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The values that tangents are taken at, and the model's other inputs by name."""
     found = store.model_rows(rows, prefix)
-    return (found.pop(store.manifest.problem.input_key or "", None), found) if isinstance(found, dict) else (found, {})
+    if not isinstance(found, dict):
+        return found, {}
+    return found.pop(store.manifest.problem.input_key or "", np.empty(0)), found
 
 
 def _same_frozen_points(a: RunStore, b: RunStore, prefix: str = "") -> bool:
@@ -73,7 +75,7 @@ def _same_frozen_points(a: RunStore, b: RunStore, prefix: str = "") -> bool:
     size = problem.n_points if prefix else problem.n_concepts
     for rows in spans(size, min(a.manifest.blocks.points, b.manifest.blocks.points)):
         (first, named), (second, others) = _inputs(a, rows, prefix), _inputs(b, rows, prefix)
-        pairs = [(first, second), *((values, others.get(name)) for name, values in named.items())]
+        pairs = [(first, second), *((values, others.get(name, ())) for name, values in named.items())]
         if named.keys() != others.keys() or not all(np.array_equal(np.ravel(x), np.ravel(y)) for x, y in pairs):
             return False
     return True

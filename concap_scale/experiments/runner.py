@@ -19,7 +19,7 @@ from concap_scale.analysis import Comparison, compare, sweep
 from concap_scale.api import capacity
 from concap_scale.atomic import write_file
 from concap_scale.cluster import Resources
-from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.errors import ConcapError, ConcapWarning, InputError, doubt
 from concap_scale.experiments import figures
 from concap_scale.experiments.datasets import Library, Splits
 from concap_scale.experiments.networks import build
@@ -108,7 +108,7 @@ def _trained(trial: Trial, splits: Splits, weights: Path) -> nn.Module:
 
 def _note_tolerance(converged: bool, what: str) -> None:
     if not converged:
-        warnings.warn(f"{what} did not reach the solver's tolerance. Its estimate is used.", ConcapWarning, 3)
+        doubt(f"{what} did not reach the solver's tolerance. Its estimate is used.")
 
 
 def _readings(
@@ -118,7 +118,10 @@ def _readings(
     for sample in range(1 if whole else trial.measure.samples):
         run = folder / f"{snapshot.name}-{trial.n_points}-of-{trial.data.train}-sample-{sample}.zarr"
         chosen: dict[str, Any] = {} if whole else {"samples": trial.n_points, "sample_seed": sample}
-        result = capacity(network, points, run, keep_concepts=False, **chosen, **options)
+        with warnings.catch_warnings(action="ignore", category=ConcapWarning):
+            result = capacity(network, points, run, keep_concepts=False, **chosen, **options)
+        for note in result.doubts:  # Each is said again here, with the network that it concerns.
+            doubt(f"{trial.label}, epoch {snapshot.epoch}: {note}")
         _note_tolerance(result.converged, f"The run {run}")
         if sizes := [size for size in trial.measure.sizes if size < trial.n_points]:
             cuts = sweep([run], sizes, repeats=trial.measure.repeats, out=folder / ANALYSES, **options)
@@ -176,11 +179,9 @@ def run_experiment(
         torch.cuda.empty_cache()  # The measurement does not draw on torch's pool of GPU memory.
         for snapshot in snapshots:
             if trial.training.keep == "zero-error" and snapshot.train_error:
-                warnings.warn(
+                doubt(
                     f"{trial.label}: the training error is {snapshot.train_error:.2%}, not zero. The network is "
-                    "measured as it is; raise training.epochs or training.attempts to fit it.",
-                    ConcapWarning,
-                    2,
+                    "measured as it is; raise training.epochs or training.attempts to fit it."
                 )
             network = _trained(trial, splits, snapshot.weights(home))
             own = list(_readings(trial, snapshot, network, splits, home, resources | {"progress": report}))

@@ -80,9 +80,10 @@ def _of_several(groups: list[list[Subject]], differences: Sequence[Difference]) 
             sentences,
         )
     start, end = found.interval if found.first == top else (-found.interval[1], -found.interval[0])
-    over = f"{len(high)} pairs of runs" if found.paired else f"{len(high)} and {len(low)} runs"
+    over = f"{len(high)} runs each" if len(high) == len(low) else f"{len(high)} and {len(low)} runs"
+    over += ", taken in pairs" * found.paired
     sentences.append(
-        f"The means are {values}. Over {over}, the 95% interval of the difference is "
+        f"The means are {values}. With {over}, the 95% interval of the difference is "
         f"{_amount(start)} to {_amount(end)}."
     )
     if len(groups) > 2:
@@ -92,7 +93,9 @@ def _of_several(groups: list[list[Subject]], differences: Sequence[Difference]) 
         )
     if found.is_clear:
         return f"Capacity is {_amount(gap)} bits higher for {top} than for {bottom}.", sentences
-    sentences.append("More replicates would narrow it." if start <= 0 else "The solver's error could account for it.")
+    sentences.append(
+        "More runs would narrow that interval." if start <= 0 else "The solver's error could account for it."
+    )
     return f"These runs show no clear difference in capacity between {top} and {bottom}.", sentences
 
 

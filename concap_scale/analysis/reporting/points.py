@@ -138,7 +138,7 @@ def standing_out(scored: Sequence[tuple[Subject, ExampleScores]], runs: Sequence
             " Its support is the fraction of the other concepts that give it its target. A point of low support is "
             "fitted by its own concept, if at all, and its label deserves a look."
         )
-    if any(gallery.thumbnails for panel in panels for gallery in panel.galleries):
+    if any("→" in one.lines[0] for panel in panels for gallery in panel.galleries for one in gallery.thumbnails):
         text += " An arrow leads from a target to a wrong prediction."
     return Section(
         "Points that stand out", text + _which([run for run, _ in scored], runs), downloads=[listed], panels=panels

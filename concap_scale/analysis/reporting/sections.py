@@ -118,7 +118,7 @@ def renyi(runs: Runs) -> Section:
 
 def comparison(found: Comparison) -> Section:
     positions, pairs, *groups = found.tables()
-    few = len(found.names) <= 6
+    few = len(found.names) <= 4
     return Section(
         "Comparison",
         "Conceptual divergence is 0 for networks whose concepts agree with one another in the same way, and 1 bit at "
