@@ -145,7 +145,8 @@ def _shares(
     if solver != result.solver or solver != "exact":
         notes.append(f"The run holds no solver steps to read the shares from, so they come from a new {solver} solve.")
     with WorkFolder([store], None, {**options, "solver": solver}) as engine:
-        engine.require_room(matrix := Matrix.of(store))
+        matrix = Matrix.of(store)
+        engine.require_room(*[matrix] * (2 if solver == "exact" else 1))  # The eigenvectors are a second matrix.
         (found,) = [engine.shares(one, diagonal, on_step) for one, on_step in following([matrix], "shares", progress)]
     return found
 
