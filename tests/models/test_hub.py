@@ -3,6 +3,7 @@ import pickle
 import shutil
 import sys
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -28,12 +29,14 @@ def test_a_text_classifier_with_its_tokenizer(text):
     rows = encoder.encode_texts(texts, length)
     assert (encoder.takes, list(rows)) == ("text", ["input_ids", "attention_mask"])
     assert length == 2 + max(len(one.split()) for one in texts)
-    model = pickle.loads(pickle.dumps(open_model(f"hf:{folder}").taking(rows, None)))
+    model = open_model(f"hf:{folder}").taking(rows, None)
     info = check_model(model, rows)
     assert model.layer == "distilbert.embeddings.word_embeddings"
     assert info.class_names == encoder.classes == ["bad", "fair", "good"]
     alone = [module(torch.tensor([tokenizer(one)["input_ids"]])).logits[0].tolist() for one in texts]
     np.testing.assert_allclose(info.probe_logits, alone, atol=1e-4)
+    sent = pickle.loads(cloudpickle.dumps(model.recipe("cpu")))  # This is how it reaches a worker's process.
+    np.testing.assert_allclose(sent(**{k: torch.tensor(v) for k, v in rows.items()}).logits, alone, atol=1e-4)
     with pytest.raises(InputError, match="'mask', which the model does not take"):
         model.taking({"input_ids": rows["input_ids"], "mask": rows["attention_mask"]}, None)
     with pytest.warns(ConcapWarning, match="padded"):

@@ -1,0 +1,140 @@
+"""Runs the code blocks of docs/recipes.md as they are written, and holds each value against the definition."""
+
+import os
+import random
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import concap_scale as cs
+from bench import forks, pretrained
+from bench.pretrained import IMAGE_MODEL, TEXT_MODEL, labels_of
+from concap_scale.cli import app
+from tests import naive
+from tests.models.support import NO_DOUBTS, save_image_classifier, save_text_classifier, sentences
+
+pytestmark = NO_DOUBTS
+
+PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+SECTIONS = dict(section.split("\n", 1) for section in PAGE.split("\n## ")[1:])
+X = 3 * np.random.default_rng(0).standard_normal((30, 4), np.float32)
+
+
+def concap(line):
+    assert not app(shlex.split(line)[1:], standalone_mode=False), line
+
+
+def follow(title, **scope):
+    """Runs a section's blocks in order. One that begins with a file's name is saved as that file."""
+    for language, code in re.findall(r"```(\w*)\n(.*?)```", SECTIONS[title], re.DOTALL):
+        if named := re.match(r"# (\w+\.py)\n", code):
+            Path(named[1]).write_text(code)
+        elif language == "python":
+            exec(code, scope)
+        else:
+            for line in code.replace("\\\n", "").splitlines():
+                concap(line)
+    return scope
+
+
+def perceptron():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 3))
+
+
+def assert_capacity(bits, module, x=X):
+    assert 0.1 < bits == pytest.approx(naive.capacity(naive.labels(module, x)), abs=1e-6)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X)
+
+
+def test_hugging_face_text_at_two_paddings_and_across_a_kill(tmp_path, monkeypatch):
+    module, tokenizer = save_text_classifier(TEXT_MODEL)  # A folder of the model's name stands in for the Hub.
+    texts = sentences(80)
+    expected = pretrained.unpadded_labels(module, tokenizer, texts)
+    pd.DataFrame({"sentence": texts, "source": "web", "label": expected.diagonal()}).to_parquet("reviews.parquet")
+    follow("Hugging Face text")
+    np.testing.assert_array_equal(labels_of("reviews.zarr"), expected)
+    result = cs.open_run("reviews.zarr").result
+    assert 0.1 < result.bits == pytest.approx(naive.capacity(expected), abs=1e-6)
+    assert result.class_names == {0: "bad", 1: "fair", 2: "good"} and result.accuracy == 1
+
+    flags = ["--model", f"hf:{TEXT_MODEL}", "--data", "reviews.parquet", "--text-column", "sentence"]
+    pretrained.run_until_killed(1, *flags, "--max-length", 16, "--out", "wide.zarr")
+    wide = tmp_path / "wide.zarr"
+    assert [(stage.done, stage.total) for stage in cs.open_run(wide).stages() if stage.name == "concepts"] == [(1, 2)]
+    monkeypatch.chdir("/")
+    concap(f"concap resume {shlex.quote(str(wide))}")
+    assert cs.open_run(wide).array("features").shape == (80, 16 * 8)
+    np.testing.assert_array_equal(labels_of(wide), expected)
+
+
+def test_hugging_face_images_equal_a_slicing_wrapper():
+    module, processor = save_image_classifier(IMAGE_MODEL)
+    pixels = np.stack(processor(pretrained.save_crops(Path("photos"), 200))["pixel_values"])
+    follow("Hugging Face images")
+    result = cs.open_run("photos.zarr").result
+    assert_capacity(result.bits, pretrained.sliced(module, [0, 217, 482]), pixels)
+    assert result.class_names[217] == "kind 217" and any("outputs" in note for note in result.notes)
+
+
+def test_a_data_frame():
+    module, x = perceptron(), np.column_stack([X[:, :3], X[:, 3] > 0]).astype(np.float32)
+    predicted = module(torch.tensor(x)).argmax(dim=1).numpy()
+    species = pd.Categorical.from_codes(predicted, ["wren", "crow", "lark"])
+    columns = {"id": np.arange(30), "a": X[:, 0], "b": X[:, 1], "c": X[:, 2], "ringed": X[:, 3] > 0}
+    result = follow("A DataFrame", model=module, frame=pd.DataFrame(columns | {"species": species}))["result"]
+    assert_capacity(result.bits, module, x)
+    assert result.accuracy == 1
+
+
+@pytest.mark.filterwarnings("ignore:::lightning.*")
+def test_lightning(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    torch.manual_seed(0)
+    loader = torch.utils.data.DataLoader(list(zip(X, X[:, :3].argmax(axis=1), strict=True)), batch_size=10)
+    scope = follow("Lightning", loader=loader)
+    del sys.modules["net"]
+    during, after = scope["capacity"].tracker.history, cs.analysis.open_history("history")
+    assert during.steps == after.steps == [3, 6]
+    np.testing.assert_allclose(during.bits, after.bits, atol=1e-9)
+    assert_capacity(cs.open_run("last.zarr").result.bits, scope["Net"].load_from_checkpoint("checkpoints/last.ckpt"))
+    assert during.bits[0] != during.bits[1] == pytest.approx(cs.open_run("last.zarr").result.bits)
+
+
+def keras_recipe():
+    os.environ["KERAS_HOME"] = "."
+    random.seed(0)  # Keras draws its initial weights from this generator.
+    scope, twin = follow("Keras 3"), perceptron()
+    for parameter, values in zip(twin.parameters(), scope["model"].get_weights(), strict=True):
+        parameter.data = torch.tensor(values.T)
+    assert_capacity(scope["result"].bits, twin)
+
+
+def jax_recipe():
+    import jax
+
+    twin = perceptron()
+    a, b, c, d = (jax.numpy.array(parameter.detach().numpy()) for parameter in twin.parameters())
+    follow("JAX", f=lambda x: c @ jax.nn.relu(a @ x + b) + d)
+    assert_capacity(cs.open_run("tangents.zarr").result.bits, twin)
+
+
+@pytest.mark.parametrize("recipe", [keras_recipe, jax_recipe])
+def test_in_a_process_of_its_own(recipe):
+    """These libraries start threads and change settings that would outlast the test."""
+    process = forks.start(recipe)
+    assert forks.first_to_end([process])
+    process.join()
+    assert process.exitcode == 0
