@@ -1,22 +1,15 @@
 """The loops of `pooling`. Indices are unsigned, which spares Numba a check for negative ones and lets it vectorise."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-import numba
 import numpy as np
+
+from concap_scale.numba_cache import kernel
 
 LANES = 32  # One step of a vectorised loop. Filters are padded to a multiple of it, so that none runs in scalars.
 
 
-def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        return numba.njit(nogil=True, cache=True, fastmath={"contract"})(function)
-    except RuntimeError:  # There is no writable folder for the cache.
-        return numba.njit(nogil=True, fastmath={"contract"})(function)
-
-
-@_kernel
+@kernel
 def list_units(winners: np.ndarray, passes: np.ndarray, n_positions: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Sorts each sample's pooled units that pass a gradient by the position of the convolution that won their window.
 
@@ -43,7 +36,7 @@ def list_units(winners: np.ndarray, passes: np.ndarray, n_positions: int) -> tup
     return starts, units, channels
 
 
-@_kernel
+@partial(kernel, fastmath={"contract"})
 def add_filters(
     gradient: np.ndarray,
     starts: np.ndarray,

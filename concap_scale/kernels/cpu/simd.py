@@ -18,17 +18,9 @@ from numba.core import cgutils, types
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from concap_scale.kernels.numba_cache import forgiving
+from concap_scale.numba_cache import kernel
 
 CACHE_LINE = 64
-
-
-def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Compile a serial kernel that releases the GIL: Dask's threads supply the parallelism."""
-    try:
-        return forgiving(numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function))
-    except RuntimeError:  # no writable folder for the cache
-        return numba.njit(nogil=True, error_model="numpy", **options)(function)
 
 
 def reduction(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,9 +2,20 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+import numba
+
 from concap_scale.errors import ConcapWarning
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Compile a serial kernel that releases the GIL: Dask's threads supply the parallelism."""
+    try:
+        return forgiving(numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function))
+    except RuntimeError:  # no writable folder for the cache
+        return numba.njit(nogil=True, error_model="numpy", **options)(function)
 
 
 def forgiving(dispatcher: Any) -> Any:
