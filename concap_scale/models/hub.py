@@ -27,7 +27,7 @@ def _transformers(name: str) -> Iterator[Any]:
     try:
         import transformers
     except ImportError as error:
-        raise InputError(f"hf:{name} needs transformers. Run: pip install 'concap-scale[hf]'") from error
+        raise InputError(f"hf:{name} needs transformers. Run `pip install transformers`.") from error
     logging = transformers.utils.logging
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()

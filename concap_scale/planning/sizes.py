@@ -40,6 +40,7 @@ def stage_needs(problem: Problem, blocks: Blocks, costs: Costs) -> dict[str, Nee
     model_task = 2 * problem.parameter_bytes + blocks.model * (problem.activation_bytes + 8 * u * d) + 2 * points
     scores = costs.labelling_bytes(min(n, blocks.points), u)
     labelling = 3 * batch + band + 2 * min(n, blocks.batch) * m * label_bytes + 3 * points + scores
+    cached_points = 5 * m * d  # in float32, and on a CPU in 8 bits too
     fused = problem.kind == "model" and not problem.keep_concepts
 
     tile, slab = min(n, blocks.tile), min(m, SLAB_POINTS)
@@ -57,7 +58,7 @@ def stage_needs(problem: Problem, blocks: Blocks, costs: Costs) -> dict[str, Nee
         else Need(4 * batch + points, READ_BYTES, disk=n * u * (4 * d + 8)),
         "labels": Need(band + 4 * MB, READ_BYTES, disk=label_disk)
         if problem.kind == "labels"
-        else Need(labelling + fused * model_task, fused * model_shared, 4 * m * d, label_disk, fused),
+        else Need(labelling + fused * model_task, fused * model_shared, cached_points, label_disk, fused),
         "matrix": Need(tile * (n + 2 * tile) * matrix_bytes, READ_BYTES, disk=tile_entries * matrix_bytes),
         "similarity": Need(
             10 * tile**2 + tile * slab * (2 * label_bytes + planes // 2 + 1),

@@ -118,7 +118,7 @@ def test_only_tables_that_need_pyarrow_ask_for_it(tmp_path, monkeypatch):
     with open_array(numbers) as array:
         np.testing.assert_array_equal(array.read(0, 5), VALUES)
     for source in (FRAME, tmp_path / "a.parquet"):
-        with pytest.raises(InputError, match=r"pip install .concap-scale\[tables\]"):
+        with pytest.raises(InputError, match="pip install pyarrow"):
             load(source)
 
 

@@ -96,5 +96,5 @@ def test_models_that_are_not_trained_classifiers(text, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="tokenizer"):
         open_encoder(f"hf:{tmp_path}")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"concap-scale\[hf\]"):
+    with pytest.raises(InputError, match="pip install transformers"):
         open_model(f"hf:{text[0]}")

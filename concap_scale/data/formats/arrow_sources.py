@@ -44,9 +44,7 @@ def _pyarrow(name: object) -> Any:
     try:
         import pyarrow
     except ImportError as error:
-        raise InputError(
-            f'Reading {name} needs pyarrow, which is not installed. Run: pip install "concap-scale[tables]"'
-        ) from error
+        raise InputError(f"Reading {name} needs pyarrow, which is not installed. Run `pip install pyarrow`.") from error
     return pyarrow
 
 
