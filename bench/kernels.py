@@ -64,7 +64,7 @@ def unlike_float32(weights, bias, points):
     problem = *relative_to_first_output(weights, bias, centre), packed(points, centre)
     with mock.patch.object(screen, "MAX_DOUBT", np.inf):
         screened = cpu.label(*problem)
-    with mock.patch.object(screen, "pays", lambda _: False):
+    with mock.patch.object(screen, "pays", lambda *_: False):
         return {"labels": screened.size, "differ": int((screened != cpu.label(*problem)).sum())}
 
 

@@ -16,7 +16,7 @@ cpu = get_backend("cpu")
 def route(request, monkeypatch):
     if request.param != "sgemm" and not screen.has("avx2"):
         pytest.skip("the screen needs AVX2")
-    monkeypatch.setattr(argmax.screen, "pays", lambda slopes: request.param != "sgemm")
+    monkeypatch.setattr(argmax.screen, "pays", lambda *_: request.param != "sgemm")
     monkeypatch.setattr(argmax.screen, "MAX_DOUBT", 0.0 if "then" in request.param else np.inf)
 
 

@@ -14,6 +14,11 @@ pytestmark = pytest.mark.skipif(not screen.has("avx2"), reason="the screen needs
 AVX2 = "+avx,+avx2,+fma,+bmi,+bmi2"
 
 
+@pytest.fixture(autouse=True)
+def screening_small_problems(monkeypatch):
+    monkeypatch.setattr(screen, "pays", lambda *_: True)
+
+
 def screened(slopes, offsets, points, directions=None, max_doubt=np.inf):
     directions = rounding.leading_directions(points) if directions is None else directions
     with pytest.MonkeyPatch.context() as patch:
@@ -128,7 +133,7 @@ def test_sgemm_takes_over_when_most_scores_are_in_doubt():
 
 def test_packed_points_serve_many_calls_and_slabs(monkeypatch):
     monkeypatch.setattr(screen, "SLAB_BYTES", 50_000)
-    slopes, offsets, points = gaussian(0, 40, 10, 101, 300)
+    slopes, offsets, points = gaussian(0, 40, 10, 131, 300)
     cpu = get_backend("cpu")
     first, second = (cpu.pack_points(block) for block in np.split(points, 2))
     assert_argmax(cpu.label(slopes, offsets, [first, points[:0], second]), slopes, offsets, points)

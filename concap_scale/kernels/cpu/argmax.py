@@ -36,18 +36,19 @@ class Points:
 @np.errstate(over="ignore", invalid="ignore")  # a point that is so large is named by the guard
 def label(slopes: np.ndarray, offsets: np.ndarray, blocks: Iterable[np.ndarray | Points]) -> np.ndarray:
     labels, scratch = [], np.empty(0, np.float32)
-    screening, screened = screen.pays(slopes), None
+    screened: screen.Screen | None = None
     for block in blocks:
         points, found = block if isinstance(block, Points) else Points(block), None
         if points.values.shape[1:] != slopes.shape[2:]:  # the screen would read past their end
             raise ValueError(f"{points.values.shape} points do not fit {slopes.shape} slopes")
         if not len(points.values):
             continue
-        if screening:
-            screened = screened or screen.Screen(slopes, offsets, points.directions)
+        if not labels and screen.pays(slopes, len(points.values)):
+            screened = screen.Screen(slopes, offsets, points.directions)
+        if screened:
             found = screened.label(points.values, points.rounded(screened.directions))
-            screening = found is not None
         if found is None:
+            screened = None  # later blocks would be in doubt too
             if len(scratch) < SCORE_ROWS * len(points.values):  # one for all: fresh pages cost a tenth of the time
                 scratch = np.empty(SCORE_ROWS * len(points.values), np.float32)
             found = _label_block(slopes, offsets, points.values, scratch)

@@ -39,8 +39,9 @@ from concap_scale.kernels.cpu.simd import (
 )
 
 # Outside these limits SGEMM is quicker.
-FEATURES = range(48, 4097)
+FEATURES = range(128, 4097)
 MIN_SLOPES = 128  # in a batch, to repay rounding the points
+MIN_POINTS = 512  # in the first block, to repay rounding the slopes
 MAX_DOUBT = 0.1  # the share of the scores that are computed again
 
 SLAB_BYTES = 6 << 20  # of float32 slopes, which stay in the last-level cache while a block of points goes past
@@ -51,8 +52,8 @@ def suits(n_features: int) -> bool:
     return has("avx2") and n_features in FEATURES
 
 
-def pays(slopes: np.ndarray) -> bool:
-    return suits(slopes.shape[2]) and slopes[..., 0].size >= MIN_SLOPES
+def pays(slopes: np.ndarray, n_points: int) -> bool:
+    return suits(slopes.shape[2]) and slopes[..., 0].size >= MIN_SLOPES and n_points >= MIN_POINTS
 
 
 class Screen:
