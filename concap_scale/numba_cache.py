@@ -1,4 +1,4 @@
-"""Numba's cache only saves time, so a run must not end because it cannot be written."""
+"""Numba's cache only saves time, so it should load quickly, and a run must not end because it cannot be written."""
 
 import functools
 import warnings
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba.core.runtime import rtsys
 
 from concap_scale.errors import ConcapWarning
 
@@ -13,7 +14,7 @@ from concap_scale.errors import ConcapWarning
 def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile a serial kernel that releases the GIL: Dask's threads supply the parallelism."""
     try:
-        return forgiving(numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function))
+        return quick_to_load(forgiving(numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)))
     except RuntimeError:  # no writable folder for the cache
         return numba.njit(nogil=True, error_model="numpy", **options)(function)
 
@@ -31,6 +32,27 @@ def forgiving(dispatcher: Any) -> Any:
             _warn_once(cache.cache_path, error.strerror)
 
     cache.save_overload = save_or_warn
+    return dispatcher
+
+
+def quick_to_load(dispatcher: Any) -> Any:
+    """Have a cached function load without the rest of Numba's compiler, which imports SciPy's linear algebra too.
+
+    That takes half a second, and machine code needs only Numba's run-time. A function that is not in the cache is
+    compiled as usual.
+    """
+    cache: Any = getattr(dispatcher, "_cache", None)
+    if (load := getattr(cache, "_load_overload", None)) is None:
+        return dispatcher
+
+    def load_alone(signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        try:
+            return load(signature, context)
+        except OSError:  # a cache that cannot be read is an empty one
+            return None
+
+    cache.load_overload = load_alone
     return dispatcher
 
 

@@ -63,6 +63,7 @@ def test_sound_labels_raise_no_doubt(label, points, kind):
 
 
 @pytest.mark.parametrize(("value", "n_outputs"), [(1e10, 4), (9.96921e36, 4), (-1e12, 1)])
+@pytest.mark.filterwarnings("ignore:The data has")
 def test_a_huge_cell_loses_its_own_row_and_no_other(label, points, value, n_outputs):
     points[3, 0] = value
     labels, checks = label(network(n_outputs), points)

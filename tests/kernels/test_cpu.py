@@ -1,9 +1,14 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from concap_scale.kernels import Tile, dense, get_backend, label_dtype
+from concap_scale.kernels.cpu import bitplanes
 from tests import naive
 
 CLASSES = [1, 2, 3, 10, 17, 256, 300]
@@ -84,3 +89,20 @@ def test_labels_are_the_first_argmax(n_concepts, n_classes):
     points = rng.integers(-3, 4, (53, 5)).astype(np.float32)
     scores = np.pad(slopes, ((0, 0), (1, 0), (0, 0))) @ points.T + offsets[:, :, None]
     np.testing.assert_array_equal(cpu.label(slopes, offsets, [points[:40], points[40:]]), scores.argmax(axis=1))
+
+
+def test_cached_kernels_load_without_the_compiler():
+    work = """
+import numpy as np
+from concap_scale.kernels import get_backend
+cpu, ones = get_backend("cpu"), np.ones((128, 128), np.float32)
+for n in (2, 128):  # by SGEMM, and by the screen
+    labels = cpu.label(ones[:n, None], ones[:n, :2], [np.tile(ones, (4, 1))])
+rows, stripe = cpu.pack_rows(labels, 2), cpu.pack_stripe([labels], labels.shape, 2)
+assert (cpu.count([(rows, rows)]) == 512).all() and (cpu.multiply_stripes([stripe], ones) == 512 * 128).all()
+"""
+    exec(work, {})
+    if not os.access(bitplanes._pack.stats.cache_path or "", os.W_OK):
+        pytest.skip("Numba has no cache to write to")
+    script = work + "import sys; assert 'scipy.linalg' not in sys.modules and 'numba.np.linalg' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -5,12 +5,18 @@ from concap_scale.kernels.costs import MIB, Costs
 from concap_scale.kernels.cpu.argmax import SCORE_ROWS
 from concap_scale.kernels.cpu.rounding import PANEL
 from concap_scale.kernels.cpu.simd import has
-from concap_scale.kernels.cpu.tables import points_per_code, sweeps_at_once
+from concap_scale.kernels.cpu.tables import LANES, TABLES, points_per_code, sweeps_at_once
 
 
 def _implicit_seconds(n_concepts: int, n_classes: int) -> float:
     size = points_per_code(n_classes)
     return 6.6e-9 / size * (1 + 3 * size * n_classes**size / n_concepts)
+
+
+def _table_bytes(n_concepts: int, n_classes: int) -> int:
+    """A stripe's float32 tables, those of the stripe before, and the float64 sums by point."""
+    size = points_per_code(n_classes)
+    return sweeps_at_once(n_concepts, n_classes) * TABLES * LANES * 8 * (n_classes**size + size * n_classes)
 
 
 COSTS = Costs(
@@ -27,6 +33,6 @@ COSTS = Costs(
     count=lambda n_classes: 1.9e-12 * label_bits(n_classes),
     implicit=_implicit_seconds,
     labelling_bytes=lambda n_points, n_outputs: 4 * SCORE_ROWS * n_points + 4 * PANEL * n_outputs,
-    table_bytes=lambda n, classes: sweeps_at_once(n, classes) * 8 * 32 * 16 * classes ** points_per_code(classes),
+    table_bytes=_table_bytes,
     labels_per_code=points_per_code,
 )

@@ -15,6 +15,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.imputils import impl_ret_borrowed
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
@@ -98,6 +99,23 @@ def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
         return builder.load(_address(context, builder, signature, args, vector), align=1)
 
     return vector(array, types.intp, lanes), generate
+
+
+@intrinsic
+def starting_at(_: Any, array: Any, offset: Any) -> Any:
+    """The array from `offset` on, for `load` and `store` only: its shape is left as it was.
+
+    The address is kept in one register. Left to itself, LLVM gives every access a base and an index, and Intel's
+    cores split each such instruction in two.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        view = context.make_array(array)(context, builder, args[0])
+        address = builder.gep(view.data, [args[1]])
+        view.data = builder.asm(ir.FunctionType(address.type, [address.type]), "", "=r,0", [address], False)
+        return impl_ret_borrowed(context, builder, array, view._getvalue())
+
+    return array(array, types.intp), generate
 
 
 @intrinsic

@@ -10,7 +10,18 @@ from collections.abc import Iterable
 import numpy as np
 
 from concap_scale.kernels.backend import Packed, label_dtype
-from concap_scale.kernels.cpu.simd import aligned_zeros, kernel, load, narrow, store, widen, zeros
+from concap_scale.kernels.cpu.simd import (
+    aligned_zeros,
+    helper,
+    kernel,
+    load,
+    narrow,
+    prefetch,
+    starting_at,
+    store,
+    widen,
+    zeros,
+)
 
 LANES = 32  # columns of V in one panel: a row of it stays in registers
 TABLES = 8  # filled in one sweep over the rows
@@ -18,11 +29,12 @@ TABLES = 8  # filled in one sweep over the rows
 FLUSH_ROWS = 4096
 FLUSH_SWEEPS = 64
 PACK_ROWS = 32
+ROWS_AHEAD = 16
 
 
 def sweeps_at_once(n_rows: int, n_classes: int) -> int:
     """They share each block of FLUSH_ROWS rows while it is in cache, so that V seldom comes from main memory."""
-    return 8 if n_rows > 2 * FLUSH_ROWS and n_classes <= 256 else 1
+    return 8 if n_rows > FLUSH_ROWS and n_classes <= 256 else 1
 
 
 def points_per_code(n_classes: int) -> int:
@@ -83,10 +95,9 @@ def multiply(stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
         size = points_per_code(stripe.n_classes)
         sweeps = sweeps_at_once(n_rows, stripe.n_classes)
         tables = aligned_zeros((sweeps, TABLES, stripe.n_classes**size, LANES), np.float32)
-        sums = aligned_zeros(tables.shape, np.float64)
-        by_point = aligned_zeros((size, stripe.n_classes, LANES), np.float64)
+        by_point = aligned_zeros((sweeps, TABLES, size, stripe.n_classes, LANES), np.float64)
         for p, panel in enumerate(panels):
-            _multiply(stripe.data, stripe.n_points, panel, tables, sums, by_point, recent, product, p)
+            _multiply(stripe.data, stripe.n_points, panel, tables, by_point, recent, product, p)
     return product[:, :width]
 
 
@@ -96,7 +107,6 @@ def _multiply(
     n_points: int,
     panel: np.ndarray,
     tables: np.ndarray,
-    sums: np.ndarray,
     by_point: np.ndarray,
     recent: np.ndarray,
     product: np.ndarray,
@@ -105,18 +115,19 @@ def _multiply(
     sweeps, n_rows, _ = codes.shape
     for first in range(0, sweeps, len(tables)):
         group = codes[first : first + len(tables)]
-        _clear(sums)
+        _clear(by_point)
         _clear(tables[0])
         for start in range(0, n_rows, FLUSH_ROWS):
             for s in range(len(group)):
-                _scatter(group[s, start : start + FLUSH_ROWS], panel[start:], tables[0], sums[s])
+                _scatter(group[s, start : start + FLUSH_ROWS], panel[start:], tables[0])
+                for t in range(TABLES):
+                    _fold(tables[0, t], by_point[s, t])
         for s in range(len(group)):
             for t in range(TABLES):
                 # The last codes of a stripe have digits that stand for no point.
                 real_digits = max(0, -(-(n_points - (first + s) * TABLES - t) // (sweeps * TABLES)))
-                _fold(sums[s, t], by_point)
-                _clear(by_point[real_digits:])
-                _unfold(by_point, sums[s, t], tables[s, t])
+                _clear(by_point[s, t, real_digits:])
+                _unfold(by_point[s, t], tables[s, t])
         for start in range(0, n_rows, FLUSH_ROWS):
             for s in range(len(group)):
                 _gather(group[s, start : start + FLUSH_ROWS], tables[s], recent[start:])
@@ -126,75 +137,81 @@ def _multiply(
                 _flush(recent, i * LANES, product, i * product.shape[1] + p * LANES)
 
 
-@kernel
+@helper
 def _clear(array: np.ndarray) -> None:
     for at in range(0, array.size, LANES):
         store(array, at, zeros(array, LANES))
 
 
-@kernel
+@helper
 def _flush(source: np.ndarray, at: int, target: np.ndarray, to: int) -> None:
     store(target, to, load(target, to, LANES) + widen(load(source, at, LANES)))
     store(source, at, zeros(source, LANES))
 
 
-@kernel
-def _scatter(codes: np.ndarray, panel: np.ndarray, table: np.ndarray, sums: np.ndarray) -> None:
-    """Adds each row to the sums of its codes. `table` starts and ends as zeros."""
+@helper
+def _fetch_ahead(rows: np.ndarray, i: int) -> None:
+    """The look-ups fill the processor's own queues, so that it is late to fetch the next rows by itself."""
+    for line in range(2):
+        prefetch(rows, (i + ROWS_AHEAD) * LANES + line * LANES // 2)
+
+
+@helper
+def _scatter(codes: np.ndarray, panel: np.ndarray, table: np.ndarray) -> None:
+    """Adds each row to the entries of its codes."""
     entries = table.shape[1]
     for i in range(len(codes)):
+        _fetch_ahead(panel, i)
         row = load(panel, i * LANES, LANES)
         for t in range(TABLES):
-            at = (t * entries + codes[i, t]) * LANES
-            store(table, at, load(table, at, LANES) + row)
-    for at in range(0, table.size, LANES):
-        _flush(table, at, sums, at)
+            entry = starting_at(table, (t * entries + codes[i, t]) * LANES)
+            store(entry, 0, load(entry, 0, LANES) + row)
 
 
-@kernel
-def _fold(sums: np.ndarray, by_point: np.ndarray) -> None:
-    """From the sum of the rows with each code, the sum of those with each label at each of its points.
+@helper
+def _fold(table: np.ndarray, by_point: np.ndarray) -> None:
+    """From the sum of the rows with each code, adds the sum of those with each label at each of its points.
 
-    Each round sums out the lowest digit, and leaves the shorter table at the start of `sums`.
+    Each round sums out the lowest digit, and leaves the shorter table at the start. `table` ends as zeros.
     """
     size, n_classes, _ = by_point.shape
-    n_rest = len(sums)
+    n_rest = len(table)
     for k in range(size):
         n_rest //= n_classes
         for digit in range(n_classes):
-            total = zeros(sums, LANES)
+            total, at = zeros(table, LANES), (k * n_classes + digit) * LANES
             for rest in range(n_rest):
-                total += load(sums, (rest * n_classes + digit) * LANES, LANES)
-            store(by_point, (k * n_classes + digit) * LANES, total)
+                total += load(table, (rest * n_classes + digit) * LANES, LANES)
+            store(by_point, at, load(by_point, at, LANES) + widen(total))
         for rest in range(n_rest):
-            total = zeros(sums, LANES)
+            total = zeros(table, LANES)
             for digit in range(n_classes):
-                total += load(sums, (rest * n_classes + digit) * LANES, LANES)
-            store(sums, rest * LANES, total)
+                total += load(table, (rest * n_classes + digit) * LANES, LANES)
+            store(table, rest * LANES, total)
+    _clear(table)
 
 
-@kernel
-def _unfold(by_point: np.ndarray, scratch: np.ndarray, table: np.ndarray) -> None:
+@helper
+def _unfold(by_point: np.ndarray, table: np.ndarray) -> None:
     """For each code, the sum over its points of the rows that agree there. Each round appends a digit."""
     size, n_classes, _ = by_point.shape
-    store(scratch, 0, zeros(scratch, LANES))
+    store(table, 0, zeros(table, LANES))
+    n_rest = 1
     for k in range(size - 1, -1, -1):
-        for rest in range(n_classes ** (size - 1 - k) - 1, -1, -1):
-            so_far = load(scratch, rest * LANES, LANES)
+        for rest in range(n_rest - 1, -1, -1):
+            so_far = load(table, rest * LANES, LANES)
             for digit in range(n_classes):
-                at = (rest * n_classes + digit) * LANES
-                agreeing = so_far + load(by_point, (k * n_classes + digit) * LANES, LANES)
-                if k:
-                    store(scratch, at, agreeing)
-                else:
-                    store(table, at, narrow(agreeing))
+                agreeing = narrow(load(by_point, (k * n_classes + digit) * LANES, LANES))
+                store(table, (rest * n_classes + digit) * LANES, so_far + agreeing)
+        n_rest *= n_classes
 
 
-@kernel
+@helper
 def _gather(codes: np.ndarray, table: np.ndarray, recent: np.ndarray) -> None:
     entries = table.shape[1]
     for i in range(len(codes)):
-        row = load(table, codes[i, 0] * LANES, LANES)
+        _fetch_ahead(recent, i)
+        row = load(starting_at(table, codes[i, 0] * LANES), 0, LANES)
         for t in range(1, TABLES):
-            row += load(table, (t * entries + codes[i, t]) * LANES, LANES)
+            row += load(starting_at(table, (t * entries + codes[i, t]) * LANES), 0, LANES)
         store(recent, i * LANES, load(recent, i * LANES, LANES) + row)
