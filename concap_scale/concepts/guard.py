@@ -8,6 +8,7 @@ import numpy as np
 CHECKED, DIFFERED, LOST = range(3)  # the columns of a record of checks, which has a row for each concept
 
 ONE_IN = 1024  # of the labels is checked. In float64 a label costs five to ten times what it does in the kernel.
+ONE_IN_ON_A_GPU = 16_384  # the check runs on the host, which is what a GPU waits for
 FEWEST = 256  # labels of a batch are checked, however small it is
 POINTS_PER_ROW = 32  # at least, to repay converting the concept to float64
 
@@ -37,10 +38,11 @@ class Guard:
 
     columns: np.ndarray  # of the label matrix
     points: np.ndarray  # (len(columns), D)
+    one_in: int = ONE_IN
 
     def compare(self, weights: np.ndarray, bias: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
         """The (B, 3) record of checks for a batch of concepts and their (B, M) labels, with no row marked lost."""
-        rng, wanted = np.random.default_rng(seed), max(FEWEST, labels.size // ONE_IN)
+        rng, wanted = np.random.default_rng(seed), max(FEWEST, labels.size // self.one_in)
         n_points = min(len(self.points), max(POINTS_PER_ROW, math.isqrt(8 * wanted), wanted // len(labels)))
         rows = rng.permutation(len(labels))[: math.ceil(wanted / n_points)]
         some = rng.permutation(len(self.points))[:n_points]

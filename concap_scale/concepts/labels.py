@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from concap_scale.concepts.guard import LOST, Guard, with_rival
+from concap_scale.concepts.guard import LOST, ONE_IN, ONE_IN_ON_A_GPU, Guard, with_rival
 from concap_scale.concepts.tangents import ModelJob
 from concap_scale.kernels import Array
 from concap_scale.store import EVAL, spans
@@ -110,7 +110,8 @@ class LabelBands(ModelJob):
     @functools.cached_property
     def _guard(self) -> Guard:
         columns = scattered(self.store.manifest.problem.n_points, self.store.manifest.blocks.points)
-        return Guard(columns, self._read_columns(columns))
+        one_in = ONE_IN if self.allowance.device == "cpu" else ONE_IN_ON_A_GPU
+        return Guard(columns, self._read_columns(columns), one_in)
 
     @functools.cached_property
     def _centre(self) -> np.ndarray:
