@@ -35,7 +35,8 @@ class Points:
 
 @np.errstate(over="ignore", invalid="ignore")  # a point that is so large is named by the guard
 def label(slopes: np.ndarray, offsets: np.ndarray, blocks: Iterable[np.ndarray | Points]) -> np.ndarray:
-    labels, scratch = [], np.empty(0, np.float32)
+    labels: list[np.ndarray] = []
+    scratch = np.empty(0, np.float32)
     screened: screen.Screen | None = None
     for block in blocks:
         points, found = block if isinstance(block, Points) else Points(block), None
