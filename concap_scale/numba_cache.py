@@ -2,7 +2,9 @@
 
 import functools
 import warnings
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -14,9 +16,18 @@ from concap_scale.errors import ConcapWarning
 def kernel(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile a serial kernel that releases the GIL: Dask's threads supply the parallelism."""
     try:
-        return quick_to_load(forgiving(numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)))
+        dispatcher = numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)
     except RuntimeError:  # no writable folder for the cache
         return numba.njit(nogil=True, error_model="numpy", **options)(function)
+    if index := getattr(getattr(dispatcher, "_cache", None), "_cache_file", None):
+        # Numba watches only a kernel's own file, but helpers and constants from the files beside it are compiled in.
+        index._source_stamp = index._source_stamp, _checksum(Path(function.__code__.co_filename).parent)
+    return quick_to_load(forgiving(dispatcher))
+
+
+@functools.cache
+def _checksum(folder: Path) -> int:
+    return zlib.crc32(b"".join(file.read_bytes() for file in sorted(folder.glob("*.py"))))
 
 
 def forgiving(dispatcher: Any) -> Any:

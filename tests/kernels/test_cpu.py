@@ -1,4 +1,5 @@
 import os
+import runpy
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from concap_scale import numba_cache
 from concap_scale.kernels import Tile, dense, get_backend, label_dtype
 from concap_scale.kernels.cpu import bitplanes
 from tests import naive
@@ -106,3 +108,13 @@ assert (cpu.count([(rows, rows)]) == 512).all() and (cpu.multiply_stripes([strip
         pytest.skip("Numba has no cache to write to")
     script = work + "import sys; assert 'scipy.linalg' not in sys.modules and 'numba.np.linalg' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_a_cached_kernel_follows_the_files_beside_it(tmp_path):
+    (tmp_path / "main.py").write_text("def answer():\n    return LIMIT\n")
+    for limit in (1, 2):
+        (tmp_path / "limits.py").write_text(f"LIMIT = {limit}\n")
+        names = {"__name__": __name__, "LIMIT": runpy.run_path(tmp_path / "limits.py")["LIMIT"]}
+        exec(compile((tmp_path / "main.py").read_text(), tmp_path / "main.py", "exec"), names)
+        numba_cache._checksum.cache_clear()
+        assert numba_cache.kernel(names["answer"])() == limit
