@@ -1,10 +1,11 @@
 """The time and memory of `concap examples` and of the report, on the run that the part `whole` leaves."""
 
 import json
-import os
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import concap_scale as cs
 from bench.harness import WORK
@@ -16,17 +17,20 @@ def unavailable():
 
 
 def command(*arguments):
-    """Run the command, and return its output with its seconds and its peak resident bytes."""
-    start = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-m", "concap_scale", *map(str, arguments)], stdout=subprocess.PIPE
-    ) as child:
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
+    """Run the command, and return its output with its seconds and its peak resident bytes.
+
+    The peak is the kernel's high-water mark. That of `getrusage` would begin at this process's own.
+    """
+    start, peak, printed = time.perf_counter(), 0, WORK / "printed"
+    line = [sys.executable, "-m", "concap_scale", *map(str, arguments)]
+    with printed.open("wb") as output, subprocess.Popen(line, stdout=output) as child:
+        while child.poll() is None:
+            time.sleep(0.05)
+            if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text()):
+                peak = 1024 * int(found[1])
     if child.returncode:
         raise RuntimeError(f"concap {arguments[0]} ended with exit status {child.returncode}")
-    return output, {"seconds": time.perf_counter() - start, "peak_bytes": 1024 * usage.ru_maxrss}
+    return printed.read_bytes(), {"seconds": time.perf_counter() - start, "peak_bytes": peak}
 
 
 def measure():
