@@ -54,10 +54,10 @@ def dask_settings(settings: dict[str, Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unlogged(logger: str, *phrases: str) -> Iterator[None]:
-    """Drop the logger's messages that hold one of the phrases."""
+    """Drop the logger's messages that hold one of the phrases. A logged exception is known by its type's name."""
 
     def keep(record: logging.LogRecord) -> bool:
-        return not any(phrase in str(record.msg) for phrase in phrases)
+        return not any(phrase in repr(record.msg) for phrase in phrases)
 
     logging.getLogger(logger).addFilter(keep)
     try:

@@ -72,7 +72,8 @@ def external_client(resources: Resources) -> Iterator[Client]:
                 raise InputError(
                     f"No Dask scheduler answers at {address} ({error}). Check that it is running."
                 ) from None
-            stack.enter_context(unlogged("distributed.client", "Failed to reconnect"))  # we say that it is lost
+            # We report a lost scheduler ourselves. Dask would add the traceback of its attempt to reconnect.
+            stack.enter_context(unlogged("distributed.client", "Failed to reconnect", "CancelledError"))
             stack.callback(lambda: Background(client.close).ends_within(PARTING_SECONDS))
         elif not isinstance(client, Client):
             raise InputError(f"client= takes a distributed.Client, not a {type(client).__name__}.")

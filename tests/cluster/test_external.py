@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import socket
 import subprocess
@@ -268,8 +269,9 @@ def killing(stage, *victims):
 
 
 def test_a_run_outlives_a_worker_then_stops_cleanly_without_workers_or_scheduler(
-    cluster, problem, alone, tmp_path, monkeypatch
+    cluster, problem, alone, tmp_path, monkeypatch, caplog
 ):
+    monkeypatch.setattr(logging.getLogger("distributed.client"), "handlers", [caplog.handler])
     options = {"scheduler": cluster.address, "device": "cpu"}
     first, second = cluster.workers
     assert_same_run(problem.run(tmp_path / "a", progress=killing("labels", first), **options), alone["tiles"])
@@ -289,3 +291,4 @@ def test_a_run_outlives_a_worker_then_stops_cleanly_without_workers_or_scheduler
         with pytest.raises(cs.ConcapError, match="scheduler was lost"), idle.install(Job(Allowance())) as job:
             stop(cluster.scheduler)
             list(job.map([0], at_once=1))
+    assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
