@@ -114,7 +114,7 @@ def machine():
         "cpu": names[0] if names else platform.machine(),
         "cores": CORES,
         "blas_kernels": sorted({library["architecture"] for library in threadpool_info() if "architecture" in library}),
-        "our_kernels": next((feature for feature in ("avx512bw", "avx2") if has(feature)), "other"),
+        "our_kernels": [feature for feature in ("avx2", "avxvnni", "avx512bw", "avx512vnni") if has(feature)],
     }
 
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -18,9 +18,11 @@ class OnThreads(contextlib.ExitStack):
 
     def __init__(self, job: Any, threads: futures.Executor) -> None:
         super().__init__()
-        resident = Resident(pickle.dumps(job), own_version())
-        self.callback(resident.close)
-        self._submit: Callable[[Any], futures.Future[Any]] = functools.partial(threads.submit, resident.run)
+        self._threads, self._resident = threads, Resident(pickle.dumps(job), own_version())
+        self.callback(self._resident.close)
+
+    def _submit(self, item: Any) -> futures.Future[Any]:
+        return self._threads.submit(self._resident.run, item)
 
     def map(self, items: Iterable[Any], at_once: int) -> Iterator[tuple[Any, Any]]:
         waiting = iter(items)

@@ -56,8 +56,8 @@ def _judge(name: str, cases: Cases) -> Check:
 
 def _label(backend: Backend, cramped: Backend) -> Cases:
     rng = np.random.default_rng(0)
-    # cuBLAS picks its kernel by shape, and tensor cores only for round ones.
-    for n_concepts, n_classes, n_points, n_features in [(32, 9, 256, 64), (7, 10, 53, 5), (3, 300, 37, 7)]:
+    # cuBLAS takes tensor cores only for round shapes, and a CPU its 8-bit screen only from the size of the first.
+    for n_concepts, n_classes, n_points, n_features in [(16, 9, 512, 128), (7, 10, 53, 5), (3, 300, 37, 7)]:
         slopes = rng.integers(-2, 3, (n_concepts, n_classes, n_features))
         offsets = rng.integers(-2, 3, (n_concepts, n_classes))
         points = rng.integers(-2, 3, (n_points, n_features))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from concap_scale.models import Model, Rows
 
 WIDEST_TRIAL = 4097  # points with more features than this are labelled at the same rate
+TRIAL_BLOCKS = 3  # of points: a run prepares its slopes once for many
 SCORE_FLOPS = 50  # what storing and comparing one score costs, which counts when D is small
 
 
@@ -93,9 +94,9 @@ class Calibrate(Job):
         n_slopes, width = min(size, self._problem.n_classes - 1), min(self._problem.n_features, WIDEST_TRIAL)
         slopes = rng.standard_normal((size // n_slopes, n_slopes, width), np.float32)
         offsets = np.zeros((len(slopes), n_slopes + 1), np.float32)
-        points = self.backend.put(rng.standard_normal((size, width), np.float32))
-        flops = len(slopes) * n_slopes * size * (2 * width + SCORE_FLOPS)
-        return _seconds(lambda: self.backend.label(slopes, offsets, [points])) / flops
+        blocks = TRIAL_BLOCKS * [self.backend.pack_points(rng.standard_normal((size, width), np.float32))]
+        flops = len(slopes) * n_slopes * TRIAL_BLOCKS * size * (2 * width + SCORE_FLOPS)
+        return _seconds(lambda: self.backend.label(slopes, offsets, blocks)) / flops
 
     def _tangent_seconds(self) -> float:
         if self._sample is None:

@@ -82,7 +82,7 @@ def _of_targets(problem: Problem, predictions: np.ndarray, targets: np.ndarray) 
     if accuracy - chance < ABOVE_CHANCE * (1 - chance) and len(np.unique(targets)) > 1:
         yield (
             f"The model's accuracy on these targets is {accuracy:.1%}, and chance is {chance:.1%}. That usually "
-            "means other preprocessing than it was trained with, or other class numbers."
+            "means the wrong preprocessing (--scale, --shift, --mean, --std) or other class numbers."
         )
 
 
