@@ -1,14 +1,16 @@
 """The time and memory of `concap examples` and of the report, on the run that the part `whole` leaves."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import concap_scale as cs
-from bench.harness import WORK
+from bench.harness import CLASSES, WORK, concap
 from bench.whole import RUN
 
 
@@ -33,11 +35,19 @@ def command(*arguments):
     return printed.read_bytes(), {"seconds": time.perf_counter() - start, "peak_bytes": peak}
 
 
-def measure():
-    run, page = cs.open_run(RUN), WORK / "whole.html"
+def with_targets(network):
+    """A copy of the run, by hard links, that has the targets which support needs."""
+    shutil.rmtree(copy := WORK / "whole-with-targets.zarr", ignore_errors=True)
+    shutil.copytree(RUN, copy, copy_function=os.link)
+    concap("run", *network.flags(), "--targets", CLASSES, "--memory", "3GB", "--device", "cpu", "--out", copy)
+    return copy
+
+
+def measure(network):
+    run, copy, page = cs.open_run(RUN), with_targets(network), WORK / "whole.html"
     run_seconds = sum(stage.seconds for stage in run.stages())
-    printed, examples = command("examples", RUN, "--json")
-    like, report = command("examples", RUN, "--like", 0)[1], command("report", RUN, "--out", page)[1]
+    printed, examples = command("examples", copy, "--json")
+    like, report = command("examples", copy, "--like", 0)[1], command("report", copy, "--out", page)[1]
     found = json.loads(printed)
     return {
         "n_points": len(found["row"]),

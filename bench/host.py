@@ -12,6 +12,7 @@ from bench.harness import BENCH, WORK
 
 RELEASE = "9b137be"
 TARGET = 0.5  # of the release's CPU time per band
+TURNS = 3  # the quickest of each counts, since the cost of a fresh page varies severalfold on a virtual machine
 
 
 def _git(*arguments):
@@ -37,13 +38,15 @@ def measure(n=60_000):
     WORK.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORK) as tree:
         subprocess.run(["tar", "-x", "-C", tree], input=_git("archive", RELEASE, "concap_scale").stdout, check=True)
-        release, ours = _figures(Path(tree).absolute(), n), _figures(BENCH.parent.absolute(), n)
+        turns = [[_figures(folder.absolute(), n) for folder in (Path(tree), BENCH.parent)] for _ in range(TURNS)]
+    release, ours = (min(side, key=lambda figures: figures["seconds_per_band"]) for side in zip(*turns, strict=True))
     per_label = [figures["seconds_per_band"] / (figures["band_rows"] * n) for figures in (release, ours)]
     return {
         "n": n,
         "release": release,
         "now": ours,
         "ratio_per_band": per_label[1] / per_label[0],
+        "seconds_per_band_by_turn": [[figures["seconds_per_band"] for figures in turn] for turn in turns],
         "target": TARGET,
         "seconds_per_label": {
             "written": per_label[1],

@@ -9,8 +9,10 @@ import concap_scale as cs
 from bench import networks
 from bench.harness import IMAGES, WORK, as_flags, concap, disk_bytes
 from concap_scale.data import open_array
+from concap_scale.planning.advice import SAMPLE_POINTS, SAMPLE_TOL
 
-SIZES, M, TOL = (32_000, 1_000_000), 8000, 0.01  # the extrapolation's interval is ten times as wide as this tolerance
+SIZES = (32_000, 180_000, 1_000_000)
+OFFERED = {"eval_points": SAMPLE_POINTS, "tol": SAMPLE_TOL}
 DISTINCT = WORK / "distinct.npy"
 SHIFTS = [(down, right) for down in (0, -1, 1) for right in (0, -1, 1)]
 
@@ -47,7 +49,7 @@ def one_size(network, n):
     out = WORK / "million.zarr"
     shutil.rmtree(out, ignore_errors=True)
     options = {"model": network.model, "data": f"{__file__}:Moved", **network.options(), "samples": n}
-    flags = [*as_flags(**options, eval_points=M, tol=TOL, memory="8GB", device="cpu", out=out), "--no-keep-concepts"]
+    flags = [*as_flags(**options, **OFFERED, memory="8GB", device="cpu", out=out), "--no-keep-concepts"]
     plan, run = concap("plan", *flags), concap("run", *flags)
     kept = ("bits", "interval", "passes", "all_points_bits", "all_points_interval", "notes", "seconds", "peak_bytes")
     found = {

@@ -1,29 +1,40 @@
-"""The 60,000 concepts of the `whole` part's run, judged on 8,000 points and extrapolated to all of them."""
+"""The 60,000 concepts of the `whole` part's run, judged on 8,000 points and extrapolated, against all the points."""
 
 import shutil
+
+import numpy as np
 
 import concap_scale as cs
 from bench.harness import IMAGES, WORK
 from bench.whole import RUN
-
-M = 8000
-
-
-def after_the_tangents(run):
-    return sum(stage.seconds for stage in cs.open_run(run).stages() if stage.name in ("labels", "spectrum"))
+from concap_scale.planning.advice import SAMPLE_POINTS, SAMPLE_TOL
 
 
-def measure(network):
+def from_the_concepts(network, **options):
     whole, out = cs.open_run(RUN), WORK / "sampled.zarr"
     shutil.rmtree(out, ignore_errors=True)
     concepts = {name: whole.array(f"concepts/{name}") for name in ("weights", "bias")}
-    options = network.options() | {"weights": None, "memory": "3GB", "device": "cpu"}
-    result = cs.entropy(concepts=concepts, data=IMAGES, eval_points=M, out=out, **options)
-    found = {
-        **{name: getattr(result, name) for name in ("bits", "all_points_bits", "all_points_interval")},
-        "full_bits": whole.result.bits,
-        "stage_seconds": {stage.name: stage.seconds for stage in cs.open_run(out).stages()},
-        "share_of_the_full_time": after_the_tangents(out) / after_the_tangents(RUN),
-    }
+    options |= network.options() | {"weights": None, "memory": "3GB", "device": "cpu"}
+    result = cs.entropy(concepts=concepts, data=IMAGES, out=out, **options)
+    seconds = {stage.name: stage.seconds for stage in cs.open_run(out).stages() if stage.name in ("labels", "spectrum")}
     shutil.rmtree(out)
-    return found
+    kept = ("bits", "passes", "all_points_bits", "all_points_interval")
+    return {name: getattr(result, name) for name in kept} | {"stage_seconds": seconds, "seconds": sum(seconds.values())}
+
+
+def measure(network):
+    """A sample is timed before the full run and another after it, so that a drift in speed hits both sides alike."""
+    offered = {"eval_points": SAMPLE_POINTS, "tol": SAMPLE_TOL}
+    before = from_the_concepts(network, **offered)
+    full = from_the_concepts(network)
+    after = from_the_concepts(network, **offered, sample_seed=1)
+    tight = from_the_concepts(network, eval_points=SAMPLE_POINTS)
+    return {
+        "full": full,
+        "as_the_plan_offers": [before, after],
+        "at_the_default_tolerance": tight,
+        "share_of_the_full_time": {
+            "as_the_plan_offers": float(np.mean([before["seconds"], after["seconds"]])) / full["seconds"],
+            "at_the_default_tolerance": tight["seconds"] / full["seconds"],
+        },
+    }

@@ -90,8 +90,9 @@ def _print_plan(found: "Plan", quicker: "Plan | None") -> None:
     print(f"\nTimes are a projection from {'rates measured on this machine' if found.calibrated else 'assumed rates'}.")
     if quicker:
         print(
-            f"With --eval-points {quicker.problem.n_points} it would take {duration(quicker.seconds)} and "
-            f"{human_bytes(quicker.disk)} of disk. The capacity on all points is then extrapolated, not measured."
+            f"With --eval-points {quicker.problem.n_points} --tol {quicker.request.tol:g} it would take "
+            f"{duration(quicker.seconds)} and {human_bytes(quicker.disk)} of disk. The capacity on all points is then "
+            "extrapolated, not measured."
         )
 
 

@@ -18,6 +18,7 @@ from concap_scale.store import Problem
 from concap_scale.store.files import METADATA
 
 SAMPLE_POINTS = 8000  # evaluation points from which the capacity on all of them extrapolates well
+SAMPLE_TOL = 0.01  # bits: about a tenth of the half-width of that extrapolation
 LONG_SECONDS = 600
 
 
@@ -174,4 +175,5 @@ def shortcut(plan: Plan, out: Path) -> Plan | None:
     applies = problem.n_outputs and not problem.has_eval_data and FEWEST_POINTS <= count < problem.n_points
     if plan.seconds <= LONG_SECONDS or not applies or (out / METADATA).exists():
         return None
-    return _Advice(plan, False, {}).changed({}, replace(problem, n_points=count)).plan
+    loose = replace(plan.request, tol=max(plan.request.tol, SAMPLE_TOL))
+    return _Advice(plan, False, {}).changed({}, replace(problem, n_points=count), loose).plan

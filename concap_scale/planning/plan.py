@@ -86,6 +86,7 @@ class Plan:
             "device": self.topology.device,
             "workers": self.topology.workers,
             "memory": self.topology.memory,
+            "tol": self.request.tol,
             "blocks": asdict(self.blocks),
             **{name: getattr(self, name) for name in ("similarity", "solver", "calibrated", *totals)},
             "stages": [{"name": name} | {key: getattr(s, key) for key in totals} for name, s in self.stages.items()],

@@ -137,7 +137,7 @@ def test_a_job_that_does_not_fit_gets_its_table_and_advice_that_fits(concap, mon
     status, table, message = concap(*job, "--workers", 4, "--memory", "2GB")
     assert status == 2
     assert re.search(r"^points .* 19.6 GB", table, re.MULTILINE)
-    assert "With --eval-points 8000 it would take" in table
+    assert "With --eval-points 8000 --tol 0.01 it would take" in table
     assert "The space goes to: concepts 7.83 TB" in message
     advice = re.search("It fits with (.*), and would then take about", message)[1].split()
     assert {"--memory", "--no-keep-concepts", "--eval-points"} <= set(advice)
