@@ -49,6 +49,10 @@ FOR_GPUS = {
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
 # A worker that closes with a heartbeat under way logs a traceback, though nothing is wrong.
 HEARTBEAT = "distributed.worker", "scheduler during heartbeat"
+# A cluster that closes just as the timer of one of its streams expires leaves a future that nobody reads. asyncio logs
+# that whenever the garbage is collected, which may be long after the call, so this filter is never taken off.
+UNREAD_TIMER = "Future exception was never retrieved\nfuture: <Future finished exception=TimeoutError('Timeout')>"
+logging.getLogger("asyncio").addFilter(lambda record: record.msg != UNREAD_TIMER)
 
 
 def cores_for_worker(near: set[int], allowed: set[int], wanted: int) -> set[int]:

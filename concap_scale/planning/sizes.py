@@ -8,7 +8,7 @@ import numpy as np
 from concap_scale.kernels import Costs, label_bits, label_dtype
 from concap_scale.settings.request import EXACT_UP_TO, Request
 from concap_scale.similarity import SLAB_POINTS
-from concap_scale.spectrum import WIDTH, max_depth, subspace_width
+from concap_scale.spectrum import WIDTH, best_width, max_depth, subspace_width
 from concap_scale.store import Blocks, Problem
 
 MB = 1_000_000
@@ -96,7 +96,8 @@ def spectrum_need(problem: Problem, blocks: Blocks, costs: Costs, request: Reque
     if request.solver_for(n) == "exact":
         return Need(counting.per_task, 8 * n * (n + 4 * WIDTH) + 24 * tile**2, counting.cacheable, 16 * n)
 
-    shared = 13 * block + 7 * 8 * basis_columns(n, request) ** 2
+    vectors = block if request.solver == "randomized" else block * best_width(n, request.tol) // WIDTH
+    shared = 13 * vectors + 7 * 8 * basis_columns(n, request) ** 2
     disk = (request.expected_passes(n) + 2) * block
     if request.solver == "randomized":
         subspace = subspace_width(request.rank) // WIDTH * block
@@ -105,7 +106,7 @@ def spectrum_need(problem: Problem, blocks: Blocks, costs: Costs, request: Reque
     tables = costs.table_bytes(n, max(2, problem.n_classes))
     stripes = 2 * n * min(m, blocks.stripe) * label_bytes // size + 4 * blocks.band * blocks.stripe + tables
     if route == "implicit":
-        return Need(5 * block + stripes, shared, n * m * label_bytes // size, disk)
+        return Need(5 * vectors + stripes, shared, n * m * label_bytes // size, disk)
     subsets = problem.has_targets or problem.samples_its_points  # they are always multiplied straight from the labels
     tile_bytes = 4 if problem.kind == "matrix" or m > 65_535 else 2
-    return Need(5 * block + max(20 * tile**2, subsets * stripes), shared, n * (n + tile) // 2 * tile_bytes, disk)
+    return Need(5 * vectors + max(20 * tile**2, subsets * stripes), shared, n * (n + tile) // 2 * tile_bytes, disk)

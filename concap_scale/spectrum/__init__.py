@@ -1,6 +1,6 @@
 """Stage 3: the entropy of a density matrix. Solvers know an `Operator` and a `Checkpoint`, nothing else."""
 
-from concap_scale.spectrum.estimate import MIN_TOL, Term, combination, lanczos, max_depth, typical_depth
+from concap_scale.spectrum.estimate import MIN_TOL, Term, best_width, combination, lanczos, max_depth, typical_depth
 from concap_scale.spectrum.exact import exact
 from concap_scale.spectrum.extrapolation import PART_TOL, Extrapolation, column_parts, extrapolate
 from concap_scale.spectrum.krylov import WIDTH
@@ -23,6 +23,7 @@ __all__ = [
     "Spectrum",
     "Step",
     "Term",
+    "best_width",
     "column_parts",
     "combination",
     "exact",

@@ -24,15 +24,15 @@ OnStep = Callable[[Step], None]
 
 def typical_depth(size: int, tol: float) -> float:
     """Passes that a solve is likely to take."""
-    return _wide_depth(size, tol) * (0.8 if _narrow_pays(size, tol) else 1)
+    return _wide_depth(size, tol) * (0.8 if best_width(size, tol) == NARROW else 1)
 
 
-def _narrow_pays(size: int, tol: float) -> bool:
-    """32 probes go twice as deep in each pass, which pays if their noise is within the tolerance.
+def best_width(size: int, tol: float) -> int:
+    """The probes in a batch. 32 go twice as deep in each pass, which pays if their noise is within the tolerance.
 
     For trained networks that is so from 0.002 bits at N = 10,000, and from 0.001 bits at 40,000.
     """
-    return size >= NARROW_SIZE and tol >= 2e-3 * math.sqrt(NARROW_SIZE / size)
+    return NARROW if size >= NARROW_SIZE and tol >= 2e-3 * math.sqrt(NARROW_SIZE / size) else WIDTH
 
 
 def _wide_depth(size: int, tol: float) -> float:
@@ -64,7 +64,7 @@ def _probes_for(terms: Sequence[Term], tol: float) -> int:
 
     if (size := terms[0].operator.size) < NARROW_SIZE:
         return WIDTH
-    best, other = (NARROW, WIDTH) if _narrow_pays(size, tol) else (WIDTH, NARROW)
+    best, other = (NARROW, WIDTH) if best_width(size, tol) == NARROW else (WIDTH, NARROW)
     return other if begun(other) and not begun(best) else best
 
 

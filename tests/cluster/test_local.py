@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib.util
 import json
 import logging
@@ -10,11 +11,13 @@ import re
 import signal
 import sys
 import threading
+from datetime import timedelta
 
 import numpy as np
 import psutil
 import pytest
 import threadpoolctl
+import tornado.locks
 
 import concap_scale as cs
 from concap_scale.cluster import Pool, Resources, local, pool
@@ -99,6 +102,19 @@ def test_closing_during_a_heartbeat_logs_nothing(caplog):
             assert beating.wait(30)
     assert [record.message for record in caplog.records if record.levelno >= logging.ERROR] == []
     assert logger.filters == []
+
+
+def test_a_stream_timer_that_expires_unread_logs_nothing_but_other_lost_errors_do(caplog):
+    async def leave_unread():
+        tornado.locks.Event().wait(timedelta(milliseconds=1))  # as Dask's batched streams wait
+        asyncio.get_running_loop().create_future().set_exception(KeyError("lost"))
+        await asyncio.sleep(0.05)
+
+    gc.collect()
+    caplog.clear()
+    asyncio.run(leave_unread())
+    gc.collect()
+    assert [record.exc_info[0] for record in caplog.records if record.name == "asyncio"] == [KeyError]
 
 
 def test_jobs_that_overlap_give_blas_its_threads_back():
