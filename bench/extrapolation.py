@@ -2,18 +2,17 @@
 
 import numpy as np
 import torch
-from torch import nn
 
 from bench import networks
 from bench.coverage import Labels
 from bench.harness import WORK, Network
 from bench.sizes import run_of
 from concap_scale import open_run, spectrum
+from concap_scale.planning.advice import SAMPLE_TOL
 from tests.naive import MemoryCheckpoint
 from tests.spectrum.operators import OPTIONS
 
 N, RATIOS, SAMPLES = 10_000, (4, 7.5, 15, 30), 5
-SAMPLE_TOL = 0.005  # for the solve on all M points; the extrapolation's own interval is ten times as wide or more
 
 
 def memorising():
@@ -23,13 +22,7 @@ def memorising():
     if not weights.exists():
         torch.manual_seed(0)
         module, images, classes = networks.small(), networks.load_images(network, N)[0], torch.randint(10, (N,))
-        optimiser = torch.optim.Adam(module.parameters(), 2e-3)
-        for batch in torch.cat([torch.randperm(N) for _ in range(150)]).split(250):
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(module(images[batch]), classes[batch]).backward()
-            optimiser.step()
-        WORK.mkdir(exist_ok=True)
-        torch.save(module.state_dict(), weights)
+        networks.train_and_save(module, images, classes, weights, epochs=150, batch_size=250, rate=2e-3)
     return network
 
 

@@ -32,17 +32,20 @@ def load_images(network, limit=None):
         return torch.from_numpy(points.read(0, limit or points.shape[0])), torch.from_numpy(points.targets[:limit])
 
 
-def trained(factory, epochs=2):
+def train_and_save(module, images, classes, weights, *, epochs, batch_size, rate):
+    optimiser = torch.optim.Adam(module.parameters(), rate)
+    for batch in torch.cat([torch.randperm(len(images)) for _ in range(epochs)]).split(batch_size):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(module(images[batch]), classes[batch]).backward()
+        optimiser.step()
+    WORK.mkdir(exist_ok=True)
+    torch.save(module.state_dict(), weights)
+
+
+def trained(factory):
     weights = WORK / f"{factory.__name__}.pt"
     network = Network(f"{__file__}:{factory.__name__}", str(weights), 8 if factory is small else 28)
     if not weights.exists():
         torch.manual_seed(0)
-        module, (images, classes) = factory(), load_images(network)
-        optimiser = torch.optim.Adam(module.parameters())
-        for batch in torch.cat([torch.randperm(len(images)) for _ in range(epochs)]).split(128):
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(module(images[batch]), classes[batch]).backward()
-            optimiser.step()
-        WORK.mkdir(exist_ok=True)
-        torch.save(module.state_dict(), weights)
+        train_and_save(factory(), *load_images(network), weights, epochs=2, batch_size=128, rate=1e-3)
     return network
