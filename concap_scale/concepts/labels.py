@@ -40,15 +40,28 @@ def centre_of(points: np.ndarray) -> np.ndarray:
     return np.clip(rounded, -FLOAT32_MAX, FLOAT32_MAX).astype(np.float32)
 
 
+def _repeats(weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The concepts and outputs that copy an earlier output, with which they tie at every point."""
+    rows = np.flatnonzero((np.diff(np.sort(bias)) == 0).any(axis=1))
+    sums = (weights[rows] + np.float32(0)).view(np.uint32).sum(axis=2)  # of the bits, so that no order matters
+    order = np.lexsort((sums, bias[rows]))
+    at, place = np.nonzero(np.diff(np.take_along_axis(sums, order, 1)) == 0)
+    rows, earlier, later = rows[at], order[at, place], order[at, place + 1]
+    same = (bias[rows, earlier] == bias[rows, later]) & (weights[rows, earlier] == weights[rows, later]).all(axis=1)
+    return rows[same], later[same]
+
+
 def relative_to_first_output(
     weights: np.ndarray, bias: np.ndarray, centre: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The same classifiers, as slopes and offsets for `Backend.label` on points less `centre`.
 
     An argmax ignores what all outputs share, so output 0 needs no slope, which saves 1/U of the work. Offsets
-    are taken from the largest instead: output 0 may be masked with a bias of -1e9.
+    are taken from the largest instead: output 0 may be masked with a bias of -1e9. A copy of an earlier output is
+    masked here, because BLAS rounds equal rows differently, and would let it win some of the ties.
     """
     offsets = with_rival(bias + np.einsum("bud,d->bu", weights, centre, dtype=float))
+    offsets[_repeats(weights, bias)] = -np.inf
     slopes = weights if weights.shape[1] == 1 else weights[:, 1:] - weights[:, :1]
     return slopes, np.maximum(offsets - offsets.max(axis=1, keepdims=True), -FLOAT32_MAX).astype(np.float32)
 

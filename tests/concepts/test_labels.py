@@ -83,3 +83,15 @@ def test_scattered_positions_cover_sorted_and_periodic_data(period):
     positions = scattered(25_500, 255)
     assert np.diff(positions, prepend=0, append=25_500).max() < 250
     assert 0.4 < (positions % period < period / 2).mean() < 0.6
+
+
+@pytest.mark.parametrize("d", [50, 200])
+def test_a_copy_of_an_earlier_output_never_wins(route, d):
+    rng = np.random.default_rng(0)
+    weights, bias = rng.normal(size=(67, 10, d)).astype(np.float32), rng.normal(size=(67, 10))
+    weights[:, [5, 9]], bias[:, [5, 9]] = weights[:, [2]], bias[:, [2]]
+    weights[:, 7], bias[:, 7] = weights[:, 3, ::-1], bias[:, 3]  # the same bias and sum, but no copy
+    points = rng.normal(size=(701, d)).astype(np.float32)
+    scores = scores_of(weights, bias, points)
+    scores[:, [5, 9]] = -np.inf
+    np.testing.assert_array_equal(labels_of(weights, bias, points), scores.argmax(axis=1))
