@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from concap_scale.progress import OnProgress, counter
+from concap_scale.runs.doubts import without_signs
 from concap_scale.store import RunStore, spans
 
 NO_LABEL = -1
@@ -29,7 +30,7 @@ class StoredPoints:
 
     @cached_property
     def targets(self) -> np.ndarray | None:
-        return self._read("targets")
+        return None if (stored := self._read("targets")) is None else without_signs(self._problem, stored)
 
     @cached_property
     def files(self) -> list[str] | None:

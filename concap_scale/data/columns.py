@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,14 +35,28 @@ def column_index(column: str | int, headers: Sequence[Sequence[str]], width: int
     )
 
 
+def dropped_columns(options: ReadOptions, headers: Sequence[Sequence[str]], width: int, table: object) -> set[int]:
+    """The positions of the columns to leave out. Evaluation data need not have those of the training data."""
+    dropped = set()
+    for column in options.drop_column:
+        with suppress(*[InputError] * (options.like is not None)):
+            dropped.add(column_index(column, headers, width, table))
+    return dropped
+
+
 def split_columns(
     names: Sequence[str], options: ReadOptions, table: object, label_names: Sequence[str] = TARGET_NAMES
 ) -> tuple[list[str], str | None]:
-    """The columns that may be inputs, and the label column: the one asked for, or else one of `label_names`."""
-    dropped = {column_index(column, [names], len(names), table) for column in options.drop_column}
+    """The columns that may be inputs, and the label column: the one asked for, or else one of `label_names`.
+
+    A number is first tried as a name, as pandas does.
+    """
+    dropped = dropped_columns(
+        replace(options, drop_column=list(map(str, options.drop_column))), [names], len(names), table
+    )
     kept = [name for c, name in enumerate(names) if c not in dropped]
     if options.label_column is not None:
-        label: str | None = names[column_index(options.label_column, [names], len(names), table)]
+        label: str | None = names[column_index(str(options.label_column), [names], len(names), table)]
     else:
         found = (name for wanted in label_names for name in kept if name.lower() == wanted)
         label = next((name for name in found if name != options.input_key), None)
@@ -75,8 +91,8 @@ def doubt_features(names: Sequence[str], first_column: Any, table: object) -> No
     """
     if len(names) < 2:
         return
-    n_rows = np.size(first_column)
-    counts = n_rows >= _LEAST_COUNTED_ROWS and any(np.array_equal(first_column, np.arange(n_rows) + i) for i in (0, 1))
+    values = np.array(first_column, float)
+    counts = len(values) >= _LEAST_COUNTED_ROWS and np.array_equal(values, values[0].round() + np.arange(len(values)))
     for c, name in enumerate(names):
         if name.lower() in LABEL_LIKE_NAMES:
             doubt(f"In {table}, column {name!r} is read as values. If it is the class, add --label-column {name}.")

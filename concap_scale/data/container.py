@@ -30,6 +30,8 @@ class ReadOptions:
     text_column: str | int | None = None
     resize: tuple[int, ...] | None = None  # the common size for images that differ in size
     selection: Selection = field(default_factory=Selection)  # applied by readers for which every row costs work
+    separate_targets: bool = False  # the classes come from elsewhere
+    like: "Contents | None" = None  # set for evaluation data: the training data, whose columns and codes it must have
 
     def __post_init__(self) -> None:
         columns = (self.drop_column,) if isinstance(self.drop_column, str | int) else self.drop_column
@@ -50,6 +52,7 @@ class Contents:
     n_source_rows: int | None = None  # the rows before that selection, if their number is known
     inputs: Mapping[str, Dataset] = field(default_factory=dict)  # all the arrays, if the model takes them by keyword
     columns: Sequence[str] | None = None  # the names of the columns of `data`
+    categories: Mapping[str, Sequence[object]] = field(default_factory=dict)  # by column, in the order of their codes
     files: Sequence[str] | None = None  # each row's file, relative to the folder
     shuffled: bool = False
     encoded: bool = False  # the inputs came from the encoder

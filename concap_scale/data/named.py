@@ -40,7 +40,8 @@ def open_named(
     names: list[str], open_entry: Callable[[str], Dataset], options: ReadOptions, where: object, advice: str = ""
 ) -> Contents:
     """The inputs and targets among the entries of a mapping or a group."""
-    kept, label = split_columns(names, options, where, TARGET_KEYS)
+    separate = options.separate_targets or (options.like is not None and "y" in options.like.inputs)
+    kept, label = split_columns(names, options, where, TARGET_NAMES if separate else TARGET_KEYS)
     arrays = {name: open_entry(name) for name in kept}
     targets = None if label is None else open_entry(label)
     every = arrays | ({} if label is None or targets is None else {label: targets})

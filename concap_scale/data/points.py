@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from concap_scale.data.blocks import gather, rows_per_block
 from concap_scale.data.container import Contents, ReadOptions, listing
 from concap_scale.data.dataset import Dataset
 from concap_scale.data.encoders import Encoder
+from concap_scale.data.matching import with_columns_of
 from concap_scale.data.named import choose_input
 from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.data.selection import Selection
@@ -22,6 +24,7 @@ from concap_scale.errors import InputError
 
 _ALL_ROWS = Selection()
 _AS_STORED = Preprocessing()
+_HUGE = np.finfo(np.float32).max
 _FILL_IN = "Remove that row or fill the value in."
 
 
@@ -29,6 +32,7 @@ class Points:
     """A Dataset of float32 rows as the model takes them, with whatever else is known of each point.
 
     Attributes:
+        contents: The source as it was opened.
         indices: The points' (N,) int64 rows in the source.
         targets: Their (N,) int64 classes, if known.
         class_names: The names of the classes by number. It is empty if they are only numbers.
@@ -41,7 +45,10 @@ class Points:
 
     dtype = np.dtype(np.float32)
 
-    def __init__(self, contents: Contents, selection: Selection, preprocessing: Preprocessing, key: str | None) -> None:
+    def __init__(
+        self, contents: Contents, selection: Selection, preprocessing: Preprocessing, key: str | None, name: str
+    ) -> None:
+        self.contents, self._name = contents, name
         if contents.indices is None:
             self._rows = self.indices = selection.indices(contents.data.shape[0])
         else:
@@ -79,7 +86,7 @@ class Points:
         `on_rows` is called after each block with the number of rows in it.
         """
         digest = xxhash.xxh3_128(f"{len(self._rows)}x{math.prod(self._source.shape[1:])}".encode())
-        checks = ValueChecks(self._source.shape[1:], self._source.dtype, self._columns)
+        checks = ValueChecks(self._source.shape[1:], self._source.dtype, self._columns, self._name)
 
         def require_finite(block: np.ndarray, at: int, when: str, advice: str, *, as_stored: bool = True) -> None:
             if block.dtype.kind == "f" and not (finite := np.isfinite(block)).all():
@@ -103,14 +110,21 @@ class Points:
         if self.key is not None or self.named:
             digest.update(repr((self.key, sorted(self.named.items()))).encode())
         for name in sorted(self.named):
-            for at, block in gather(self._others[name], self._rows):
+            array, is_mask = self._others[name], "mask" in name.lower()
+            checks = ValueChecks(array.shape[1:], self.dtype, None, f"input {name!r} of the {self._name}")
+            for at, block in gather(array, self._rows):
                 if block.dtype.kind == "f":
                     # An additive attention mask marks what is hidden with minus infinity.
-                    allowed = np.isfinite(block) | (("mask" in name.lower()) & (block == -np.inf))
+                    allowed = np.isfinite(block) | (is_mask & (block == -np.inf))
                     if not allowed.all():
                         raise self._not_finite(block, allowed, at, name, "", _FILL_IN)
                     block = block + 0
+                    if not is_mask:
+                        checks.add(
+                            block, block.clip(-_HUGE, _HUGE).astype(self.dtype), self.indices[at : at + len(block)]
+                        )
                 digest.update(block.astype(block.dtype.newbyteorder("<")).data)
+            checks.report()
         return digest.hexdigest()
 
     def _stored(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
@@ -154,6 +168,7 @@ def open_points(
     encoder: Encoder | None = None,
     text_column: str | int | None = None,
     allow_pickle: bool = False,
+    like: Points | None = None,
 ) -> Iterator[Points]:
     """Open the selected rows of `data`.
 
@@ -170,6 +185,7 @@ def open_points(
         encoder: The model's own tokenizer or image processor, for data that is text or images.
         text_column: The column that the tokenizer encodes. By default it is the only column of text.
         allow_pickle: Whether to load pickled objects, which can run code.
+        like: The training points, if these are evaluation data. A table's columns and categories are matched to theirs.
     """
     with ExitStack() as stack:
         options = ReadOptions(
@@ -184,15 +200,19 @@ def open_points(
             text_column=text_column,
             resize=preprocessing.resize,
             selection=selection,
+            separate_targets=targets is not None,
+            like=like.contents if like else None,
         )
         contents = open_contents(data, options)
+        if like is not None:
+            contents = with_columns_of(like.contents, replace(contents, targets=None))
         key = choose_input(contents.inputs, input_key, at_layer=at_layer)
         if key is None and contents.inputs and preprocessing != _AS_STORED:
             raise InputError(
                 "Options such as --scale and --resize apply to the input that tangents are taken at, and none of "
                 f"{listing(contents.inputs)} is that input. Leave them out, or name one with --input-key."
             )
-        points = Points(contents, selection, preprocessing, key)
+        points = Points(contents, selection, preprocessing, key, "evaluation data" if like else "data")
         with ExitStack() as while_reading:
             found = contents.targets
             if targets is not None:

@@ -65,6 +65,8 @@ def open_contents(source: Any, options: ReadOptions) -> Contents:
 
 
 def _require_options_used(contents: Contents, options: ReadOptions) -> None:
+    if options.like is not None:  # they were meant for the training data, which may be in another format
+        return
     if options.label_column is not None and not contents.has_columns:
         raise InputError(
             "--label-column names a column of a table, and the data is not one. Give the classes with --targets; "

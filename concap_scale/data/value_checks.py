@@ -20,8 +20,10 @@ _FILL_RATIO = 30
 class ValueChecks:
     """Statistics of each column, gathered a block of rows at a time. No result depends on the blocks' size."""
 
-    def __init__(self, sample_shape: tuple[int, ...], dtype: np.dtype, columns: Sequence[str] | None) -> None:
-        self._shape, self._columns = sample_shape, columns
+    def __init__(
+        self, sample_shape: tuple[int, ...], dtype: np.dtype, columns: Sequence[str] | None, name: str
+    ) -> None:
+        self._shape, self._columns, self._name = sample_shape, columns, name
         self._wide, self._rounds = dtype.itemsize > 1, not np.can_cast(dtype, np.float32)
         width = math.prod(sample_shape) if self._wide else 0
         self._extreme = np.zeros(width, np.float32)  # the value of greatest magnitude, with its sign
@@ -81,7 +83,7 @@ class ValueChecks:
         if far.any():
             c = int(np.where(far, ratios, 0).argmax())
             doubt(
-                f"The data has {self._extreme[c]:g} in row {self._extreme_row[c]} (counting from 0), "
+                f"The {self._name} has {self._extreme[c]:g} in row {self._extreme_row[c]} (counting from 0), "
                 f"{self.place(c)}, where every other value is at most {self._second[c]:g} in size{_others(far)}. "
                 "If it is a fill value that marks missing data, remove such rows or fill the values in."
             )
@@ -95,9 +97,10 @@ class ValueChecks:
         if lost.any():
             c = int(lost.argmax())
             doubt(
-                f"Points are measured in float32, which cannot resolve {self.place(c)} of the data: its values lie "
-                f"near {self._origin[c] + mean[c]:g} with a spread of {spread[c]:.2g}, and rounding moves them by "
-                f"{error[c]:.2g}{_others(lost)}. Subtract the offset in the data itself, and in the model to match."
+                f"Points are measured in float32, which cannot resolve {self.place(c)} of the {self._name}: its "
+                f"values lie near {self._origin[c] + mean[c]:g} with a spread of {spread[c]:.2g}, and rounding moves "
+                f"them by {error[c]:.2g}{_others(lost)}. Subtract the offset in the data itself, and in the model to "
+                "match."
             )
 
 

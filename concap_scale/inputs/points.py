@@ -70,31 +70,31 @@ class PointsSource(Source):
     def _open_both(self, max_length: int | None) -> tuple[Points, Points | None]:
         """The points, and the evaluation data if there is any. Texts of the two are padded to one length."""
         inputs, encoder = self._inputs, _encoder(self._inputs, max_length)
-        points = self._open(inputs, inputs.data, inputs.targets, inputs.selection, encoder)
+        points = self._open(inputs, inputs.data, inputs.targets, selection=inputs.selection, encoder=encoder)
         if inputs.eval_data is None:
             return points, None
-        others = self._open_evaluation_data(encoder)
+        others = self._open_evaluation_data(points, encoder)
         if _describe(others) == _describe(points):
             return points, others
         if encoder is not None and encoder.takes == "text" and max_length is None:
             return self._open_both(max(points.shape[1], others.shape[1]))
         raise InputError(
             f"--eval-data has samples of {_describe(others)}, and --data has {_describe(points)}. "
-            "A concept can only judge points like its own, so give both in the same shape."
+            "A concept can only judge points like its own, so give both in the same shape and type."
         )
 
-    def _open_evaluation_data(self, encoder: Encoder | None) -> Points:
+    def _open_evaluation_data(self, points: Points, encoder: Encoder | None) -> Points:
+        """Its classes are not needed, and a test set often comes without them."""
         inputs = self._inputs
         selection = Selection(samples=inputs.eval_points, sample_seed=inputs.selection.sample_seed)
+        if inputs.label_column is not None:
+            inputs = replace(inputs, label_column=None, drop_column=(*inputs.drop_column, inputs.label_column))
         try:
-            return self._open(inputs, inputs.eval_data, None, selection, encoder)
+            return self._open(inputs, inputs.eval_data, None, selection=selection, encoder=encoder, like=points)
         except InputError as error:
-            try:  # a test set often comes without the column of classes
-                return self._open(replace(inputs, label_column=None), inputs.eval_data, None, selection, encoder)
-            except InputError:
-                raise InputError(f"In --eval-data: {str(error).replace('--samples', '--eval-points')}") from None
+            raise InputError(f"In --eval-data: {str(error).replace('--samples', '--eval-points')}") from None
 
-    def _open(self, inputs: Inputs, data: Any, targets: Any, selection: Selection, encoder: Encoder | None) -> Points:
+    def _open(self, inputs: Inputs, data: Any, targets: Any, **options: Any) -> Points:
         passed_on = (
             "preprocessing",
             "label_column",
@@ -104,12 +104,8 @@ class PointsSource(Source):
             "text_column",
             "allow_pickle",
         )
-        options = {name: getattr(inputs, name) for name in passed_on}
-        return self._stack.enter_context(
-            open_points(
-                data, targets, selection=selection, at_layer=inputs.layer is not None, encoder=encoder, **options
-            )
-        )
+        options |= {name: getattr(inputs, name) for name in passed_on}
+        return self._stack.enter_context(open_points(data, targets, at_layer=inputs.layer is not None, **options))
 
     def model_rows(self, n_rows: int) -> np.ndarray | dict[str, np.ndarray]:
         """The first points as the model takes them."""

@@ -29,10 +29,17 @@ def predictions_of(store: RunStore) -> np.ndarray | None:
     return problem.model_classes(store.array("predictions").read())
 
 
+def without_signs(problem: Problem, targets: np.ndarray) -> np.ndarray:
+    """The two sides of a single output may be written -1 and 1. Elsewhere, -1 marks a point without a class."""
+    are_signs = problem.n_outputs == 1 and problem.outputs is None and (abs(targets) == 1).all()
+    return targets.clip(0) if are_signs else targets
+
+
 def judged(problem: Problem, predictions: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The predictions and targets that accuracy is taken over: those whose target is among the measured outputs."""
     if problem.outputs is None:
-        return predictions, targets
+        targets = without_signs(problem, targets)
+        return predictions[targets != -1], targets[targets != -1]
     among = np.isin(targets, problem.outputs)
     if len(problem.outputs) == 1:  # one output tells its class from all the others
         return predictions, np.where(among, targets, -1)
@@ -73,10 +80,18 @@ def _of_targets(problem: Problem, predictions: np.ndarray, targets: np.ndarray) 
             "for classifiers: a single output is judged by its sign, so this value depends on the model's bias."
         )
         return
+    n_targets, highest = len(targets), targets.max()
     predictions, targets = judged(problem, predictions, targets)
     if not len(targets):
-        yield "No target is among --outputs, so there is no accuracy. Give the targets in the model's class numbers."
+        among = "among --outputs" if problem.outputs else "a class"
+        yield f"No target is {among}, so there is no accuracy. Give the targets in the model's class numbers."
         return
+    if problem.outputs and len(targets) < n_targets and highest < max(problem.outputs):
+        yield (
+            f"The accuracy is over the {len(targets):,} of {n_targets:,} points whose target is among --outputs, and "
+            f"no target is above {highest}. Targets must be the model's class numbers, but subfolders and class names "
+            "are numbered 0, 1, 2 and so on. If that happened, give the numbers with --targets."
+        )
     accuracy = (targets == predictions).mean()
     chance = sum((targets == c).mean() * (predictions == c).mean() for c in np.unique(predictions))
     if accuracy - chance < ABOVE_CHANCE * (1 - chance) and len(np.unique(targets)) > 1:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +17,8 @@ Kind = Literal["number", "category", "array", "text", "image", "other"]
 def kind_of(arrow_type: Any) -> Kind:
     from pyarrow import types
 
+    if getattr(arrow_type, "extension_name", None) == "pandas.period":  # dates, though they are stored as integers
+        return "other"
     arrow_type = getattr(arrow_type, "storage_type", arrow_type)
     if types.is_dictionary(arrow_type):
         return "number" if kind_of(arrow_type.value_type) == "number" else "category"
@@ -30,13 +32,23 @@ def kind_of(arrow_type: Any) -> Kind:
     return "number" if any(test(arrow_type) for test in numeric) else "other"
 
 
-class ColumnReader:
-    """Converts one column, a batch at a time. `rows` are always the batch's row numbers in the table."""
+def _category_name(value: Any) -> Any:
+    """The bins that `pandas.cut` makes arrive as their two ends."""
+    return " to ".join(map(str, value.values())) if isinstance(value, dict) else value
 
-    def __init__(self, table: str, field: Any) -> None:
+
+class ColumnReader:
+    """Converts one column, a batch at a time. `rows` are always the batch's row numbers in the table.
+
+    `categories` has the code of each category met so far, in the column's own order. If some are `known` from another
+    table, they keep their codes and no other may occur.
+    """
+
+    def __init__(self, table: str, field: Any, known: Sequence[Any] = ()) -> None:
         self.name: str = field.name
         self.type, self.kind = field.type, kind_of(field.type)
-        self.categories: dict[Any, int] = {}  # the code of each category met so far, in the column's own order
+        self.categories: dict[Any, int] = {name: code for code, name in enumerate(known)}
+        self._n_known = len(known) or math.inf
         self._table = table
         self._doubted = False
 
@@ -47,8 +59,15 @@ class ColumnReader:
 
         array = self._complete(batch, rows)
         if self.kind == "category":
-            codes = [self.categories.setdefault(name, len(self.categories)) for name in array.dictionary.to_pylist()]
-            return np.array(codes)[array.indices.to_numpy()]
+            names = map(_category_name, array.dictionary.to_pylist())
+            codes = [self.categories.setdefault(name, len(self.categories)) for name in names]
+            values = np.array(codes)[array.indices.to_numpy()]
+            if values.max() >= self._n_known:
+                raise InputError(
+                    f"In {self._table}, column {self.name!r} has the category {list(self.categories)[values.max()]!r}, "
+                    "which the training data lacks. Give the column the same categories in both."
+                )
+            return values
         if isinstance(array.type, pa.FixedShapeTensorType):
             return array.to_numpy_ndarray()
         array, shape = getattr(array, "storage", array), list[int]()

@@ -1,6 +1,7 @@
 """Parquet and Arrow files, DataFrames and `datasets.Dataset`, each as a stream of Arrow batches."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -55,7 +56,13 @@ def is_arrow_file(path: Path, head: bytes) -> bool:
 
 def shards(folder: Path) -> list[Path]:
     """The files of a folder that holds one table in parts, as Spark and `datasets` write it, or else nothing."""
-    files = sorted(p for p in folder.iterdir() if p.name[0] not in "._" and p.suffix not in (".json", ".md"))
+    files = [p for p in folder.iterdir() if p.name[0] not in "._" and p.suffix not in (".json", ".md")]
+    files.sort(key=lambda p: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), p.name))  # part.2, then part.10
+    if files and all("=" in p.name and p.is_dir() and any(p.rglob("*.parquet")) for p in files):
+        raise InputError(
+            f"{folder} is a Parquet table partitioned by {files[0].name.partition('=')[0]!r}, a column that is only in "
+            "the names of its folders. Load it with pandas or pyarrow, or save it without partitions."
+        )
     if not all(p.suffix in (".parquet", ".arrow") and p.is_file() for p in files):
         return []
     files = [p for p in files if not p.name.startswith("cache-")]

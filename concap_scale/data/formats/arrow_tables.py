@@ -41,12 +41,13 @@ def open_arrow_table(table: ArrowTable, key: str | None, options: ReadOptions) -
     if not table.n_rows:
         raise InputError(f"There are no rows in {table.name}. Save or copy it again.")
     with reading(table.name):
-        readers = {field.name: ColumnReader(table.name, field) for field in table.schema}
+        known = options.like.categories if options.like else {}
+        readers = {field.name: ColumnReader(table.name, field, known.get(field.name, ())) for field in table.schema}
         names, label = _roles(table, readers, key, options)
         if options.classes and label is not None:
             return Contents(_targets(table, readers[label]))
         contents = _inputs(table, [readers[name] for name in names], options)
-        targets = None if label is None else _targets(table, readers[label])
+        targets = None if label is None or options.like else _targets(table, readers[label])
     pyarrow.default_memory_pool().release_unused()  # The pool would hold its buffers for the whole run.
     if isinstance(targets, NamedClasses) and targets.read(0, table.n_rows).max() < 0:
         targets = None  # `datasets` marks the rows of a split without published classes with -1.
@@ -73,6 +74,7 @@ def _roles(
 def _inputs(table: ArrowTable, columns: list[ColumnReader], options: ReadOptions) -> Contents:
     if encoder := options.encoder_of("text"):
         texts = [column.name for column in columns if column.kind == "text"]
+        texts = texts or [column.name for column in columns if column.kind == "category"]
         if name := text_column(table.schema.names, texts, options, table.name):
             where = f"column {name!r} of {table.name}"
             return open_texts(lambda: _cells(table, name), table.n_rows, encoder, options, where)
@@ -111,7 +113,7 @@ def _features(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarra
             spool.append(np.array([column.values(batch, rows) for column in group]).T)
         parts.append(RawArray(spool.file, ByteLayout((len(indices), len(group)), spool.dtype, offset), table.name))
     for column in columns:
-        if column.kind == "category" and not column.type.ordered:
+        if column.kind == "category" and not column.type.ordered and options.like is None:
             codes = listing(f"{code} = {name}" for name, code in column.categories.items())
             doubt(
                 f"In {table.name}, column {column.name!r} has categories in no order, and the model gets their codes "
@@ -122,7 +124,7 @@ def _features(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarra
         leading = next(_selected(table, names[:1], np.arange(min(100, indices[-1] + 1)), 100))
         complete = not leading[0].column(0).null_count
         doubt_features(names, columns[0].values(*leading) if complete else [], table.name)
-    return Contents(_SideBySide(parts), columns=names)
+    return Contents(_SideBySide(parts), columns=names, categories={c.name: list(c.categories) for c in columns})
 
 
 class _SideBySide:

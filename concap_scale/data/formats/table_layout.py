@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile
 
-from concap_scale.data.columns import column_index, doubt_features, is_row_names
+from concap_scale.data.columns import column_index, doubt_features, dropped_columns, is_row_names
 from concap_scale.data.container import ReadOptions
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.lines import Row, split
@@ -74,7 +74,7 @@ def find_layout(
     headers = [h for h in headers if len(h) >= width]
     n_columns = max([width, *map(len, headers[-1:])])
     index = None if label is None else column_index(label, headers, n_columns, name)
-    dropped = {column_index(column, headers, n_columns, name) for column in options.drop_column}
+    dropped = dropped_columns(options, headers, n_columns, name)
     named = (h for h in headers if index is not None and h[index : index + 1] == [label])
     header = next(named, headers[-1] if headers else [])
     unused = [c for c in unused if c not in dropped and not (header and header[c])]
