@@ -24,6 +24,7 @@ from concap_scale.solving.reporting import following
 from concap_scale.solving.work_folder import WorkFolder
 from concap_scale.store import Damaged
 
+ROUGH_BITS = 0.01  # With a wider interval than this, shares are off by more than about 1%.
 COLUMNS = ("row", "file", "prediction", "target", "share", "support", "agreement")
 DENSE_UP_TO = 6000  # The eigenvectors of a larger matrix would take over a gigabyte.
 
@@ -85,7 +86,8 @@ class ExampleScores:
         orders = {
             title: (key, np.argsort(key, kind="stable")[:count]) for title, key in keys.items() if key is not None
         }
-        return {title: order[~np.isnan(key[order])] for title, (key, order) in orders.items()}
+        known = {title: order[~np.isnan(key[order])] for title, (key, order) in orders.items()}
+        return {title: positions for title, positions in known.items() if positions.size}
 
     def table_of(self, positions: np.ndarray) -> Table:
         """Some of the points, for people to read."""
@@ -140,11 +142,19 @@ def _shares(
     store, request, diagonal = points.store, ControlRecord(points.store).answered, points.diagonal()
     if result.solver != "exact":
         with contextlib.suppress(ConcapError):
-            return spectrum.shares(result.spectrum, store.spectrum(request.key(points.size)), diagonal)
+            found = spectrum.shares(result.spectrum, store.spectrum(request.key(points.size)), diagonal)
+            if (half_width := result.spectrum.entropy.half_width) > ROUGH_BITS:
+                notes.append(
+                    f"The run was solved only to ± {half_width:.2g} bits, so its shares are rough and their order may "
+                    f"be wrong. Resume it until it reaches --tol {ROUGH_BITS:g} or less."
+                )
+            return found
     solver = "exact" if points.size <= DENSE_UP_TO else "lanczos"
     if solver != result.solver or solver != "exact":
         notes.append(f"The run holds no solver steps to read the shares from, so they come from a new {solver} solve.")
-    with WorkFolder([store], None, {**options, "solver": solver}) as engine:
+    # A cluster's workers could not see the scratch folder, so this solve stays on this machine.
+    local = {name: value for name, value in options.items() if name not in ("scheduler", "client")}
+    with WorkFolder([store], None, {**local, "solver": solver}) as engine:
         matrix = Matrix.of(store)
         engine.require_room(*[matrix] * (2 if solver == "exact" else 1))  # The eigenvectors are a second matrix.
         (found,) = [engine.shares(one, diagonal, on_step) for one, on_step in following([matrix], "shares", progress)]

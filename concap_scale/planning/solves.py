@@ -64,7 +64,7 @@ def require_room(views: Sequence[LabelView], budget: Budget, request: Request) -
     """Refuse, before any work, matrices that could not be solved together within the budget."""
     size, least = views[0].shape[0], plan_solve(views, budget, request).least_memory
     if least > budget.topology.memory:
-        advice = " or use --solver lanczos" if request.solver_for(size) == "exact" else ""
+        advice = ", or use --solver lanczos where the command has it" if request.solver_for(size) == "exact" else ""
         raise InputError(
             f"This analysis of {size:,} concepts needs {human_bytes(least)} of memory, and the budget is "
             f"{human_bytes(budget.topology.memory)}. Raise --memory{advice}."

@@ -54,7 +54,7 @@ def _of_a_sample(problem: Problem, whole: Estimate, parts: dict[str, Estimate], 
         found["half_points_bits"] = half = sum(halves) / len(halves)
         note += f" On half as many the capacity is {half:.4f} bits."
     if not extrapolates:
-        return found | {"notes": [note]}
+        return found | {"notes": [note, "A run of format 1 has no extrapolation to all the points. A new one would."]}
     beyond = extrapolate(whole, parts, problem.n_concepts, problem.n_points)
     return found | {
         "all_points_bits": beyond.bits,

@@ -73,10 +73,13 @@ def extrapolate(whole: Estimate, parts: Mapping[str, Estimate], n_concepts: int,
     low = whole.interval[0] + max(gain - error, 0) * least - sampling
     high = whole.interval[1] + (max(gain, 0) + error) * most + sampling
     found = Estimate(bits, (low, high), True).within(0.0, math.log2(n_concepts))
-    note = f"The capacity on all {n_concepts:,} points is extrapolated from {n_points:,} of them, not measured."
+    note = (
+        f"On all {n_concepts:,} points the capacity would be {found.bits:.2f} bits ({found.interval[0]:.2f} to "
+        f"{found.interval[1]:.2f}). That is extrapolated from {n_points:,} of them, not measured."
+    )
     if n_concepts > (CHECKED_UP_TO + 0.5) * n_points:
         note += (
-            f" That is 1 in {n_concepts / n_points:,.0f}, beyond the range that was checked (up to 1 in "
+            f" The sample is 1 in {n_concepts / n_points:,.0f}, beyond the range that was checked (up to 1 in "
             f"{CHECKED_UP_TO}), so its interval may hold less often than it should."
         )
     return Extrapolation(found.bits, found.interval, note)

@@ -10,6 +10,7 @@ import pytest
 import concap_scale as cs
 from concap_scale import analysis
 from tests import naive
+from tests.runs.test_inputs import network
 
 FORMAT_1 = Path(__file__).parents[2] / "storage/format-1/finished"
 
@@ -103,3 +104,27 @@ def test_the_command_on_a_sample_with_few_evaluation_points(concap, trained, tmp
     assert lines[lines.index("Highest share") + 2].split()[0] == str(rows[np.argmax(printed["share"])])
     status, _, error = concap("examples", run.path, "--like", min(set(range(400)) - set(rows)))
     assert (status, "does not hold that row" in error) == (2, True)
+
+
+def test_shares_of_a_loose_solve_come_with_a_note(tmp_path):
+    labels = naive.smooth_labels(700, 700)
+    assert (
+        "shares are rough"
+        in analysis.examples(cs.entropy(labels=labels, out=tmp_path, solver="lanczos", tol=0.3)).notes[-1]
+    )
+    assert not any("rough" in note for note in analysis.examples(cs.resume(tmp_path, tol=0.01)).notes)
+
+
+def test_an_exact_run_is_scored_on_this_machine_whatever_the_cluster(trained):
+    found = analysis.examples(trained.results[0], scheduler="no-such-file.json")
+    np.testing.assert_allclose(found.share, naive_shares(naive.counts(trained.labels[0])), atol=1e-9)
+
+
+def test_a_report_of_a_sample_gives_the_extrapolated_value(tmp_path):
+    points = np.random.default_rng(0).normal(size=(600, 4)).astype(np.float32)
+    result = cs.capacity(network(), points, tmp_path / "run", eval_points=300, workers=1)
+    analysis.report([result], tmp_path / "page.html", examples=False)
+    page = (tmp_path / "page.html").read_text()
+    assert "judged on 300 of its points" in page
+    assert f"would be {result.all_points_bits:.2f} bits" in page
+    assert f"{result.all_points_interval[1]:.4f}" in page

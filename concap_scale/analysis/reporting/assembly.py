@@ -60,7 +60,9 @@ def _doubts(runs: Sequence[Subject], analyses: Analyses) -> Iterator[str]:
     for title, found in (("Comparison", analyses.comparison), ("Capacity against N", analyses.sweep)):
         if found and not found.converged:
             yield f"{title}: {UNFINISHED}"
-    notes = [note for one in histories for note in chain(one.notes, *(result.notes for result in one.results))]
+    # What the options change is said once, by the last step. Doubts may belong to any step.
+    notes = [note for one in histories for last in one.results[-1:] for note in last.notes]
+    notes += [note for one in histories for note in chain(one.notes, *(result.doubts for result in one.results))]
     notes += [UNFINISHED for one in histories if not one.converged]
     yield from (f"Training: {note}" for note in dict.fromkeys(notes))
 

@@ -48,7 +48,8 @@ def _of_one(run: Subject) -> tuple[str, list[str]]:
         low, *_, high = sorted(result.per_class, key=lambda entry: entry.bits)
         least, most = (result.class_names.get(entry.target, f"class {entry.target}") for entry in (low, high))
         sentences.append(f"Class by class, it runs from {low.bits:.2f} bits for {least} to {high.bits:.2f} for {most}.")
-    return f"The conceptual capacity of {run.name} is {result.bits:.2f} bits.", sentences
+    sample = f", judged on {result.n_points:,} of its points" * run.store.manifest.problem.samples_its_points
+    return f"The conceptual capacity of {run.name} is {result.bits:.2f} bits{sample}.", sentences
 
 
 def _of_replicates(group: Sequence[Subject]) -> tuple[str, list[str]]:

@@ -33,6 +33,10 @@ def results(runs: Runs, differences: Sequence[Difference]) -> Section:
         "over samples of the data or over training seeds, which is far larger."
     )
     tables = [Table("capacity", header, rows)]
+    if beyond := [
+        (name, r.all_points_bits, *r.all_points_interval) for name, r in _named(runs) if r.all_points_interval
+    ]:
+        tables.append(Table("extrapolation", ("run", "extrapolated to all points", "low", "high"), beyond))
     if differences:
         method = "a paired" if differences[0].paired else "Welch's"
         text += f" A difference between groups has {method} interval, which comes from the spread of their runs."
