@@ -1,10 +1,10 @@
 """A training's checkpoint files, and where each stands in the training."""
 
-import filecmp
+import functools
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,10 @@ SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".pt2", ".pth.tar")
 _STEP = re.compile(r"(?<![a-z])(?:steps?[=_-]?|iter(?:ation)?[=_-]?|checkpoint-(?=[0-9]+[/\\]))([0-9]+)", re.IGNORECASE)
 _EPOCH = re.compile(r"(?<![a-z])ep(?:och)?[=_-]?([0-9]+)", re.IGNORECASE)
 _ALIAS = re.compile(r"last|latest|best|final", re.IGNORECASE)
+_NEWEST = re.compile(r"(?<![a-z])(?:last|latest|final)(?![a-z])", re.IGNORECASE)
+# Lightning adds -v1 to a name that is taken, which counts nothing.
+_ENDING = re.compile(r"\.pt2$|-v[0-9]+\.ckpt$")
+_SCORE = re.compile(r"[0-9]+\.[0-9]+(?:e-?[0-9]+)?")
 STEP, EPOCH, NUMBER, POSITION = "step", "epoch", "number in the file name", "position among the checkpoints"
 
 Checkpoints = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -58,58 +62,106 @@ class Timeline:
     files: dict[str, Path]
     steps: list[int]
     axis: str
-    duplicates: dict[str, str]  # Each file that was left out has the name of the one that it repeats.
+    notes: tuple[str, ...]  # These say which files were left out, and whether the order is a guess.
 
 
 def _number(pattern: re.Pattern[str], name: str) -> int | None:
     return int(found[1]) if (found := pattern.search(name)) else None
 
 
-def _rising_number(names: Sequence[str]) -> list[int] | None:
-    """Find the first number in the names that rises from each to the next. Lightning's -v1 counts nothing."""
-    numbers = ([int(n) for n in re.findall(r"[0-9]+", re.sub(r"\.pt2$|-v[0-9]+\.ckpt$", "", name))] for name in names)
-    rising = (column for column in zip(*numbers, strict=False) if all(a < b for a, b in itertools.pairwise(column)))
-    return list(next(rising, ())) or None
+def _numbers(name: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"[0-9]+", _ENDING.sub("", name))]
 
 
-def _global_steps(files: dict[str, Path], aliases: list[str]) -> dict[str, int] | None:
-    """Read each step from the name, or else from the file. Return None unless they count through one training."""
+def _is_alias(name: str) -> bool:
+    return bool(_ALIAS.search(name)) and not (_STEP.search(name) or _EPOCH.search(name))
+
+
+def _moment(name: str) -> list[int]:
+    """Return what a name says of when its file was saved."""
+    return next(([n] for pattern in (_STEP, _EPOCH) if (n := _number(pattern, name)) is not None), _numbers(name))
+
+
+def _copies(files: dict[str, Path], weights_of: Callable[[Path], Hashable]) -> dict[str, str]:
+    """Name the file that each copy repeats. Equal weights at two different steps are a plateau, and not a copy."""
+    weights = functools.cache(lambda name: weights_of(files[name]))
+    copies: dict[str, str] = {}
+    for first, name in itertools.combinations(sorted(files, key=lambda name: (_is_alias(name), len(name))), 2):
+        may_repeat = _is_alias(name) or _moment(name) == _moment(first)
+        if may_repeat and copies.keys().isdisjoint((first, name)) and weights(name) == weights(first):
+            copies[name] = first
+    return copies
+
+
+def _global_steps(files: dict[str, Path]) -> dict[str, int]:
+    """Read each step from the name, or else from the file. Return none unless they count through one training."""
     from concap_scale.models import saved_step
 
     steps = {}
     for name, path in files.items():
-        if (step := _number(_STEP, name)) is None and (step := saved_step(path)) is None:
-            return None
-        steps[name] = step
-    own = sorted((name for name in files if name not in aliases), key=steps.__getitem__)
+        if (step := _number(_STEP, name)) is not None or (step := saved_step(path)) is not None:
+            steps[name] = step
+    own = sorted((name for name in steps if not _is_alias(name)), key=steps.__getitem__)
     epochs = [epoch for name in own if (epoch := _number(_EPOCH, name)) is not None]
-    return steps if len({steps[name] for name in own}) == len(own) and epochs == sorted(epochs) else None
+    return steps if len({steps[name] for name in own}) == len(own) and epochs == sorted(epochs) else {}
 
 
-def _places(files: dict[str, Path], aliases: list[str]) -> tuple[list[int], str]:
-    names, rising = list(files), _rising_number(list(files))
-    if (any(map(_STEP.search, names)) or not rising) and (steps := _global_steps(files, aliases)):
-        return list(steps.values()), STEP
-    if rising:
-        return rising, EPOCH if rising == [_number(_EPOCH, name) for name in names] else NUMBER
-    return list(range(len(names))), POSITION
+def _epochs(files: dict[str, Path]) -> dict[str, int]:
+    epochs = {name: epoch for name in files if (epoch := _number(_EPOCH, name)) is not None}
+    return epochs if len(set(epochs.values())) == len(epochs) else {}
 
 
-def timeline(given: Checkpoints, pattern: str | None = None) -> Timeline:
-    """Place the checkpoints. Listed files stay as they are; a folder's are sorted by step, without duplicates."""
+def _rising_numbers(files: dict[str, Path]) -> dict[str, int]:
+    """Find the first whole number in the names that rises from each to the next. A score such as 0.90 is none."""
+    numbers = {name: found for name in files if (found := _numbers(_SCORE.sub("", name)))}
+    columns = zip(*numbers.values(), strict=False)
+    rising = (column for column in columns if all(a < b for a, b in itertools.pairwise(column)))
+    return dict(zip(numbers, next(rising, ()), strict=False))
+
+
+def _places(files: dict[str, Path]) -> tuple[dict[str, int], str]:
+    """Choose the axis that places the most files."""
+    readers = {STEP: _global_steps, EPOCH: _epochs, NUMBER: _rising_numbers}
+    found = []
+    for axis in (STEP, EPOCH, NUMBER) if any(map(_STEP.search, files)) else (EPOCH, STEP, NUMBER):
+        found.append((readers[axis](files), axis))
+        if len(found[-1][0]) == len(files):
+            break
+    return max(found, key=lambda entry: len(entry[0]))
+
+
+def timeline(
+    given: Checkpoints, pattern: str | None = None, weights_of: Callable[[Path], Hashable] = Path.read_bytes
+) -> Timeline:
+    """Place the checkpoints. Listed files stay as they are; a folder's are sorted by step, without copies.
+
+    `weights_of` gives equal values for files that hold the same weights.
+    """
     files, paths = find_checkpoints(given, pattern), [given] if isinstance(given, str | os.PathLike) else given
-    aliases = [name for name in files if _ALIAS.search(name) and not (_STEP.search(name) or _EPOCH.search(name))]
     if not Path(paths[0]).expanduser().is_dir():
-        return Timeline(files, *_places(files, aliases), {})
-    duplicates = {
-        alias: name
-        for alias, name in itertools.product(aliases, files)
-        if name not in aliases and filecmp.cmp(files[alias], files[name], shallow=False)
-    }
-    files = {name: path for name, path in files.items() if name not in duplicates}
-    steps, axis = _places(files, aliases)
+        places, axis = _places(files)
+        if len(places) < len(files):
+            return Timeline(files, list(range(len(files))), POSITION, ())
+        return Timeline(files, list(places.values()), axis, ())
+    copies = _copies(files, weights_of)
+    files = {name: path for name, path in files.items() if name not in copies}
+    places, axis = _places(files)
+    unplaced, notes = [name for name in files if name not in places], []
+    # A few files without a place must not cost the others theirs.
+    if unplaced and len(places) <= max(1, sum(not _is_alias(name) for name in unplaced)):
+        order = sorted(files, key=lambda name: bool(_NEWEST.search(name)))
+        places, axis, unplaced = {name: position for position, name in enumerate(order)}, POSITION, []
+        if len(files) > 1:
+            notes.append(
+                "The checkpoints do not each have a step of their own, so their order is a guess from their names. "
+                "List the files in the order of the training, or pick those of one training with --pattern."
+            )
     at_step: dict[int, str] = {}
-    for step, name in sorted(zip(steps, files, strict=True), key=lambda entry: (entry[0], entry[1] in aliases)):
-        if at_step.setdefault(step, name) != name:
-            duplicates[name] = at_step[step]
-    return Timeline({name: files[name] for name in at_step.values()}, list(at_step), axis, duplicates)
+    for name in sorted(places, key=lambda name: (places[name], _is_alias(name))):
+        if at_step.setdefault(places[name], name) != name:
+            copies[name] = at_step[places[name]]
+    notes += [f"{name} was left out, since it repeats {other}." for name, other in copies.items()]
+    notes += [
+        f"{name} was left out, since it has no {axis}. List the files in order to measure it." for name in unplaced
+    ]
+    return Timeline({name: files[name] for name in at_step.values()}, list(at_step), axis, tuple(notes))

@@ -84,10 +84,16 @@ def grouped(histories: Histories) -> dict[str, list[History]]:
     return groups
 
 
-def write_index(folder: Path, marker: dict[str, int], measurements: Sequence[Measurement], axis: str = STEP) -> None:
+def write_index(
+    folder: Path,
+    marker: dict[str, int],
+    measurements: Sequence[Measurement],
+    axis: str = STEP,
+    notes: Sequence[str] = (),
+) -> None:
     entries = [{"name": m.name, "step": m.step, "run": m.result.path.name} for m in measurements if m.result.path]
     try:
-        write_group(folder, marker | {"measurements": entries, "axis": axis}, durable=True)
+        write_group(folder, marker | {"measurements": entries, "axis": axis, "notes": list(notes)}, durable=True)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
 
@@ -113,4 +119,4 @@ def open_history(path: str | os.PathLike[str]) -> History:
         ) from None
     kept = [(entry, Run(folder / entry["run"]).result) for entry in entries if (folder / entry["run"]).exists()]
     measurements = [Measurement(entry["name"], entry["step"], result) for entry, result in kept if result]
-    return History(measurements, index.get("axis", STEP))
+    return History(measurements, index.get("axis", STEP), tuple(index.get("notes", ())))

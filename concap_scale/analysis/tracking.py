@@ -1,9 +1,11 @@
 """Capacity during a training: from its checkpoints, or from inside its loop."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +47,19 @@ def _claim(out: str | os.PathLike[str] | None, marker: dict[str, int]) -> tuple[
     return folder, open_history(folder).measurements
 
 
+def _weights_in(model: Any, options: Mapping[str, Any], file: Path) -> str | Path:
+    """Hash the weights that would be measured, since two saves of the same weights differ in their bytes."""
+    from concap_scale.models import open_model
+    from concap_scale.models.footprint import weights_fingerprint
+
+    network, weights = (file, None) if model is None else (model, file)
+    opening = {name: options[name] for name in ("allow_pickle", "model_args") if name in options}
+    # Measuring the checkpoint will say what is wrong with it.
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ConcapError):
+        return weights_fingerprint(open_model(network, weights, **opening).build().module)
+    return file
+
+
 @listing_options
 def track(
     model: Any,
@@ -74,7 +89,8 @@ def track(
         >>> cs.analysis.track(model, ["epoch7.pt"], torch.randn(50, 4)).steps
         [7]
     """
-    given, found = _checked_options(data, options), timeline(checkpoints, pattern)
+    given = _checked_options(data, options)
+    found = timeline(checkpoints, pattern, functools.partial(_weights_in, model, given))
     files = found.files
     (folder, earlier), report = _claim(out, OF_CHECKPOINTS), progress or ignore
     measurements: list[Measurement] = []
@@ -96,10 +112,9 @@ def track(
             # The later checkpoints stay in the index, so that a stop while resuming shortens nothing.
             ahead = dict(list(zip(files, found.steps, strict=True))[len(measurements) :])
             known = measurements + [replace(entry, step=ahead[entry.name]) for entry in earlier if entry.name in ahead]
-            write_index(folder, OF_CHECKPOINTS, known, found.axis)
+            write_index(folder, OF_CHECKPOINTS, known, found.axis, found.notes)
     report(Progress("checkpoints", len(files), len(files)))
-    notes = tuple(f"{name} was left out, since it repeats {other}." for name, other in found.duplicates.items())
-    return History(measurements, found.axis, notes)
+    return History(measurements, found.axis, found.notes)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import random
 import shutil
@@ -48,7 +49,48 @@ def test_steps_come_from_the_name_or_the_checkpoint(tmp_path, saved, kept):
         torch.save({"global_step": step, "state_dict": {}}, tmp_path / name)
     found = timeline(tmp_path)
     assert list(zip(found.files, found.steps, strict=True)) == list(saved.items())[:kept]
-    assert (found.axis, sorted(found.duplicates)) == ("step", sorted(list(saved)[kept:]))
+    assert (found.axis, sorted(note.split()[0] for note in found.notes)) == ("step", sorted(list(saved)[kept:]))
+
+
+@pytest.mark.parametrize(
+    ("saved", "steps", "notes"),
+    [
+        # Each file has the seed of its weights and its saved step. Those that are kept come first, in their order.
+        ({"step100.pt": (0, None), "step200.pt": (1, None), "last.pt": (1, None)}, [100, 200], ["repeats step200"]),
+        ({"step100.pt": (0, None), "step200.pt": (1, None), "last.pt": (2, None)}, [100, 200], ["has no step"]),
+        ({"epoch1.pt": (0, None), "epoch2.pt": (0, None), "init.pt": (2, None)}, [1, 2], ["has no epoch"]),
+        ({"loss=0.90.ckpt": (0, 100), "loss=0.50.ckpt": (1, 200)}, [100, 200], []),
+        ({"error_9.pt": (0, 100), "error_5.pt": (1, 200)}, [100, 200], []),
+        ({"error9-epoch1.pt": (0, None), "error5-epoch2.pt": (1, None)}, [1, 2], []),
+        ({"loss=0.50.pt": (1, None), "loss=0.90.pt": (0, None), "last.pt": (2, None)}, [0, 1, 2], ["a guess"]),
+        ({"step=2-v1.ckpt": (0, 2), "step=2.ckpt": (1, 2)}, [0, 1], ["a guess"]),
+        (
+            {"step=1.ckpt": (0, 1), "step=2.ckpt": (1, 2), "step=2-v1.ckpt": (1, 2), "last.ckpt": (1, 2)},
+            [1, 2],
+            ["repeats step=2.ckpt"] * 2,
+        ),
+    ],
+)
+def test_a_folder_gives_no_false_plateau_or_order(trained, tmp_path, saved, steps, notes):
+    for name, (seed, step) in saved.items():
+        torch.save({"state_dict": trained.models[seed].state_dict(), "global_step": step}, tmp_path / name)
+    found = analysis.track(trained.factory, tmp_path, trained.x[:20], tmp_path / "out", workers=1)
+    assert [(entry.name, entry.step) for entry in found.measurements] == list(zip(saved, steps, strict=False))
+    assert all(words in note for words, note in zip(notes, found.notes, strict=True))
+    assert analysis.open_history(tmp_path / "out").notes == found.notes
+
+
+def test_looking_for_copies_unpickles_only_when_allowed(trained, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return os.makedirs, (str(tmp_path / "unpickled"), 0o777, True)
+
+    for name in ("step1.pt", "last.pt"):
+        torch.save({"state_dict": trained.models[0].state_dict(), "other": Marker()}, tmp_path / name)
+    with pytest.raises(cs.InputError, match="--allow-pickle"):
+        analysis.track(trained.factory, tmp_path, trained.x[:20], workers=1)
+    assert not (tmp_path / "unpickled").exists()
+    assert analysis.track(trained.factory, tmp_path, trained.x[:20], allow_pickle=True, workers=1).steps == [1]
 
 
 def test_a_copy_is_left_out_and_the_axis_is_named(trained, tmp_path):
