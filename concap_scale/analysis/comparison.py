@@ -10,7 +10,14 @@ from typing import Any, Unpack
 import numpy as np
 
 from concap_scale.analysis.differences import Difference, between_groups, check_pairing, difference_table, members
-from concap_scale.analysis.given_runs import RunLike, names_of, one_each, open_stores, require_same_points
+from concap_scale.analysis.given_runs import (
+    RunLike,
+    names_of,
+    one_each,
+    open_stores,
+    repeat_doubts,
+    require_same_points,
+)
 from concap_scale.analysis.mds import embed, stress
 from concap_scale.errors import InputError
 from concap_scale.output.tables import HALF_WIDTH, Table, Tabular
@@ -168,7 +175,7 @@ def compare(
     if paired:
         check_pairing(groups)
     matrices = [Matrix.of(store) for store in stores]
-    notes = require_same_points(stores)
+    notes = require_same_points(stores) + repeat_doubts(stores, names)
     pairs = list(itertools.combinations(range(count), 2))
     with WorkFolder(stores, out, options) as solver:
         for i, j in pairs:
@@ -214,6 +221,7 @@ def divergence(
     stores = open_stores([a, b])
     first, second = (Matrix.of(store) for store in stores)
     require_same_points(stores)
+    repeat_doubts(stores, names_of(stores, None))
     with WorkFolder(stores, out, options) as solver:
         (found,) = [solver.divergence(first, second, on_step) for _, on_step in following([None], "pairs", progress)]
     return found

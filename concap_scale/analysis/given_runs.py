@@ -1,15 +1,17 @@
 """The runs that an analysis is given: opened for reading, named, and checked to be on the same points."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import ConcapWarning, InputError, doubt
 from concap_scale.runs.result import Result
 from concap_scale.runs.run import Run
-from concap_scale.store import RunStore, spans
+from concap_scale.store import Damaged, RunStore, spans
 from concap_scale.store.layout import EVAL
 
 RunLike = str | os.PathLike[str] | Run | Result
@@ -128,6 +130,30 @@ def cautions(stores: Sequence[RunStore]) -> list[str]:
             len(chosen) > 1
         )
     return found
+
+
+def named_doubts(runs: Iterable[tuple[str, Sequence[str]]]) -> tuple[str, ...]:
+    """Give each distinct doubt once, after the names of the runs that have it."""
+    holders: dict[str, dict[str, None]] = {}
+    for name, doubts in runs:
+        for message in doubts:
+            holders.setdefault(message, {})[name] = None
+    return tuple(f"{', '.join(names)}: {message}" for message, names in holders.items())
+
+
+def _stored_doubts(store: RunStore) -> tuple[str, ...]:
+    """An analysis needs only the labels, so a run without a readable result gives the doubts about its inputs."""
+    with contextlib.suppress(Damaged):
+        if result := Run(store.path).result:
+            return result.doubts
+    return store.manifest.doubts
+
+
+def repeat_doubts(stores: Sequence[RunStore], names: Sequence[str]) -> tuple[str, ...]:
+    """Warn of the doubts that the runs keep, and return them as notes."""
+    for note in (notes := named_doubts(zip(names, map(_stored_doubts, stores), strict=True))):
+        warnings.warn(note, ConcapWarning, stacklevel=2)
+    return notes
 
 
 def require_same_points(stores: Sequence[RunStore]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from concap_scale.analysis.checkpoints import STEP
+from concap_scale.analysis.given_runs import named_doubts
 from concap_scale.errors import InputError
 from concap_scale.output.tables import LOW_HIGH, Table, Tabular
 from concap_scale.runs.result import INTERVAL, Result
@@ -49,6 +50,11 @@ class History(Tabular):
     def converged(self) -> bool:
         return all(result.converged for result in self.results)
 
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """What casts doubt on the values, each after the names of the measurements that it concerns."""
+        return named_doubts((entry.name, entry.result.doubts) for entry in self.measurements)
+
     def tables(self) -> list[Table]:
         header = ("checkpoint", "step", "capacity", *LOW_HIGH, "accuracy", "separation", "complexity")
         rows = [
@@ -65,7 +71,8 @@ class History(Tabular):
         """What `concap track --json` prints."""
         return {
             "names": [entry.name for entry in self.measurements],
-            **{name: getattr(self, name) for name in ("steps", "axis", "bits", "converged", "notes")},
+            **{name: getattr(self, name) for name in ("steps", "axis", "bits", "converged")},
+            "notes": self.notes + self.doubts,
             "interval_meaning": INTERVAL,
             "results": [result.to_dict() for result in self.results],
         }

@@ -10,7 +10,7 @@ import numpy as np
 
 from concap_scale.analysis.comparison import Spread
 from concap_scale.analysis.differences import DIFFERENCE_COLUMNS, Difference, difference, difference_cells
-from concap_scale.analysis.given_runs import RunLike, names_of, open_stores, require_same_points
+from concap_scale.analysis.given_runs import RunLike, names_of, open_stores, repeat_doubts, require_same_points
 from concap_scale.data import Selection
 from concap_scale.errors import InputError, whole_number
 from concap_scale.output.tables import HALF_WIDTH, Table, Tabular
@@ -151,7 +151,7 @@ def sweep(
     names = names_of(stores, names)
     repeats, sample_seed = whole_number(repeats, "--repeats", 1), whole_number(sample_seed, "--sample-seed", 0)
     matrices = [Matrix.of(store) for store in stores]
-    notes = require_same_points(stores)
+    notes = require_same_points(stores) + repeat_doubts(stores, names)
     population = _population(stores)
     has_eval_data = any(store.manifest.problem.has_eval_data for store in stores)
     sizes = _checked_sizes(sizes, len(population))

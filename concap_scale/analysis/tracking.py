@@ -16,7 +16,7 @@ import numpy as np
 from concap_scale.analysis.checkpoints import Checkpoints, timeline
 from concap_scale.analysis.history import OF_A_LOOP, OF_CHECKPOINTS, History, Measurement, open_history, write_index
 from concap_scale.api import capacity
-from concap_scale.errors import ConcapError, InputError, whole_number
+from concap_scale.errors import ConcapError, ConcapWarning, InputError, whole_number
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.runs.result import Result
 from concap_scale.settings.keywords import CapacityOptions, listing_options, split
@@ -58,6 +58,19 @@ def _weights_in(model: Any, options: Mapping[str, Any], file: Path) -> str | Pat
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(ConcapError):
         return weights_fingerprint(open_model(network, weights, **opening).build().module)
     return file
+
+
+@contextlib.contextmanager
+def _warnings_named(name: str) -> Iterator[None]:
+    """Put `name` before each of this package's warnings that is shown inside the block."""
+    show = warnings.showwarning
+
+    def named(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
+        show(ConcapWarning(f"{name}: {message}") if category is ConcapWarning else message, category, *rest, **more)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = named  # type: ignore[assignment]
+        yield
 
 
 @listing_options
@@ -103,7 +116,8 @@ def track(
         run = folder and folder / f"{name.replace('%', '%25').replace(os.sep, '%2F')}.zarr"
         network, weights = (file, None) if model is None else (model, file)
         try:
-            result = capacity(network, data, run, progress=on_progress, weights=weights, **given)
+            with _warnings_named(name):
+                result = capacity(network, data, run, progress=on_progress, weights=weights, **given)
         except ConcapError as error:
             error.add_note(f"This was at the checkpoint {file}; --pattern can leave it out.")
             raise
@@ -167,7 +181,7 @@ class Tracker:
     def measure(self, model: Any, step: int | None = None) -> Result:
         """Measure `model` as it is at `step`, by default one past the last. A repeated step replaces the earlier."""
         step = max(self._by_step, default=-1) + 1 if step is None else whole_number(step, "step", 0)
-        with _random_states_kept():
+        with _random_states_kept(), _warnings_named(f"step {step}"):
             result = capacity(model, self._data, self._new_run(step), progress=self._progress, **self._options)
         self._by_step[step] = Measurement(f"step {step}", step, result)
         if self._folder:

@@ -91,3 +91,39 @@ def test_a_run_of_format_1_keeps_the_guards_doubt_too(faulty_kernel, tmp_path):
     with pytest.warns(cs.ConcapWarning):
         cs.resume(shutil.copytree(FROZEN / "half", tmp_path / "half"))
     assert any("differ from the definition" in note for note in cs.open_run(tmp_path / "half").result.notes)
+
+
+def warned_of(call):
+    """Return what the call returns, and the warnings of a fill value that it gives."""
+    with pytest.warns(cs.ConcapWarning) as warned:
+        found = call()
+    return found, [str(warning.message) for warning in warned if "cannot resolve the concept" in str(warning.message)]
+
+
+@pytest.mark.filterwarnings("ignore::concap_scale.ConcapWarning")
+def test_analyses_repeat_the_doubts_of_their_runs_by_name(tmp_path):
+    runs = [cs.capacity(network(), with_fill_value(), tmp_path / name, **FAST) for name in "ab"]
+    compared, (said,) = warned_of(lambda: cs.analysis.compare(runs, workers=1))
+    swept, (again,) = warned_of(lambda: cs.analysis.sweep(runs, [20], repeats=1, workers=1))
+    assert compared.notes == swept.notes == tuple(f"a, b: {message}" for message in runs[0].doubts)
+    assert said == again in compared.notes
+    assert warned_of(lambda: cs.divergence(*runs, workers=1))[1] == [said]
+    page = cs.analysis.report(runs, tmp_path / "page.html", comparison=compared, sweep=swept, examples=False)
+    assert page.read_text().count("cannot resolve the concept") == 1
+
+
+def test_a_history_names_the_doubts_of_its_measurements(tmp_path):
+    torch.save(network().state_dict(), tmp_path / "step1.pt")
+    tracker = cs.Tracker(with_fill_value(), tmp_path / "loop", **FAST)
+    for name, folder, call in [
+        ("step 1", "loop", lambda: tracker.measure(network(), 1)),
+        (
+            "step1.pt",
+            "out",
+            lambda: cs.analysis.track(network(), tmp_path, with_fill_value(), tmp_path / "out", **FAST),
+        ),
+    ]:
+        _, (said,) = warned_of(call)
+        history = cs.analysis.open_history(tmp_path / folder)
+        assert said.startswith(f"{name}: ")
+        assert history.doubts.count(said) == history.to_dict()["notes"].count(said) == 1
