@@ -69,7 +69,7 @@ def _warnings_named(name: str) -> Iterator[None]:
         show(ConcapWarning(f"{name}: {message}") if category is ConcapWarning else message, category, *rest, **more)
 
     with warnings.catch_warnings():
-        warnings.showwarning = named  # type: ignore[assignment]
+        warnings.showwarning = named
         yield
 
 
