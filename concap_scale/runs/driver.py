@@ -33,6 +33,7 @@ from concap_scale.store import Blocks, Damaged, Problem, RunStore
 from concap_scale.store.files import damage
 
 CALIBRATE_FROM_SECONDS = 120  # of stages 2 and 3; in a shorter job no choice of route repays measuring
+_CHOOSE_WEIGHTS = "Choose one with --weights FILE:KEY"  # These words mark the doubt about several state dicts.
 
 
 class Driver(contextlib.ExitStack):
@@ -73,7 +74,10 @@ class Driver(contextlib.ExitStack):
 
     def _with_remarks(self, store: RunStore) -> RunStore:
         """The run, with the names of its classes and with the doubts that checking its inputs has raised."""
-        return RunStore(store.path, store.manifest.with_remarks(self._opened.class_names(), self._doubts))
+        # The weights have just been loaded and found to be the run's, so a choice that is still open was doubted again.
+        held = tuple(text for text in store.manifest.doubts if _CHOOSE_WEIGHTS not in text or text in self._doubts)
+        manifest = replace(store.manifest, doubts=held)
+        return RunStore(store.path, manifest.with_remarks(self._opened.class_names(), self._doubts))
 
     def forecast(self, out: Path) -> Plan:
         """The plan for a run at `out`, which may exist already. It is calibrated if it fits in memory here."""

@@ -127,3 +127,18 @@ def test_a_history_names_the_doubts_of_its_measurements(tmp_path):
         history = cs.analysis.open_history(tmp_path / folder)
         assert said.startswith(f"{name}: ")
         assert history.doubts.count(said) == history.to_dict()["notes"].count(said) == 1
+
+
+@pytest.mark.filterwarnings("ignore::concap_scale.ConcapWarning")
+def test_choosing_the_state_dict_settles_that_doubt_alone(tmp_path):
+    state, file, out = network().state_dict(), tmp_path / "c.pt", tmp_path / "run"
+    torch.save({"model": state, "ema": {name: 2 * value for name, value in state.items()}}, file)
+    measure = functools.partial(cs.capacity, network(), with_fill_value(), out, **FAST)
+    choice, *others = first = measure(weights=file).doubts
+    assert "FILE:KEY" in choice
+    assert others
+    with pytest.raises(cs.InputError, match="other inputs"):
+        measure(weights=f"{file}:ema")
+    assert cs.resume(out).doubts == measure(weights=file).doubts == first
+    assert measure(weights=f"{file}:model").doubts == cs.open_run(out).result.doubts == tuple(others)
+    assert choice in measure(weights=file).doubts
