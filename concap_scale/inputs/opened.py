@@ -1,7 +1,7 @@
 """The user's model and arrays, opened only when a stage needs them and held to the run's fingerprints."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import version
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from concap_scale.data import Points
 from concap_scale.errors import InputError
 from concap_scale.inputs.matrices import LabelsSource, MatrixSource
 from concap_scale.inputs.points import PointsSource
@@ -16,14 +17,14 @@ from concap_scale.inputs.source import Scan, Source
 from concap_scale.inputs.tangents import ConceptsSource
 from concap_scale.progress import OnProgress, counter
 from concap_scale.settings.inputs import Inputs
-from concap_scale.store import Blocks, Manifest, Problem, RunStore
+from concap_scale.store import Blocks, Manifest, Problem, RunStore, spans
 
 if TYPE_CHECKING:
     from concap_scale.models import Model, ModelInfo, Rows
 
 PROBE_ROWS = 4
 PROBE_OUTPUTS = 32  # of each, in the manifest
-PADDING_ROWS = 256
+PADDING_ROWS = 256  # searched for padding at a time
 SOURCES: dict[str, Callable[[Inputs, ExitStack], Source]] = {
     "model": PointsSource,
     "concepts": ConceptsSource,
@@ -32,8 +33,13 @@ SOURCES: dict[str, Callable[[Inputs, ExitStack], Source]] = {
 }
 
 
-def _values_in(rows: "Rows") -> int:
-    return sum(array.size for array in (rows.values() if isinstance(rows, dict) else [rows]))
+def _blocks(points: Points) -> Iterator["Rows"]:
+    """All the points as the model takes them, read only as they are asked for."""
+    for rows in spans(points.shape[0], PADDING_ROWS):
+        named = points.read_named(rows.start, rows.stop)
+        if points.key:
+            named[points.key] = points.read(rows.start, rows.stop)
+        yield named or points.read(rows.start, rows.stop)
 
 
 class OpenInputs(ExitStack):
@@ -61,19 +67,22 @@ class OpenInputs(ExitStack):
     def _scan(self) -> Scan:
         return self._source.scan(counter(self._on_progress, "check", self._source.problem.n_concepts))
 
-    def _model(self, read: Callable[[int], "Rows"], key: str | None, source_dtype: np.dtype | None = None) -> "Model":
-        """The model, checked on the first points that `read` gives. `key` names the input that they are."""
+    def _model(self, read: Callable[[int], "Rows"], key: str | None, points: Points | None = None) -> "Model":
+        """The model, checked on the first points that `read` gives. `key` names the input that they are.
+
+        If they are token ids, all of `points` are searched for padding, which the first few may lack.
+        """
         if self._checked is None:
             inputs = self._available("model", "weights")
             from concap_scale.models import check_model, open_model, single_threaded
 
             options = {name: getattr(inputs, name) for name in ("allow_pickle", "layer", "model_args", "outputs")}
             model = open_model(inputs.model, inputs.weights, **options)
-            # Token ids are searched for padding, which the first few may lack. Other points may be large.
             first = read(PROBE_ROWS)
-            model = model.taking(read(PADDING_ROWS) if key is None and _values_in(first) < 1 << 16 else first, key)
+            model = model.taking(first, key, _blocks(points) if points else None)
+            dtype, blocks = (points.source_dtype, _blocks(points)) if points else (None, None)
             with single_threaded():
-                self._checked = model, check_model(model, first, source_dtype=source_dtype)
+                self._checked = model, check_model(model, first, source_dtype=dtype, blocks=blocks)
         return self._checked[0]
 
     def sample(self, n_rows: int) -> tuple["Model", "Rows"] | None:
@@ -81,10 +90,10 @@ class OpenInputs(ExitStack):
         source = self._source
         if not isinstance(source, PointsSource) or source.problem.kind != "model":
             return None
-        return self._model(source.model_rows, source.points.key, source.points.source_dtype), source.model_rows(n_rows)
+        return self._model(source.model_rows, source.points.key, source.points), source.model_rows(n_rows)
 
     def problem(self) -> Problem:
-        """The sizes, from headers and the first rows alone."""
+        """The sizes, from headers and the first rows alone. Only token ids are read in full, for their padding."""
         problem = self._source.problem
         if self.sample(PROBE_ROWS) is None or self._checked is None:
             return problem

@@ -1,6 +1,6 @@
 """Runs a model on the first few points, to find what is wrong with it before a run writes anything."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -16,6 +16,7 @@ from concap_scale.models.inputs import Rows, count, take
 from concap_scale.models.model import Model
 from concap_scale.models.network import Network
 from concap_scale.models.outputs import class_names
+from concap_scale.models.padding import check_padding, has_masked_tokens
 
 _BATCH_ROWS = 3
 _BEYOND_ROUNDING = 1e-3
@@ -56,8 +57,13 @@ class ModelInfo:
     class_names: list[str] = field(default_factory=list)  # by the model's own class number, whatever --outputs says
 
 
-def check_model(model: Model, rows: Rows, *, source_dtype: np.dtype | None = None) -> ModelInfo:
-    """Refuses a model whose tangents at these first few preprocessed rows would be wrong or undefined."""
+def check_model(
+    model: Model, rows: Rows, *, source_dtype: np.dtype | None = None, blocks: Iterable[Rows] | None = None
+) -> ModelInfo:
+    """Refuses a model whose tangents at these first few preprocessed rows would be wrong or undefined.
+
+    `blocks` are all the rows. They are read only if they are tokens with a mask, to check their padding.
+    """
     network = model.build()
     fingerprint = footprint.weights_fingerprint(network.module)
     rows = rows if isinstance(rows, dict) else np.asarray(rows, np.float32)
@@ -72,6 +78,8 @@ def check_model(model: Model, rows: Rows, *, source_dtype: np.dtype | None = Non
         together, rounding = _check_batch(network, batch)
         alone, n_features, flat = _check_each(network, rows)
         _require_same(together[: len(alone)], alone[: len(together)], rounding)
+        if has_masked_tokens(rows):
+            check_padding(network, blocks or [rows], rounding)
         activation_bytes = footprint.activation_bytes(network, take(batch, slice(2)))
         if flat:
             doubt(

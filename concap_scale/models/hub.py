@@ -65,6 +65,20 @@ def _classifier(transformers: Any, name: str) -> tuple[Any, Literal["text", "ima
     )
 
 
+def _tokenizer(transformers: Any, name: str) -> Any:
+    """Pads on the right, where padding moves no token from its position."""
+    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, padding_side="right")
+
+
+def _share_padding(tokenizer: Any, config: Any) -> None:
+    """A decoder pools at the last token that is not the config's padding, so that must be the tokenizer's.
+
+    If the tokenizer also puts that token in every text, the change would move the pooling, and is not made.
+    """
+    if tokenizer.pad_token_id not in (None, *tokenizer("")["input_ids"]):
+        config.pad_token_id = tokenizer.pad_token_id
+
+
 def load_classifier(name: str) -> nn.Module:
     with _transformers(name) as transformers:
         config, takes = _classifier(transformers, name)
@@ -77,6 +91,8 @@ def load_classifier(name: str) -> nn.Module:
             dtype=torch.float32,
             output_loading_info=True,
         )
+        if takes == "text":
+            _share_padding(_tokenizer(transformers, name), module.config.get_text_config())
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"hf:{name} has no values for {', '.join(missing[:4])}, so they would be random. Give a trained classifier."
@@ -99,7 +115,7 @@ class Encoder:
         with _transformers(name) as transformers:
             self._config, self.takes = _classifier(transformers, name)
             if self.takes == "text":
-                self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+                self._tokenizer = _tokenizer(transformers, name)
                 model = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self._config)]
                 self._keywords = set(inspect.signature(model.forward).parameters)
             else:

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,9 @@ def _keywords(module: nn.Module) -> _Keywords:
     return _Keywords([p.name for p in named], [p.name for p in named if p.default is p.empty], takes_any)
 
 
-def match_inputs(module: nn.Module, rows: Rows, key: str | None, layer: str | None) -> tuple[str | None, str | None]:
+def match_inputs(
+    module: nn.Module, rows: Rows, key: str | None, layer: str | None, blocks: Iterable[Rows]
+) -> tuple[str | None, str | None]:
     """Refuses rows that do not fit the model's arguments. Returns the key and the layer that tangents are taken at."""
     keywords = _keywords(module)
     _require_keywords(keywords, rows, key)
@@ -69,7 +72,7 @@ def match_inputs(module: nn.Module, rows: Rows, key: str | None, layer: str | No
     if masks and not has_mask and ids is not None and embeddings and layer is not None:
         pad = getattr(getattr(module, "config", None), "pad_token_id", None)
         pad = embeddings.get(named or layer, next(iter(embeddings.values()))).padding_idx if pad is None else pad
-        if _is_padded(ids, pad):
+        if ids.ndim == 2 and _is_padded((_token_ids(block, key) for block in blocks), pad):
             doubt(
                 f"The token ids are padded, and the model accepts {masks[0]} but is given none, so the value depends "
                 "on the padding. Give the data as a mapping with both the ids and the mask, as a tokenizer returns it."
@@ -121,10 +124,13 @@ def _named_embedding(module: nn.Module) -> str | None:
     return None
 
 
-def _is_padded(ids: np.ndarray, pad: int | None) -> bool:
+def _is_padded(blocks: Iterable[np.ndarray | None], pad: int | None) -> bool:
     """Whether rows end or begin in runs of the padding id. One such id in every row is a start or end token."""
-    if ids.ndim != 2:
-        return False
-    padding = ids == (pad or 0)
-    runs = [np.cumprod(side, axis=1).sum(axis=1) for side in (padding, padding[:, ::-1])]
-    return any(run.max() > 1 or (pad is not None and run.max() > run.min()) for run in runs)
+    starts: set[int] = set()
+    ends: set[int] = set()
+    for padding in (ids == (pad or 0) for ids in blocks if ids is not None):
+        for runs, side in ((starts, padding), (ends, padding[:, ::-1])):
+            runs.update(np.cumprod(side, axis=1).sum(axis=1).tolist())
+            if max(runs) > 1 or (pad is not None and len(runs) > 1):
+                return True
+    return False

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -49,12 +49,13 @@ class Model:
         with torch.inference_mode(False), torch.no_grad():
             return Network(with_own_graphs(self.recipe(device), device), self.layer, device, self.key, self.outputs)
 
-    def taking(self, rows: Rows, key: str | None) -> "Model":
+    def taking(self, rows: Rows, key: str | None, blocks: Iterable[Rows] | None = None) -> "Model":
         """This model, set up for rows like these. `key` names the entry of a dict that tangents are taken at.
 
         Token ids have no gradient, so without a layer they are measured from the embedding that the model names.
+        `blocks` are all the rows. They are read only if they are tokens without a mask, to look for padding.
         """
-        key, layer = match_inputs(self.build().module, rows, key, self.layer)
+        key, layer = match_inputs(self.build().module, rows, key, self.layer, blocks or [rows])
         return replace(self, key=key, layer=layer)
 
 

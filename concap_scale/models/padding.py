@@ -1,0 +1,48 @@
+"""Doubts a value that depends on how masked texts are padded."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from concap_scale.errors import doubt
+from concap_scale.models.inputs import Rows
+from concap_scale.models.network import Network
+
+_IDS, _MASK = "input_ids", "attention_mask"
+
+
+def has_masked_tokens(rows: Rows) -> bool:
+    if not isinstance(rows, dict) or _IDS not in rows or _MASK not in rows:
+        return False
+    return rows[_MASK].ndim == 2 and rows[_MASK].shape == rows[_IDS].shape
+
+
+def check_padding(network: Network, blocks: Iterable[Rows], rounding: float) -> None:
+    """Looks through all blocks for padding on the left, and runs the shortest text with and without its padding."""
+    shortest: dict[str, np.ndarray] = {}
+    for rows in blocks:
+        assert isinstance(rows, dict)
+        kept = rows[_MASK] != 0
+        if (kept[:, -1] & ~kept[:, 0]).any():
+            doubt(
+                "The texts are padded on the left, so their tokens do not line up from the start, and the value "
+                "depends on the padding. Tokenize them with padding_side='right'."
+            )
+            return
+        lengths = np.where(kept.any(axis=1), kept.sum(axis=1), kept.shape[1])
+        if lengths.min() < (np.count_nonzero(shortest[_MASK]) if shortest else kept.shape[1]):
+            shortest = {key: values[[lengths.argmin()]] for key, values in rows.items()}
+    if shortest and (gap := _change_without_padding(network, shortest)) > rounding:
+        doubt(
+            f"The model's logits for a text change by {gap:.3g} when its padding is removed, so the value depends on "
+            "the padding. Check that the model uses its mask, and that the texts are padded with its `pad_token_id`."
+        )
+
+
+def _change_without_padding(network: Network, text: dict[str, np.ndarray]) -> float:
+    shape, length = text[_MASK].shape, np.flatnonzero(text[_MASK])[-1] + 1
+    bare = {key: values[:, :length] if values.shape[:2] == shape else values for key, values in text.items()}
+    try:
+        return float(np.abs(network.forward(text)[0] - network.forward(bare)[0]).max())
+    except Exception:  # The model takes only texts of one length, so that length is part of the model.
+        return 0.0

@@ -1,0 +1,84 @@
+"""The values of tiny text classifiers, against tangents that are taken one unpadded text at a time."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import concap_scale as cs
+from concap_scale.errors import ConcapWarning
+from tests.models.support import NO_DOUBTS, save_text_classifier, sentences
+
+pytestmark = NO_DOUBTS
+
+TEXTS = sentences(12)
+COMMON = {"vocab_size": 17, "num_labels": 3, "pad_token_id": 0}
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    return f"hf:{folder}", *save_text_classifier(folder)
+
+
+def gpt2(**changes):
+    return transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, initializer_range=0.5, **COMMON | changes)
+
+
+def saved(folder, config, tokenizer, side="right"):
+    torch.manual_seed(0)
+    module = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    module.save_pretrained(folder)
+    names = ["input_ids", "attention_mask"]
+    options = {"pad_token": "[PAD]", "padding_side": side, "model_input_names": names}
+    backend = copy.deepcopy(tokenizer.backend_tokenizer)
+    backend.no_padding()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **options).save_pretrained(folder)
+    return module
+
+
+def naive_bits(module, embedding, tokenizer):
+    points = embedding(tokenizer(TEXTS, padding=True, return_tensors="pt").input_ids).detach()
+    labels = []
+    for one in TEXTS:
+        ids = tokenizer(one, return_tensors="pt").input_ids
+
+        def logits(z, ids=ids):
+            with embedding.register_forward_hook(lambda *_: z[None]):
+                return module(ids).logits[0]
+
+        x = embedding(ids)[0].detach()
+        slopes = torch.autograd.functional.jacobian(logits, x).flatten(1)
+        labels.append((logits(x) + (points[:, : len(x)] - x).flatten(1) @ slopes.T).argmax(1).numpy())
+    agreement = (np.array(labels)[:, None] == np.array(labels)).sum(2)
+    shares = np.linalg.eigvalsh(agreement / agreement.trace()).clip(1e-300)
+    bits = -(shares * np.log2(shares)).sum()
+    assert bits > 0.1
+    return pytest.approx(bits, abs=1e-5)
+
+
+def bits(model, data, **options):
+    return cs.capacity(model, data, workers=1, **options).bits
+
+
+@pytest.mark.parametrize(("side", "pad"), [("left", 0), ("right", 4), ("right", None)])
+def test_the_value_does_not_depend_on_how_the_model_was_saved_to_pad(text, tmp_path, side, pad):
+    module = saved(tmp_path, gpt2(pad_token_id=pad), text[2], side)
+    assert bits(f"hf:{tmp_path}", TEXTS, max_length=14) == naive_bits(module, module.transformer.wte, text[2])
+
+
+@pytest.mark.parametrize(
+    ("side", "pad", "keys", "message"),
+    [
+        ("left", 0, ["input_ids", "attention_mask"], "padded on the left"),
+        ("right", 4, ["input_ids", "attention_mask"], "when its padding is removed"),
+        ("right", 0, ["input_ids"], "is given none"),
+    ],
+)
+def test_padding_that_matters_is_doubted_in_any_row(text, tmp_path, side, pad, keys, message):
+    module = saved(tmp_path, gpt2(pad_token_id=pad), text[2])
+    rows = text[2](["a fine film"] * 260 + ["dull"], padding=True, padding_side=side, return_tensors="np")
+    with pytest.raises(ConcapWarning, match=message):
+        bits(module, {key: rows[key] for key in keys})
