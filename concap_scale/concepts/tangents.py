@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -72,7 +73,8 @@ class ModelJob(Job):
         # Concepts that are only labelled need no slope for output 0, which saves one backward pass.
         relative = not problem.keep_concepts
         for part in spans(n_rows, self.store.manifest.blocks.model):
-            logits[part], weights[part], features = self.network().tangents(_part_of(points, part), relative)
+            name_row = partial(self.name_row, rows.start + part.start, "")
+            logits[part], weights[part], features = self.network().tangents(_part_of(points, part), relative, name_row)
             bias[part] = bias_of(logits[part], weights[part], features)
         self.require_finite(logits, rows, "output")
         self.require_finite(bias, rows, "gradient")  # a NaN or an infinity in the weights ends up here
@@ -80,13 +82,16 @@ class ModelJob(Job):
         self.store.array("predictions").write(predictions, rows)
         return weights, bias
 
+    def name_row(self, start: int, prefix: str, offset: int) -> str:
+        """Where the point at `start + offset` is in the user's data."""
+        row = self.store.array("eval_rows" if prefix else "indices").read(slice(start + offset, start + offset + 1))[0]
+        return f"row {row} of the {'evaluation data' if prefix else 'data'} (counting from 0)"
+
     def require_finite(self, values: np.ndarray, rows: slice, what: str, prefix: str = "") -> None:
         finite = np.isfinite(values).all(axis=1)
         if not finite.all():
-            row = self.store.array("eval_rows" if prefix else "indices").read(rows)[finite.argmin()]
-            data = "evaluation data" if prefix else "data"
             raise InputError(
-                f"The model's {what} is not finite at row {row} of the {data} (counting from 0). "
+                f"The model's {what} is not finite at {self.name_row(rows.start, prefix, int(finite.argmin()))}. "
                 "Check that row and the preprocessing, and look for a root, logarithm or division in the model."
             )
 
@@ -114,7 +119,10 @@ class WriteFeatures(ModelJob):
             return
         with self.store.block(stage, block) as (rows,):
             points = self.store.model_rows(rows, self._prefix)
-            parts = spans(rows.stop - rows.start, self.store.manifest.blocks.model)
-            features = np.concatenate([self.network().forward(_part_of(points, part))[1] for part in parts])
+            parts = []
+            for part in spans(rows.stop - rows.start, self.store.manifest.blocks.model):
+                name_row = partial(self.name_row, rows.start + part.start, self._prefix)
+                parts.append(self.network().forward(_part_of(points, part), name_row)[1])
+            features = np.concatenate(parts)
             self.require_finite(features, rows, "activation", self._prefix)
             self.store.array(stage).write(features, rows)

@@ -12,6 +12,7 @@ from concap_scale.errors import ConcapError, InputError, doubt
 from concap_scale.factories import seeded
 from concap_scale.models import footprint
 from concap_scale.models.differences import check_slopes
+from concap_scale.models.failures import BAD_TOKEN, detail_of
 from concap_scale.models.inputs import Rows, count, take
 from concap_scale.models.model import Model
 from concap_scale.models.network import Network
@@ -188,8 +189,7 @@ def _rejections(rows: Rows, source_dtype: np.dtype | None) -> Iterator[None]:
     except (ConcapError, MemoryError, Warning):
         raise
     except Exception as error:
-        lines = str(error).strip().splitlines() or [""]
-        detail = lines[-1] if "TorchScript" in lines[0] else lines[0]  # TorchScript puts a traceback first.
+        detail = detail_of(error)
         if isinstance(rows, dict):
             given = ", ".join(f"{key} as {values.dtype} of shape {values.shape[1:]}" for key, values in rows.items())
         else:
@@ -208,7 +208,7 @@ def _advice(error: Exception, detail: str, by_keyword: bool, source_dtype: np.dt
             "their mask, named as `forward` names them, with --layer naming the embedding."
         )
     if "index out of range in self" in detail:
-        return "A token id is outside its vocabulary, or a sequence is too long. Use the model's own tokenizer."
+        return BAD_TOKEN
     if "quantized::" in detail or "Quantized" in detail:
         return _QUANTISED
     if "modified by an inplace operation" in detail:

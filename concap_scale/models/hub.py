@@ -79,6 +79,17 @@ def _share_padding(tokenizer: Any, config: Any) -> None:
         config.pad_token_id = tokenizer.pad_token_id
 
 
+def _positions(transformers: Any, config: Any) -> int | None:
+    """How many tokens the model has positions for. RoBERTa and its kin number them from after the padding id."""
+    with torch.device("meta"):
+        auto = transformers.AutoModelForSequenceClassification
+        module = auto.from_config(config, trust_remote_code=False, attn_implementation="eager")
+    for name, part in module.named_modules():
+        if name.endswith(".position_embeddings") and getattr(part, "padding_idx", None) is not None:
+            return len(part.weight) - part.padding_idx - 1
+    return getattr(config, "max_position_embeddings", None)
+
+
 def load_classifier(name: str) -> nn.Module:
     with _transformers(name) as transformers:
         config, takes = _classifier(transformers, name)
@@ -118,6 +129,7 @@ class Encoder:
                 self._tokenizer = _tokenizer(transformers, name)
                 model = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self._config)]
                 self._keywords = set(inspect.signature(model.forward).parameters)
+                self._positions = _positions(transformers, self._config)
             else:
                 # Pillow resizes on every machine, so the pixels do not depend on whether torchvision is installed.
                 processors = transformers.AutoImageProcessor
@@ -131,7 +143,7 @@ class Encoder:
 
     @property
     def _limit(self) -> int:
-        limits = (self._tokenizer.model_max_length, getattr(self._config, "max_position_embeddings", None), _NO_LIMIT)
+        limits = (self._tokenizer.model_max_length, self._positions, _NO_LIMIT)
         return min(limit for limit in limits if limit is not None and limit > 0)
 
     def _check_tokenizer(self) -> None:

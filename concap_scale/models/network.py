@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from concap_scale.errors import ConcapError, InputError
+from concap_scale.models.failures import naming_failures
 from concap_scale.models.inputs import EMBEDDINGS, Rows, count, take
 from concap_scale.models.outputs import as_logits
 from concap_scale.models.pooling import SecondDerivative, SparsePooling
@@ -55,17 +56,22 @@ class Network:
         if layer is not None:
             _find_layer(module, layer).register_forward_hook(self._tap)
 
-    def tangents(self, x: Rows, relative: bool = False) -> Tangents:
+    def tangents(self, x: Rows, relative: bool = False, name_row: Callable[[int], str] | None = None) -> Tangents:
         """Takes one backward pass per output over the whole batch, which is right only if samples do not interact.
 
         With `relative`, the slope of output 0 is subtracted from every slope, which changes no argmax and saves one
         pass. The logits stay as they are, and so does a single output, which is judged by its sign.
+        With `name_row`, an exception in the model becomes a message that names the row.
         """
-        return Tangents(*self._in_batches(partial(self._tangents, relative=relative), x, gradients=True))
+        compute = partial(self._in_batches, partial(self._tangents, relative=relative), gradients=True)
+        return Tangents(*(compute(x) if name_row is None else naming_failures(compute, x, name_row)))
 
-    def forward(self, x: Rows) -> tuple[np.ndarray, np.ndarray]:
+    def forward(
+        self, x: Rows, name_row: Callable[[int], str] = "point {} (counting from 0)".format
+    ) -> tuple[np.ndarray, np.ndarray]:
         """(B, U) logits and (B, D) features, without gradients."""
-        logits, features = self._in_batches(lambda rows: [*map(_rows, self.evaluate(rows))], x, gradients=False)
+        compute = partial(self._in_batches, lambda rows: [*map(_rows, self.evaluate(rows))], gradients=False)
+        logits, features = naming_failures(compute, x, name_row)
         return logits, features
 
     def _tangents(self, x: Rows, relative: bool) -> list[np.ndarray]:

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 import concap_scale as cs
-from concap_scale.errors import ConcapWarning
+from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.models import open_encoder
 from tests.models.support import NO_DOUBTS, save_text_classifier, sentences
 
 pytestmark = NO_DOUBTS
@@ -82,3 +83,20 @@ def test_padding_that_matters_is_doubted_in_any_row(text, tmp_path, side, pad, k
     rows = text[2](["a fine film"] * 260 + ["dull"], padding=True, padding_side=side, return_tensors="np")
     with pytest.raises(ConcapWarning, match=message):
         bits(module, {key: rows[key] for key in keys})
+
+
+@pytest.mark.parametrize("where", ["data", "eval_data"])
+def test_a_failure_in_a_later_row_names_it(text, where):
+    good, bad = (dict(text[2](TEXTS, padding=True, return_tensors="np", return_token_type_ids=False)) for _ in "ab")
+    bad["input_ids"][9, 1] = 99
+    with pytest.raises(InputError, match=r"fails at (row|point) 9 .*vocabulary"):
+        bits(text[1], **{"data": good, where: bad})
+
+
+def test_texts_are_cut_to_the_positions_that_roberta_has(text, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    module = saved(tmp_path, transformers.RobertaConfig(max_position_embeddings=16, **sizes, **COMMON), text[2])
+    assert open_encoder(f"hf:{tmp_path}").longest(["very " * 50]) == 15
+    module(torch.full((1, 15), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        module(torch.full((1, 16), 5))
