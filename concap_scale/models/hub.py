@@ -116,6 +116,29 @@ def load_classifier(name: str) -> nn.Module:
     return module
 
 
+def in_own_names(module: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Undoes the renaming that `save_pretrained` does for some models. Any other state comes back as it is."""
+    if not type(module).__module__.startswith("transformers.") or state.keys() <= module.state_dict().keys():
+        return state
+    with _transformers(type(module).__name__) as transformers:
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()
+        try:
+            loaded, report = type(module).from_pretrained(
+                None,
+                config=module.config,
+                state_dict=dict(state),
+                attn_implementation="eager",
+                dtype=torch.float32,
+                output_loading_info=True,
+            )
+        except (RuntimeError, ValueError, TypeError, AttributeError):  # The caller says how the weights do not fit.
+            return state
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+    return state if any(report.values()) else loaded.state_dict()
+
+
 class Encoder:
     """Turns texts or images into a model's inputs, as its own tokenizer or image processor does."""
 

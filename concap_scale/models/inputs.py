@@ -114,7 +114,9 @@ def _named_embedding(module: nn.Module) -> str | None:
     """The token embedding that the model names by `get_input_embeddings`, or that the one model inside it names."""
     for part in module.modules():
         try:
-            embedding = part.get_input_embeddings()  # type: ignore[operator]
+            # An encoder and its decoder each run an embedding of their own, and never the one that they share.
+            has_two = getattr(getattr(part, "config", None), "is_encoder_decoder", False)
+            embedding = (part.get_encoder() if has_two else part).get_input_embeddings()  # type: ignore[operator]
         except (AttributeError, NotImplementedError):
             continue
         # An image or speech model may name an embedding that its input never enters.

@@ -165,8 +165,10 @@ class Network:
                 "Give --layer a module that runs exactly once."
             )
         if tapped[0].shape[:1] != (n_rows,):
+            second = tapped[0].shape[1:2] == (n_rows,)
+            cause = "It puts the batch second, as XLNet's layers do, and cannot be measured from. " if second else ""
             raise InputError(
-                f"The layer {self.layer!r} gives shape {tuple(tapped[0].shape)} for {n_rows} samples. "
+                f"The layer {self.layer!r} gives shape {tuple(tapped[0].shape)} for {n_rows} samples. {cause}"
                 "Give --layer a module whose output has the batch as its first axis."
             )
         return logits, tapped[0]
@@ -230,17 +232,20 @@ class _TokenGate:
         self._name, self._allowed = name, allowed
 
     def __call__(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        if not inputs or inputs[0].dtype in (torch.int32, torch.int64):
+        if not inputs or not isinstance(inputs[0], Tensor) or inputs[0].dtype in (torch.int32, torch.int64):
             return None
         if not inputs[0].is_floating_point():
             return (inputs[0].long(), *inputs[1:])
+        tokens = inputs[0].long()
+        fractional = bool((tokens != inputs[0]).any())
+        if fractional and type(module).forward not in (kind.forward for kind in EMBEDDINGS):
+            return None  # A subclass that embeds positions may be given activations, for their shape alone.
         if not self._allowed:
             raise InputError(
                 f"The model takes integer tokens, which have no gradient. Add --layer {self._name} to measure "
                 "it from the output of its embedding."
             )
-        tokens = inputs[0].long()
-        if (tokens != inputs[0]).any():
+        if fractional:
             raise InputError(
                 f"The embedding {self._name!r} takes integer tokens, but the points are not whole numbers. "
                 "Leave out --scale, --shift, --mean and --std."

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from concap_scale.errors import InputError, doubt
 from concap_scale.models.copies import address
+from concap_scale.models.hub import in_own_names
 
 # Scripts save their main weights under these keys. The first that a checkpoint has is measured.
 _NESTS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "module", "weights")
@@ -44,7 +45,7 @@ def load_weights(module: nn.Module, saved: Any, name: object, key: str | None = 
     """Sets every weight of `module` from `saved`, or refuses. `key` picks one of several state dicts."""
     give_storage(module, module.state_dict().keys())
     expected = module.state_dict(keep_vars=True)
-    state = _choose(saved, expected, name, key)
+    state = in_own_names(module, _choose(saved, expected, name, key))
     # Safetensors stores a tied weight under only one of its names.
     tied = {id(expected[key]): value for key, value in state.items() if key in expected}
     state |= {key: tied[id(value)] for key, value in expected.items() if key not in state and id(value) in tied}

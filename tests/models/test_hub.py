@@ -68,6 +68,22 @@ def test_an_image_classifier_with_its_processor(tmp_path):
     assert (model.layer, info.n_features, info.class_names[11]) == (None, 3 * 24 * 24, "kind 11")
 
 
+def test_weights_that_were_renamed_as_they_were_saved(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    for seed, layers in enumerate([1, 2, 1]):
+        torch.manual_seed(seed)
+        config = transformers.ViTConfig(image_size=8, patch_size=4, **sizes | {"num_hidden_layers": layers})
+        module = transformers.ViTForImageClassification(config).eval()
+        module.save_pretrained(tmp_path / str(seed))
+    pixels = torch.randn(2, 3, 8, 8)
+    network = open_model(f"hf:{tmp_path / '0'}", tmp_path / "2/model.safetensors").build()
+    np.testing.assert_allclose(network.forward(pixels.numpy())[0], module(pixels).logits.detach(), atol=1e-6)
+    with pytest.raises(InputError, match="do not fit"):
+        open_model(f"hf:{tmp_path / '0'}", tmp_path / "1/model.safetensors")
+
+
 def edited(source, folder, **changes):
     shutil.copytree(source, folder, dirs_exist_ok=True)
     (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | changes))

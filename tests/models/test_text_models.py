@@ -1,6 +1,7 @@
 """The values of tiny text classifiers, against tangents that are taken one unpadded text at a time."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -100,3 +101,27 @@ def test_texts_are_cut_to_the_positions_that_roberta_has(text, tmp_path):
     module(torch.full((1, 15), 5))
     with pytest.raises((IndexError, RuntimeError)):
         module(torch.full((1, 16), 5))
+
+
+@pytest.mark.parametrize("kind", ["bart", "t5"])
+def test_an_encoder_decoder_is_measured_from_its_encoder(text, tmp_path, kind):
+    options = COMMON | {"d_model": 8, "eos_token_id": 3, "decoder_start_token_id": 0}
+    if kind == "bart":
+        sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+        options |= {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+        config = transformers.BartConfig(init_std=0.5, **options)
+    else:
+        config = transformers.T5Config(d_kv=4, d_ff=8, num_layers=1, num_heads=2, **options)
+    module = saved(tmp_path, config, text[2])
+    expected = naive_bits(
+        module, (module.model if kind == "bart" else module.transformer).encoder.embed_tokens, text[2]
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*the same class")
+        assert bits(f"hf:{tmp_path}", TEXTS, max_length=14) == expected
+
+
+def test_xlnet_is_refused_for_its_layout(text, tmp_path):
+    saved(tmp_path, transformers.XLNetConfig(d_model=8, n_layer=1, n_head=2, d_inner=8, **COMMON), text[2])
+    with pytest.raises(InputError, match="puts the batch second"):
+        bits(f"hf:{tmp_path}", TEXTS)
