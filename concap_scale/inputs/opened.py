@@ -7,8 +7,6 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from concap_scale.data import Points
 from concap_scale.errors import InputError
 from concap_scale.inputs.matrices import LabelsSource, MatrixSource

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils.data import DataLoader
 
 import concap_scale as cs
+from concap_scale.data import Selection, open_points
 from concap_scale.errors import ConcapWarning, InputError
 from concap_scale.models import open_encoder
 from tests.models.support import NO_DOUBTS, save_text_classifier, sentences
@@ -125,3 +127,20 @@ def test_xlnet_is_refused_for_its_layout(text, tmp_path):
     saved(tmp_path, transformers.XLNetConfig(d_model=8, n_layer=1, n_head=2, d_inner=8, **COMMON), text[2])
     with pytest.raises(InputError, match="puts the batch second"):
         bits(f"hf:{tmp_path}", TEXTS)
+
+
+@pytest.mark.parametrize("selection", [Selection(), Selection(limit=7)])
+def test_texts_with_labels_in_any_container(text, selection):
+    import datasets
+
+    labels, encoder = np.arange(len(TEXTS)) % 3, open_encoder(text[0])
+    pairs = list(zip(TEXTS, labels.tolist(), strict=True))
+    dicts = [{"idx": i, "sentence": one, "label": encoder.classes[k]} for i, (one, k) in enumerate(pairs)]
+    stream = datasets.Dataset.from_list(dicts).to_iterable_dataset()
+    n = selection.limit or len(TEXTS)
+    expected = text[2](TEXTS[:n], padding=True)["input_ids"]
+    loaders = [DataLoader(pairs, 5), DataLoader(dicts, 5), iter(pairs), stream]
+    for source in [(TEXTS, labels), (TEXTS, list(labels)), pairs, dicts, *loaders]:
+        with open_points(source, selection=selection, encoder=encoder) as points:
+            np.testing.assert_array_equal(points.read_named(0, n)["input_ids"], expected)
+            np.testing.assert_array_equal(points.targets, labels[:n])

@@ -15,7 +15,9 @@ from concap_scale.data.arrays import SlicedArray, is_array, to_numpy
 from concap_scale.data.container import Contents, ReadOptions
 from concap_scale.data.formats.images import is_image
 from concap_scale.data.formats.samples import PLAIN, Batch, SampleSplitter
+from concap_scale.data.formats.texts import open_texts
 from concap_scale.data.named import from_inputs, spooled
+from concap_scale.data.selection import Selection
 from concap_scale.errors import ConcapError, InputError, doubt
 from concap_scale.factories import seeded
 
@@ -69,15 +71,19 @@ def open_loader(source: Any, options: ReadOptions) -> Contents:
 
 
 def _freeze(batches: Iterable[Batch], limit: int | None, splitter: SampleSplitter, options: ReadOptions) -> Contents:
-    classes = []
+    classes, batches = [], iter(batches)
+    first = list(itertools.islice(batches, 1))
+    lone = first[0][0].get(PLAIN) if first else None
+    encoder = options.encoder_of("text") if lone is not None and lone.dtype.kind in "UO" and lone.ndim == 1 else None
 
     def inputs() -> Iterator[dict[str, np.ndarray]]:
         n_rows = 0
-        for arrays, y in batches:
+        for arrays, y in itertools.chain(first, batches):
             room = limit and limit - n_rows
             for x in arrays.values():
-                if x.dtype.kind not in "biuf" and not options.classes:
-                    raise InputError(f"Sample {n_rows:,} holds values of type {x.dtype}. Have it yield numbers.")
+                if x.dtype.kind not in "biuf" and not options.classes and not encoder:
+                    wanted = "one text, a (text, label) pair, or numbers" if options.encoder_of("text") else "numbers"
+                    raise InputError(f"Sample {n_rows:,} holds values of type {x.dtype}. Have it yield {wanted}.")
             yield {name: x[:room] for name, x in arrays.items()}
             if y is not None:
                 classes.append(y[:room].copy())
@@ -85,14 +91,20 @@ def _freeze(batches: Iterable[Batch], limit: int | None, splitter: SampleSplitte
             if n_rows == limit:
                 break
 
-    arrays = spooled(inputs(), options)
-    if classes and sum(map(len, classes)) != next(iter(arrays.values())).shape[0]:
+    if encoder:
+        texts = [text for arrays in inputs() for text in arrays[PLAIN].tolist()]
+        # The loader's selection has been made already.
+        contents = open_texts(
+            lambda: texts, len(texts), encoder, replace(options, selection=Selection()), "the samples"
+        )
+    elif PLAIN in (arrays := spooled(inputs(), options)):
+        contents = Contents(arrays[PLAIN])
+    else:
+        contents = from_inputs(arrays, None, options, "the samples", encoded=splitter.encoded)
+    if classes and sum(map(len, classes)) != contents.data.shape[0]:
         raise InputError("Only some samples come with a target. Yield one for all of them, or for none.")
     targets = SlicedArray(np.concatenate(classes)) if classes else None
-    if PLAIN in arrays:
-        return Contents(arrays[PLAIN], targets, has_columns=splitter.saw_mapping)
-    contents = from_inputs(arrays, targets, options, "the samples", encoded=splitter.encoded)
-    return replace(contents, has_columns=splitter.saw_mapping)
+    return replace(contents, targets=targets, has_columns=splitter.saw_mapping)
 
 
 def _batches(source: Any, splitter: SampleSplitter) -> Iterator[Batch]:

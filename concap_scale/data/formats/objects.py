@@ -14,7 +14,7 @@ from concap_scale.data.dataset import Dataset
 from concap_scale.data.encoders import Encoder
 from concap_scale.data.formats import arrow_sources, loaders
 from concap_scale.data.formats.arrow_tables import open_arrow_table
-from concap_scale.data.formats.texts import open_texts
+from concap_scale.data.formats.texts import holds_texts, open_texts
 from concap_scale.data.named import TARGET_KEYS, open_named
 from concap_scale.data.targets import from_categories
 from concap_scale.errors import InputError
@@ -33,8 +33,12 @@ def open_object(source: Any, options: ReadOptions) -> Contents:
         source = dict(sorted(source.arrays()))
     if isinstance(source, Mapping):
         return _open_mapping(source, options)
-    if (encoder := options.encoder_of("text")) and _holds_texts(source):
+    if (encoder := options.encoder_of("text")) and holds_texts(source):
         return _open_text_list(source, None, encoder, options)
+    if encoder and _is_pair_with_texts(source):
+        return _open_text_list(source[0], _array(source[1], "the targets"), encoder, options)
+    if encoder and isinstance(source, list | tuple) and source and holds_texts(source[0]):
+        return loaders.open_loader(source, options)
     if is_array(source):
         return Contents(_array(source, "the array") if options.classes else SlicedArray(source))
     if hasattr(source, "read") and hasattr(source, "shape"):
@@ -43,7 +47,7 @@ def open_object(source: Any, options: ReadOptions) -> Contents:
         return _open_pair(source[0], source[1], options)
     if isinstance(source, list | tuple | range) and not loaders.holds_samples(source):
         return Contents(_array(source, "the list"))
-    if options.classes and _holds_texts(source):
+    if options.classes and holds_texts(source):
         return Contents(_array(list(source), "the list"))
     if loaders.is_loader(source):
         return loaders.open_loader(source, options)
@@ -59,9 +63,11 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(kind, type) and isinstance(value, kind)
 
 
-def _holds_texts(value: Any) -> bool:
-    flat = isinstance(value, Sequence) or (is_array(value) and len(value.shape) == 1)
-    return flat and not isinstance(value, str) and isinstance(next(iter(value), None), str)
+def _is_pair_with_texts(value: Any) -> bool:
+    """Whether `value` is (texts, labels), as opposed to two (text, label) samples."""
+    if not isinstance(value, tuple | list) or len(value) != 2 or not holds_texts(value[0]):
+        return False
+    return all(isinstance(text, str) for text in value[0]) and (isinstance(value, tuple) or len(value[0]) != 2)
 
 
 def _array(value: Any, name: str) -> Dataset:
@@ -117,7 +123,7 @@ def _open_mapping(mapping: Mapping[Any, Any], options: ReadOptions) -> Contents:
 
     if encoder := options.encoder_of("text"):
         kept, label = split_columns(list(keys), options, "the mapping", TARGET_KEYS)
-        texts = [name for name in kept if _holds_texts(mapping[keys[name]])]
+        texts = [name for name in kept if holds_texts(mapping[keys[name]])]
         if column := text_column(list(keys), texts, options, "the mapping"):
             targets = None if label is None else open_entry(label)
             return _open_text_list(mapping[keys[column]], targets, encoder, options)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from concap_scale.data.arrays import is_array, is_pair, to_numpy
-from concap_scale.data.columns import ID_NAMES, split_columns
+from concap_scale.data.columns import ID_NAMES, split_columns, text_column
 from concap_scale.data.container import ReadOptions, listing
 from concap_scale.data.formats.images import as_rgb, is_image, pixels
+from concap_scale.data.formats.texts import holds_texts
 from concap_scale.data.named import TARGET_KEYS
 from concap_scale.errors import InputError, doubt
 
@@ -39,7 +40,7 @@ class SampleSplitter:
 
     def split(self, item: Any, *, batched: bool) -> Batch:
         """An item's rows and their targets. A target that is not a class, such as a mask or a box, is left out."""
-        inputs, y = self._parts(item)
+        inputs, y = self._parts(item, batched=batched)
         arrays: dict[str, np.ndarray] = {}
         for name, x in inputs.items():
             if is_image(x) and (encoder := self._options.encoder_of("image")):
@@ -62,9 +63,10 @@ class SampleSplitter:
                 f"add --input-key {key}. If they are not inputs, name them with --drop-column."
             )
 
-    def _parts(self, item: Any) -> tuple[dict[str, Any], Any]:
+    def _parts(self, item: Any, *, batched: bool = False) -> tuple[dict[str, Any], Any]:
         x, y = item, None
-        if isinstance(item, tuple | list) and item and not np.isscalar(item[0]):
+        labelled_text = not batched and self._options.encoder_of("text") and holds_texts(item) and len(item) == 2
+        if isinstance(item, tuple | list) and item and (labelled_text or not np.isscalar(item[0])):
             x, y = item[0], item[1] if len(item) > 1 else None
         if not isinstance(x, Mapping):
             return {PLAIN: x}, y
@@ -78,6 +80,10 @@ class SampleSplitter:
         keys, input_key = {str(key): key for key in sample}, self._options.input_key
         names, label = split_columns(list(keys), self._options, "the samples", TARGET_KEYS)
         names = [name for name in names if name not in TARGET_KEYS or name == input_key]
+        if self._options.encoder_of("text"):
+            texts = [name for name in names if isinstance(sample[keys[name]], str) or holds_texts(sample[keys[name]])]
+            if column := text_column(list(keys), texts, self._options, "the samples"):
+                return {PLAIN: keys[column]}, None if label is None else keys[label]
         known = [name for name in names if name in (*_INPUT_KEYS, input_key)]
         others = [n for n in names if n not in known and n.lower() not in ID_NAMES and _is_numeric(sample[keys[n]])]
         # Beside an image, a mask is more often a segmentation to be predicted than an input.

@@ -1,18 +1,24 @@
 """Texts from any source, tokenized a block at a time into temporary files."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress, islice
 from typing import Any
 
 import numpy as np
 
+from concap_scale.data.arrays import is_array
 from concap_scale.data.container import Contents, ReadOptions
 from concap_scale.data.encoders import Encoder
 from concap_scale.data.named import from_inputs, spooled
 from concap_scale.errors import InputError
 
 TEXTS_PER_BLOCK = 256
+
+
+def holds_texts(value: Any) -> bool:
+    flat = isinstance(value, Sequence) or (is_array(value) and len(value.shape) == 1)
+    return flat and not isinstance(value, str) and isinstance(next(iter(value), None), str)
 
 
 def open_texts(
