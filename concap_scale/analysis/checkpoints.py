@@ -111,6 +111,11 @@ def _epochs(files: dict[str, Path]) -> dict[str, int]:
     return epochs if len(set(epochs.values())) == len(epochs) else {}
 
 
+def axis_of(steps: dict[str, int]) -> str:
+    """What the steps of these names count, for a history of the first release, which did not record that."""
+    return EPOCH if steps and all(_number(_EPOCH, name) == step for name, step in steps.items()) else STEP
+
+
 def _rising_numbers(files: dict[str, Path]) -> dict[str, int]:
     """Find the first whole number in the names that rises from each to the next. A score such as 0.90 is none."""
     numbers = {name: found for name in files if (found := _numbers(_SCORE.sub("", name)))}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from concap_scale.analysis.checkpoints import STEP
+from concap_scale.analysis.checkpoints import STEP, axis_of
 from concap_scale.analysis.given_runs import named_doubts
 from concap_scale.errors import InputError
 from concap_scale.output.tables import LOW_HIGH, Table, Tabular
@@ -126,4 +126,5 @@ def open_history(path: str | os.PathLike[str]) -> History:
         ) from None
     kept = [(entry, Run(folder / entry["run"]).result) for entry in entries if (folder / entry["run"]).exists()]
     measurements = [Measurement(entry["name"], entry["step"], result) for entry, result in kept if result]
-    return History(measurements, index.get("axis", STEP), tuple(index.get("notes", ())))
+    axis = index.get("axis") or axis_of({entry["name"]: entry["step"] for entry in entries})
+    return History(measurements, axis, tuple(index.get("notes", ())))

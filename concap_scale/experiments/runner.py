@@ -124,7 +124,8 @@ def _readings(
             doubt(f"{trial.label}, epoch {snapshot.epoch}: {note}")
         _note_tolerance(result.converged, f"The run {run}")
         if sizes := [size for size in trial.measure.sizes if size < trial.n_points]:
-            cuts = sweep([run], sizes, repeats=trial.measure.repeats, out=folder / ANALYSES, **options)
+            with warnings.catch_warnings(action="ignore", category=ConcapWarning):
+                cuts = sweep([run], sizes, repeats=trial.measure.repeats, out=folder / ANALYSES, **options)
             _note_tolerance(cuts.converged, f"A sample cut from {run}")
             for size, repeats in zip(cuts.sizes, cuts.bits[0], strict=True):
                 for repeat, bits in enumerate(repeats, sample * trial.measure.repeats):
@@ -145,7 +146,8 @@ def _maps(experiment: Experiment, readings: list[TrialCapacity], options: dict[s
         runs = [reading.run for reading in own]
         with_seed = len({reading.trial.seed for reading in own}) > 1
         names, groups = [_name(reading, with_seed) for reading in own], [reading.trial.series for reading in own]
-        maps[panel] = compare(runs, names=names, groups=groups if all(groups) else None, **options)
+        with warnings.catch_warnings(action="ignore", category=ConcapWarning):  # The runs' doubts have been said.
+            maps[panel] = compare(runs, names=names, groups=groups if all(groups) else None, **options)
         _note_tolerance(maps[panel].converged, f"A divergence in {panel or 'the map'}")
     return maps
 

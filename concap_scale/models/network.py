@@ -266,8 +266,9 @@ def _find_layer(module: nn.Module, name: str) -> nn.Module:
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:
-    """TorchScript raises the error again as a plain RuntimeError."""
-    return isinstance(error, torch.OutOfMemoryError) or "CUDA out of memory" in str(error)
+    """TorchScript raises the error again as a plain RuntimeError, and the driver, cuBLAS and cuDNN have their own."""
+    phrases = "CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED"
+    return isinstance(error, torch.OutOfMemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def _rows(tensor: Tensor) -> np.ndarray:

@@ -42,11 +42,27 @@ class _Borrowed:
             return self._corrections
 
 
+class _OlderFlag:
+    """cuDNN's older switch for TF32. Reading it raises unless it agrees with the newer ones, and `cudnn.flags` does."""
+
+    @property
+    def allow_tf32(self) -> bool:
+        try:
+            return bool(torch.backends.cudnn.allow_tf32)
+        except RuntimeError:
+            return True
+
+    @allow_tf32.setter
+    def allow_tf32(self, value: bool) -> None:
+        torch.backends.cudnn.allow_tf32 = value
+
+
 _backends: Any = torch.backends
 _cudnn, _mkldnn = _backends.cudnn, _backends.mkldnn
 _PRECISIONS = (_backends.cuda.matmul, _cudnn.conv, _cudnn.rnn, _mkldnn.matmul, _mkldnn.conv, _mkldnn.rnn)
 # No TF32, and no convolution algorithm that is chosen by timing or that sums in a varying order.
 full_precision = _Borrowed(
+    (_OlderFlag(), "allow_tf32", False),  # first, because setting it changes the newer ones
     *((owner, "fp32_precision", "ieee") for owner in _PRECISIONS),
     (_cudnn, "benchmark", False),
     (_cudnn, "deterministic", True),

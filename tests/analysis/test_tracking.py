@@ -14,6 +14,7 @@ import concap_scale as cs
 from concap_scale import analysis
 from concap_scale.analysis.checkpoints import timeline
 from concap_scale.analysis.history import Measurement
+from concap_scale.store.files import write_group
 from tests import naive
 
 
@@ -211,3 +212,10 @@ def test_a_tracked_training_is_the_untracked_one_bit_for_bit(trained, tmp_path):
     assert history.steps == [0, 1, 2]
     assert history.bits[:2] == [tracker.history.bits[0], again.bits]
     assert cs.open_run(tracker.history.results[1].path).result.bits == tracker.history.bits[1] != again.bits
+
+
+@pytest.mark.parametrize(("name", "axis"), [("epoch10.pt", "epoch"), ("epoch=1-step=10.ckpt", "step")])
+def test_a_history_without_an_axis_gets_the_one_that_its_names_show(name, axis, trained, tmp_path):
+    shutil.copytree(trained.paths[0], tmp_path / "run")
+    write_group(tmp_path, {"checkpoints": 1, "measurements": [{"name": name, "step": 10, "run": "run"}]})
+    assert analysis.open_history(tmp_path).axis == axis

@@ -142,3 +142,14 @@ def test_bad_input_is_named_before_anything_is_written(tmp_path, options, cause)
     with pytest.raises(cs.InputError, match=cause):
         cs.capacity(**{"model": network(), "data": X, "out": tmp_path / "run"} | options)
     assert not (tmp_path / "run").exists()
+
+
+class WithoutCudnn(Gated):
+    def forward(self, values):
+        with torch.backends.cudnn.flags(enabled=False):
+            return self.body(values)
+
+
+def test_a_model_may_use_the_older_flags_of_cudnn():
+    assert cs.capacity(WithoutCudnn(), X, workers=1).bits == cs.capacity(network(), X, workers=1).bits
+    assert torch.backends.cudnn.allow_tf32

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +60,8 @@ def _doubts(runs: Sequence[Subject], analyses: Analyses) -> Iterator[str]:
         if found and not found.converged:
             yield f"{title}: {UNFINISHED}"
     # What the options change is said once, by the last step. Doubts may belong to any step.
-    notes = [note for one in histories for last in one.results[-1:] for note in last.notes]
-    notes += [note for one in histories for note in chain(one.notes, *(result.doubts for result in one.results))]
+    notes = [note for one in histories for last in one.results[-1:] for note in last.notes if note not in last.doubts]
+    notes += [note for one in histories for note in (*one.notes, *one.doubts)]
     notes += [UNFINISHED for one in histories if not one.converged]
     yield from (f"Training: {note}" for note in dict.fromkeys(notes))
 
