@@ -73,7 +73,9 @@ def external_client(resources: Resources) -> Iterator[Client]:
                     f"No Dask scheduler answers at {address} ({error}). Check that it is running."
                 ) from None
             # We report a lost scheduler ourselves. Dask would add the traceback of its attempt to reconnect.
-            stack.enter_context(unlogged("distributed.client", "Failed to reconnect", "CancelledError"))
+            # A result that is lost with its worker is computed again, which needs no warning.
+            phrases = "Failed to reconnect", "CancelledError", "gather %s keys, rescheduling"
+            stack.enter_context(unlogged("distributed.client", *phrases))
             stack.callback(lambda: Background(client.close).ends_within(PARTING_SECONDS))
         elif not isinstance(client, Client):
             raise InputError(f"client= takes a distributed.Client, not a {type(client).__name__}.")
