@@ -3,7 +3,7 @@
 import json
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from bench.harness import BENCH, RESULTS
 
@@ -49,6 +49,7 @@ def draw():
         axes.set(
             xscale="log", yscale="log", xlabel="N", xticks=sorted({n for line in axes.lines for n in line.get_xdata()})
         )
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         for axis, pattern in ((axes.xaxis, "{x:,.0f}"), (axes.yaxis, "{x:g}")):
             axis.set(major_formatter=StrMethodFormatter(pattern), minor_formatter=NullFormatter())
 
