@@ -9,6 +9,8 @@ demo: $(VENV)/.product
 	$(BIN)/concap demo
 
 # Two processes share the cores, so idle BLAS and OpenMP threads must sleep instead of spinning.
+# The tests start many interpreters, and without cached bytecode each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 test: $(VENV)/.dev
 	OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 

@@ -22,7 +22,7 @@ def build():
 """
 
 
-def concap(folder, line, *python):
+def process(folder, line, *python):
     command = [sys.executable, *python, "-m", "concap_scale", *line.split()]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
 
@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
 
 
 def test_run_prints_one_json_object_and_status_reads_it_back(folder):
-    run = concap(
+    run = process(
         folder, "run --model net.py:build --data x.npy --input-shape 4 --scale 0.0625 --shift -8 --out run --json"
     )
     assert run.returncode == 0, run.stderr
@@ -52,32 +52,32 @@ def test_run_prints_one_json_object_and_status_reads_it_back(folder):
     assert (len(result["eigenvalues"]), result["solver"], result["converged"]) == (100, "exact", True)
     assert "labels: 4/4" in run.stderr
 
-    status = concap(folder, "status run", "-X", "importtime")
+    status = process(folder, "status run", "-X", "importtime")
     assert "finished" in status.stdout
     assert f"{result['bits']:.4f} bits" in status.stdout
     assert " torch\n" not in status.stderr
 
 
 def test_missing_the_tolerance_is_status_3_with_the_result_and_a_resume_reaches_it(folder):
-    short = concap(
+    short = process(
         folder, "entropy --labels labels.npy --solver lanczos --max-passes 2 --out short", "-X", "importtime"
     )
     assert short.returncode == 3
     assert "tolerance not reached" in short.stdout
     assert " torch\n" not in short.stderr
     assert " numba\n" in short.stderr
-    resumed = concap(folder, "resume short --max-passes 40 --json")
+    resumed = process(folder, "resume short --max-passes 40 --json")
     assert (resumed.returncode, json.loads(resumed.stdout)["solver"]) == (0, "lanczos")
 
 
 def test_help_imports_nothing_heavy(folder):
-    shown = concap(folder, "--help", "-X", "importtime")
+    shown = process(folder, "--help", "-X", "importtime")
     assert "entropy" in shown.stdout
     assert not [name for name in ("torch", "numba", "distributed", "matplotlib") if f" {name}\n" in shown.stderr]
 
 
 def test_plan_shows_each_stage_and_marks_its_times_as_a_projection(folder):
-    shown = concap(folder, "plan --labels labels.npy --solver lanczos --similarity tiles").stdout
+    shown = process(folder, "plan --labels labels.npy --solver lanczos --similarity tiles").stdout
     assert [line.split()[0] for line in shown.splitlines()[4:7]] == ["labels", "similarity", "spectrum"]
     assert "projection" in shown
 
@@ -96,12 +96,17 @@ def test_plan_shows_each_stage_and_marks_its_times_as_a_projection(folder):
         ("status bad", "no run at bad"),
     ],
 )
-def test_bad_input_is_one_message_and_status_2(folder, line, cause):
-    done = concap(folder, line)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert "Traceback" not in done.stderr
-    assert cause in done.stderr.splitlines()[-1]
+def test_bad_input_is_one_message_and_status_2(concap, folder, monkeypatch, line, cause):
+    monkeypatch.chdir(folder)
+    status, stdout, stderr = concap(*line.split())
+    assert (status, stdout) == (2, "")
+    assert cause in stderr.splitlines()[-1]
     assert not (folder / "bad").exists()
+
+
+def test_a_refused_process_shows_no_traceback(folder):
+    done = process(folder, "status bad")
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
 
 
 def test_the_demo_runs_from_a_wheel_and_random_labels_need_more_concepts(tmp_path):
@@ -112,7 +117,7 @@ def test_the_demo_runs_from_a_wheel_and_random_labels_need_more_concepts(tmp_pat
         shipped = set(wheel.namelist())
     files = [path for path in root.glob("concap_scale/**/*") if path.is_file() and "__pycache__" not in path.parts]
     assert {path.relative_to(root).as_posix() for path in files} <= shipped
-    demo = concap(tmp_path, "demo --json")
+    demo = process(tmp_path, "demo --json")
     true, random = json.loads(demo.stdout).values()
     assert list((tmp_path / "concap_scale").rglob("*.nbi")) or "NUMBA_CACHE_DIR" in os.environ
     assert min(true["accuracy"], random["accuracy"]) > 0.99

@@ -21,6 +21,14 @@ from concap_scale.settings.resources import Resources
 ROOT = Path(__file__).parents[2]
 PUBLIC = {name: getattr(module, name) for module in (cs, cs.analysis) for name in module.__all__}
 CALLS = {name: call for name, call in PUBLIC.items() if inspect.isfunction(call) or call is cs.Tracker}
+# The README's calls take no type from another library, and reading those libraries would take mypy a minute.
+MYPY_SETTINGS = """
+[mypy]
+follow_imports = silent
+no_site_packages = True
+ignore_missing_imports = True
+cache_dir = /dev/null
+"""
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -45,7 +53,8 @@ def test_mypy_accepts_the_readme_and_rejects_mistakes(tmp_path):
     script = f"import numpy\nmodel, images = object(), numpy.zeros(3)\n{examples}"
     mistakes = ["cs.capacity(model, images, tolerance=0.1)", "cs.resume('run', solver='fast')", "cs.capacty"]
     (tmp_path / "script.py").write_text(script + "\n".join(mistakes))
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "script.py"]
+    (tmp_path / "mypy.ini").write_text(MYPY_SETTINGS)
+    command = [sys.executable, "-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "script.py"]
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     first = script.count("\n") + 1
     assert "cs.capacity(" in examples
