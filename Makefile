@@ -8,9 +8,10 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(VENV)/.product
 	$(BIN)/concap demo
 
-# Two processes share the cores, so idle BLAS and OpenMP threads must sleep instead of spinning.
 # The tests start many interpreters, and without cached bytecode each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
+
+# Two processes share the cores, so idle BLAS and OpenMP threads must sleep instead of spinning.
 test: $(VENV)/.dev
 	OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
