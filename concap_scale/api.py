@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Unpack
 
-from concap_scale.errors import note
 from concap_scale.progress import OnProgress, Progress, ignore
+from concap_scale.remarks import note
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.driver import Driver
 from concap_scale.runs.result import Result

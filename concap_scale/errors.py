@@ -1,10 +1,6 @@
 """What can go wrong, by what the caller should do about it."""
 
-import contextlib
-import warnings
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from numbers import Integral
 from typing import TypeVar
 
@@ -19,7 +15,13 @@ class ConcapError(Exception):
 
 
 class InputError(ConcapError, ValueError):
-    """Bad input or a refused plan: the same call will fail again until something is changed."""
+    """Bad input or a refused plan: the same call will fail again until something is changed.
+
+    Attributes:
+        codes: The codes of the refusals in the message, which `accept=` takes. Other bad input has none.
+    """
+
+    codes: tuple[str, ...] = ()
 
 
 class Stopped(BaseException):
@@ -27,7 +29,7 @@ class Stopped(BaseException):
 
 
 class ConcapWarning(UserWarning):
-    """The run goes on, but its result may not mean what the user thinks."""
+    """The run goes on, and there is something to know about it or about its value."""
 
 
 def device_error(kind: type[E], diagnosis: str, advice: str = SEE_DOCTOR) -> E:
@@ -54,40 +56,6 @@ class Doubt(str):
 def stored_doubts(texts: Sequence[str], codes: Sequence[str] | None) -> tuple[Doubt, ...]:
     """Doubts from the two lists that JSON keeps them in. Release 0.1.0 stored no codes."""
     return tuple(map(Doubt, codes or [UNCODED] * len(texts), texts))
-
-
-@dataclass
-class Remarks:
-    """What was said while the inputs of a run were checked."""
-
-    doubts: list[Doubt] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-_remarks: ContextVar[Remarks] = ContextVar("remarks")
-
-
-def doubt(code: str, text: str) -> None:
-    """Warn of something that casts doubt on a value. A run that is being opened keeps it for its result."""
-    found = Doubt(code, text)
-    _remarks.get(Remarks()).doubts.append(found)
-    warnings.warn(found, ConcapWarning, stacklevel=3)
-
-
-def note(text: str) -> None:
-    """State a fact that casts no doubt, such as a file that was left out, in the result of the run being opened."""
-    _remarks.get(Remarks()).notes.append(text)
-
-
-@contextlib.contextmanager
-def collecting_remarks() -> Iterator[Remarks]:
-    """Gather every doubt and note that this thread makes inside the block."""
-    remarks = Remarks()
-    token = _remarks.set(remarks)
-    try:
-        yield remarks
-    finally:
-        _remarks.reset(token)
 
 
 def whole_number(value: object, flag: str, least: int) -> int:

@@ -122,7 +122,7 @@ def _serve(scheduler_file, wires=None):
     import dask
     from distributed import Scheduler, Worker
 
-    from concap_scale.cluster.local import QUIET
+    from concap_scale.cluster.local import SETTINGS
 
     async def serve():
         where = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_file": scheduler_file}
@@ -133,7 +133,7 @@ def _serve(scheduler_file, wires=None):
     if wires:
         _wired(*wires, is_worker=True)
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
-    with dask.config.set(QUIET):
+    with dask.config.set(SETTINGS):
         asyncio.run(serve())
 
 

@@ -18,5 +18,5 @@ def _unpacked():
 
 
 def frozen_folder(name):
-    """One of `format-1`, `format-1-analyses`, `format-2` and `format-3`. Copy it before you write to it."""
+    """One of `format-1`, `format-1-analyses`, `format-2`, `format-3` and `format-3-doubted`. Copy it to write to it."""
     return Path(_unpacked().name, name)

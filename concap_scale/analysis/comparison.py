@@ -21,6 +21,7 @@ from concap_scale.analysis.given_runs import (
     open_stores,
     paired_errors,
     readable_result,
+    refuse_unlike,
     repeat_doubts,
     require_same_points,
     warn_of_differences,
@@ -28,9 +29,10 @@ from concap_scale.analysis.given_runs import (
 from concap_scale.analysis.groups import Groups, check_pairing, groups_of, members
 from concap_scale.analysis.mds import embed, stress
 from concap_scale.analysis.metrics import Metrics, from_results, from_table
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import InputError
 from concap_scale.output.tables import HALF_WIDTH, SAMPLING_ERROR, Table, Tabular, with_nulls
 from concap_scale.progress import OnProgress
+from concap_scale.remarks import doubt
 from concap_scale.runs.result import INTERVAL
 from concap_scale.settings.keywords import SolveOptions, listing_options, split_solving
 from concap_scale.solving.matrices import Matrix
@@ -199,7 +201,8 @@ def _by_divergence(
     options: SolveOptions,
 ) -> Comparison:
     matrices = [Matrix.of(store) for store in stores]
-    notes = require_same_points(stores) + repeat_doubts(stores, names)
+    notes = require_same_points(stores) + refuse_unlike(stores, split_solving(options)[0].accept)
+    notes += repeat_doubts(stores, names)
     pairs = list(itertools.combinations(range(len(stores)), 2))
     with WorkFolder(stores, out, options) as solver:
         for i, j in pairs:
@@ -221,19 +224,23 @@ def _by_metric(
     groups: tuple[str, ...] | None,
     metric: str,
     metrics: Metrics | None,
+    encoding: str | None,
+    accepted: Sequence[str],
 ) -> Comparison:
     results = [finished_result(store) for store in stores]
+    unlike = refuse_unlike(stores, accepted)
     if metrics is None:
         values, notes = from_results(metric, results), list[str]()
     else:
-        values, notes = from_table(metrics, metric, names, [store.path for store in stores])
+        values, notes = from_table(metrics, metric, names, [store.path for store in stores], encoding)
     if lacking := [name for name, value in zip(names, values, strict=True) if np.isnan(value)]:
         notes.append(f"Left out {len(lacking):,} of {len(names):,} runs, which have no {metric}: {', '.join(lacking)}.")
     if len(np.unique(values[~np.isnan(values)])) < 2:
         notes.append(f"There is no tau, because the runs have fewer than two different values of {metric}.")
     for note in notes:
         doubt("metrics_incomplete", note)
-    if reason := mismatch(stores, names):
+    notes += unlike
+    if not unlike and (reason := mismatch(stores, names)):
         notes += warn_of_differences([f"{reason} A difference in capacity may come from that."])
     notes += warn_of_differences(cautions(stores)) + repeat_doubts(stores, names)
     capacity, half_width = np.array([(result.bits, result.spectrum.entropy.half_width) for result in results]).T
@@ -251,6 +258,7 @@ def compare(
     paired: bool = False,
     against: str | None = None,
     metrics: Metrics | None = None,
+    encoding: str | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: OnProgress | None = None,
     **options: Unpack[SolveOptions],
@@ -265,8 +273,9 @@ def compare(
         paired: Whether the k-th runs of all the groups belong together. The `differences` are then paired, not Welch's.
         against: A number to rank the capacities against: a field of the results such as `"gap"`, a metric that a
             `Tracker` recorded, or a column of `metrics`. The stored capacities are then used, the runs may be on
-            different points, and no divergence is computed.
+            different points of equal number, and no divergence is computed.
         metrics: A CSV file, a DataFrame or a mapping of columns, whose column `run` has the runs' names or paths.
+        encoding: That of the CSV file, if it is not UTF-8, UTF-16 or Windows-1252.
         out: A folder that keeps the work. The same call continues it, and more runs add only the new pairs.
         progress: A function that receives `Progress` events.
 
@@ -285,8 +294,7 @@ def compare(
     if paired:
         check_pairing(groups)
     if against is not None:
-        split_solving(options)
-        found = _by_metric(stores, names, groups, against, metrics)
+        found = _by_metric(stores, names, groups, against, metrics, encoding, split_solving(options)[0].accept)
     elif metrics is not None:
         raise InputError("--metrics needs --against: the column that the capacities are ranked against.")
     else:
@@ -324,6 +332,7 @@ def divergence(
     stores = open_stores([a, b])
     first, second = (Matrix.of(store) for store in stores)
     require_same_points(stores)
+    refuse_unlike(stores, split_solving(options)[0].accept)
     repeat_doubts(stores, names_of(stores, None))
     with WorkFolder(stores, out, options) as solver:
         (found,) = [solver.divergence(first, second, on_step) for _, on_step in following([None], "pairs", progress)]

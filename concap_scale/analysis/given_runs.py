@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from concap_scale.analysis.history_index import as_in_its_history
-from concap_scale.errors import ConcapWarning, Doubt, InputError, doubt
+from concap_scale.errors import ConcapWarning, Doubt, InputError
+from concap_scale.remarks import doubt, require_accepted
 from concap_scale.runs.context import stored_influence
+from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.result import Result
 from concap_scale.runs.run import Run
 from concap_scale.store import Damaged, RunStore, spans
@@ -52,14 +54,19 @@ def readable_result(store: RunStore) -> Result | None:
 
 
 def names_of(stores: Sequence[RunStore], names: Sequence[str] | None) -> tuple[str, ...]:
-    """By default, as much of the end of each path as tells the runs apart."""
+    """Return the given names of the runs, or else the ends of their paths."""
     if names is not None:
         given = (names,) if isinstance(names, str) else tuple(map(str, names))
         if len(given) != len(stores):
             raise InputError(f"Found {len(given)} of --name for {len(stores)} runs. Give one for each, in their order.")
         return given
-    paths = [Path(os.path.normpath(store.path)) for store in stores]
-    for depth in range(1, max(len(path.parts) for path in paths) + 1):
+    return short_names([store.path for store in stores])
+
+
+def short_names(folders: Sequence[Path]) -> tuple[str, ...]:
+    """Name each folder by as much of the end of its path as tells them apart."""
+    paths = [Path(os.path.normpath(folder)) for folder in folders]
+    for depth in range(1, max((len(path.parts) for path in paths), default=0) + 1):
         found = tuple(str(Path(*path.parts[-depth:])).removesuffix(".zarr") for path in paths)
         if len(set(found)) == len(set(paths)):
             return found
@@ -149,9 +156,15 @@ def mismatch(stores: Sequence[RunStore], names: Sequence[str] | None = None, *, 
         first, known = max(peers, key=lambda run: (_has_points(run[1]), run[1].manifest.problem.has_labels))
         if difference := difference_in_points(known, store):
             return f"{first} and {name} are on different points: {difference}."
+    return _other_quantities(stores, [name for name, _ in named])
+
+
+def _other_quantities(stores: Sequence[RunStore], names: Sequence[str]) -> str | None:
     if len({store.manifest.problem.has_eval_data for store in stores if _has_points(store)}) > 1:
         return "Only some of the runs were judged on --eval-data: different quantities."
-    counts = {store.manifest.problem.n_outputs: name for name, store in named if _has_points(store)}
+    counts = {
+        store.manifest.problem.n_outputs: name for name, store in zip(names, stores, strict=True) if _has_points(store)
+    }
     if len(counts) > 1 and any(store.manifest.problem.outputs for store in stores):
         (few, first), (many, name) = min(counts.items()), max(counts.items())
         return f"The number of measured outputs is {few:,} in {first} and {many:,} in {name}: different quantities."
@@ -167,14 +180,46 @@ def cautions(stores: Sequence[RunStore]) -> list[str]:
     chosen = {m.problem.outputs or tuple(range(m.problem.n_outputs)) for m in manifests}
     if len(chosen) > 1 and any(m.problem.outputs for m in manifests):
         found.append("The runs measure different --outputs. Check that they stand for the same classes.")
-    kernels = {(store.manifest.problem.kernel, store.manifest.problem.bandwidth) for store in stores}
-    if len(kernels) > 1:
-        found.append("The runs have different kernels or bandwidths: different quantities. Give all one --bandwidth.")
-    layers = dict.fromkeys(m.problem.layer for m in manifests)
-    if len(layers) > 1:
-        listed = ", ".join("the input" if layer is None else repr(layer) for layer in layers)
-        found.append(f"The runs take their tangents at different layers ({listed}): different quantities.")
     return found
+
+
+def _named_layer(store: RunStore) -> str | None:
+    """Return the layer that the user chose. A text model's own embedding stands for its input."""
+    inputs = ControlRecord(store).inputs
+    return store.manifest.problem.layer if inputs is None else inputs.layer
+
+
+def other_layers(stores: Sequence[RunStore]) -> str | None:
+    """Say how the layers of the runs differ, if they do."""
+    of_models = [store for store in stores if _has_points(store)]
+    layers = dict.fromkeys(store.manifest.problem.layer for store in of_models)
+    if len(layers) < 2 or not any(map(_named_layer, of_models)):
+        return None
+    listed = ", ".join("the input" if layer is None else repr(layer) for layer in layers)
+    return f"The runs take their tangents at different layers ({listed}): different quantities."
+
+
+def why_unlike(stores: Sequence[RunStore]) -> str | None:
+    """Say why the capacities of these runs would differ even for one network, so that they must not be ranked."""
+    problems = [store.manifest.problem for store in stores]
+    sizes = sorted({(problem.n_concepts, problem.n_points) for problem in problems})
+    if len(sizes) > 1:
+        found = "{:,} x {:,} and {:,} x {:,}".format(*sizes[0], *sizes[-1])
+        return f"The runs differ in their numbers of concepts and points ({found}), and capacity grows with both."
+    if len({(problem.kernel, problem.bandwidth) for problem in problems}) > 1:
+        return "The runs have different kernels or bandwidths: different quantities."
+    return _other_quantities(stores, [store.path.name for store in stores]) or other_layers(stores)
+
+
+def refuse_unlike(stores: Sequence[RunStore], accepted: Sequence[str]) -> tuple[str, ...]:
+    """Refuse runs that measure different quantities. If the user accepts that, warn of it and return it as a note."""
+    reason = why_unlike(stores)
+    if reason is None:
+        return ()
+    fault = Doubt("unlike_runs", f"{reason} Measure them alike, or use `concap sweep` or `concap layers`.")
+    require_accepted([fault], accepted)
+    warnings.warn(fault, ConcapWarning, stacklevel=3)
+    return (fault,)
 
 
 def named_doubts(runs: Iterable[tuple[str, Sequence[Doubt]]]) -> tuple[Doubt, ...]:

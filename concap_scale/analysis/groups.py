@@ -29,7 +29,11 @@ def _matching(glob: str, names: Sequence[str], paths: Sequence[Path]) -> list[in
 def _named_glob(text: str, names: Sequence[str], paths: Sequence[Path]) -> tuple[str, str]:
     """Read `NAME=GLOB`, or a bare glob, which names its group. A run's own name may hold an equals sign."""
     name, equals, glob = text.partition("=")
-    return (name, glob) if equals and not _matching(text, names, paths) else (text, text)
+    return (
+        (name, glob)
+        if equals and not _matching(text, names, paths)
+        else (Path(text).name if Path(text).is_absolute() else text, text)
+    )
 
 
 def groups_of(

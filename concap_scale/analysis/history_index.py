@@ -18,7 +18,6 @@ UNTRAINED_CODES = (
     "one_class",
     "constant_concepts",
     "near_predictions",
-    "untrained_weights",
     "zero_gradient",
 )
 

@@ -2,9 +2,11 @@
 
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path, PureWindowsPath
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -12,9 +14,10 @@ import numpy as np
 from concap_scale.analysis.checkpoints import SUFFIXES
 from concap_scale.analysis.history_index import place_of
 from concap_scale.data.formats import numerals
-from concap_scale.data.formats.lines import read_cells
+from concap_scale.data.formats.lines import TextTable
 from concap_scale.errors import InputError
 from concap_scale.runs.result import Result
+from concap_scale.settings.inputs import checked_encoding
 
 Metrics = str | os.PathLike[str] | Mapping[str, Iterable[object]]
 RUN = "run"
@@ -35,16 +38,29 @@ def from_results(field: str, results: Sequence[Result]) -> np.ndarray:
     )
 
 
-def _rows(metrics: Metrics, where: str) -> list[list[str]]:
+def _rows_in_memory(table: Any) -> list[list[str]]:
+    """Return the header and the rows of a mapping of columns, or of a table of pandas, polars or Arrow."""
+    names = table if isinstance(table, Mapping) else getattr(table, "column_names", getattr(table, "columns", None))
+    if names is None or any(isinstance(table[name], str) or not isinstance(table[name], Iterable) for name in names):
+        raise InputError(
+            f"The metrics are a {type(table).__name__} that is not made of columns. Give a CSV file, a DataFrame, or a "
+            f"mapping such as {{{RUN!r}: [...], 'loss': [...]}}."
+        )
+    columns = [[name, *table[name]] for name in names]
+    if len(set(map(len, columns))) > 1:
+        raise InputError("The columns of the metrics differ in length. Give each an entry for every row.")
+    return [[str(cell).replace("<NA>", "") for cell in row] for row in zip(*columns, strict=True)]
+
+
+def _rows(metrics: Metrics, encoding: str | None) -> tuple[list[list[str]], str]:
+    """Return all the rows of the table, and its delimiter."""
     if not isinstance(metrics, str | os.PathLike):
-        columns = [[name, *metrics[name]] for name in metrics]
-        if len(set(map(len, columns))) > 1:
-            raise InputError(f"The columns of {where} differ in length. Give each an entry for every row.")
-        return [[str(cell) for cell in row] for row in zip(*columns, strict=True)]
+        return _rows_in_memory(metrics), ","
     path = Path(metrics).expanduser()
     if not path.is_file():
         raise InputError(f"--metrics {metrics} is not a file. Give a CSV or TSV file with a column called {RUN}.")
-    return read_cells(path)
+    table = TextTable(path, encoding and checked_encoding(encoding))
+    return [cells for _, cells in table.rows()], table.delimiter
 
 
 def _two_columns(rows: list[list[str]], column: str, where: str) -> list[tuple[str, str]]:
@@ -71,16 +87,19 @@ def _two_columns(rows: list[list[str]], column: str, where: str) -> list[tuple[s
     return [(cells[places[0]], cells[places[1]]) for cells in body]
 
 
-def _numbers(cells: Sequence[str], place: str) -> list[float]:
-    """A cell that is empty, or not finite, gives NaN."""
+def _numbers(cells: Sequence[str], others: Iterable[str], delimiter: str, place: str) -> list[float]:
+    """A cell that is empty, or not finite, gives NaN. The table's `others` show its decimal mark if these do not."""
     texts = ["nan" if numerals.is_missing(cell) else cell.removesuffix("%") for cell in cells]
     for text in texts:
         if not numerals.marks(text):
             raise InputError(f"{place} has {text!r}, which is not a number. Correct it, or leave the cell empty.")
-    marks = [mark for mark in ".," if all(mark in numerals.marks(text) for text in texts)]
-    if not marks or (len(marks) == 2 and "," in "".join(texts)):
-        raise InputError(f"{place} does not show whether its commas are decimal marks. Write it with decimal points.")
-    values = np.array([numerals.parse(text, marks[0]) for text in texts], float)
+    mark = numerals.decimal_mark([*texts, *others], delimiter) if re.search("[.,]", "".join(texts)) else "."
+    if mark is None or not all(mark in numerals.marks(text) for text in texts):
+        raise InputError(
+            f"{place} does not show whether its commas and points are decimal marks or group thousands. Write it "
+            "comma-separated, with decimal points and no grouping."
+        )
+    values = np.array([numerals.parse(text, mark) for text in texts], float)
     values[[cell.endswith("%") for cell in cells]] /= 100
     return [value if math.isfinite(value) else math.nan for value in values]
 
@@ -102,13 +121,15 @@ def _runs_called(cell: str, names: Sequence[str], paths: Sequence[Path]) -> list
 
 
 def from_table(
-    metrics: Metrics, column: str, names: Sequence[str], paths: Sequence[Path]
+    metrics: Metrics, column: str, names: Sequence[str], paths: Sequence[Path], encoding: str | None = None
 ) -> tuple[np.ndarray, list[str]]:
     """Each run's value in `column`, or NaN, and a note on the rows that belong to none of the runs."""
     where = os.fspath(metrics) if isinstance(metrics, str | os.PathLike) else "the metrics"
     cells: dict[int, str] = {}
     unused = []
-    for run, cell in _two_columns(_rows(metrics, where), column, where):
+    rows, delimiter = _rows(metrics, encoding)
+    pairs = _two_columns(rows, column, where)
+    for run, cell in pairs:
         matches = _runs_called(run, names, paths)
         if len(matches) > 1:
             called = " and ".join(names[i] for i in matches)
@@ -125,7 +146,9 @@ def from_table(
             f"called {', '.join(names[:3])}. Write their names or paths in the column {RUN}."
         )
     values = np.full(len(names), np.nan)
-    values[list(cells)] = _numbers(list(cells.values()), f"The column {column} of {where}")
+    runs = {run for run, _ in pairs}
+    others = (cell.removesuffix("%") for row in rows for cell in row if cell.strip() not in runs)
+    values[list(cells)] = _numbers(list(cells.values()), others, delimiter, f"The column {column} of {where}")
     if not unused:
         return values, []
     return values, [f"Left out {len(unused):,} row(s) of {where} that name none of the runs: {', '.join(unused)}."]

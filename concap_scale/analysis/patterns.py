@@ -18,6 +18,7 @@ from concap_scale.errors import InputError
 from concap_scale.ingest.opened import OpenInputs
 from concap_scale.output.tables import Table
 from concap_scale.progress import OnProgress, counter, ignore
+from concap_scale.remarks import REFUSALS, collecting_remarks
 from concap_scale.runs.control import ControlRecord
 from concap_scale.store import RunStore, spans
 
@@ -119,7 +120,7 @@ def _network(store: RunStore, model: object) -> "Network":
         inputs = replace(inputs, model=model, weights=None if inputs.in_memory("weights") else inputs.weights)
     if inputs is not None and inputs.in_memory("model", "weights"):
         raise InputError(f"{store.path} was measured from a model in memory. Give it again, as `model=` in Python.")
-    with OpenInputs(inputs, ignore) as opened:
+    with collecting_remarks(REFUSALS), OpenInputs(inputs, ignore) as opened:  # The run has been judged already.
         return opened.model(store).build()
 
 

@@ -14,6 +14,7 @@ from concap_scale.analysis.given_runs import (
     RunLike,
     names_of,
     open_stores,
+    other_layers,
     repeat_doubts,
     require_same_points,
     warn_of_differences,
@@ -187,6 +188,8 @@ def sweep(
     notes = require_same_points(stores, any_size=True) + repeat_doubts(stores, names)
     counts, populations = [matrix.size for matrix in matrices], [_population(store) for store in stores]
     others = tuple(zip(counts, populations, strict=True)) if len(set(counts)) > 1 else ()
+    if layers := other_layers(stores):
+        notes += warn_of_differences([layers])
     if others:
         notes += warn_of_differences(["The runs differ in N, so each is sampled from its own points, unpaired."])
     has_eval_data = any(store.manifest.problem.has_eval_data for store in stores)

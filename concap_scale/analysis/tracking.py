@@ -21,6 +21,7 @@ from concap_scale.analysis.series import named_progress, named_warnings, run_nam
 from concap_scale.api import capacity
 from concap_scale.errors import ConcapError, InputError, whole_number
 from concap_scale.progress import OnProgress, Progress, ignore
+from concap_scale.remarks import collecting_remarks
 from concap_scale.runs.result import Result
 from concap_scale.settings.keywords import CapacityOptions, listing_options, split
 from concap_scale.solving.work_folder import require_own_folder
@@ -72,7 +73,7 @@ def _weights_in(model: object, options: CapacityOptions, file: Path) -> str | Pa
     network, weights = (file, None) if model is None else (model, file)
     inputs = split({**options, "model": network, "data": "unread"})[0]
     # Measuring the checkpoint will say what is wrong with it.
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ConcapError):
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ConcapError), collecting_remarks():
         opened = open_model(network, weights, allow_pickle=inputs.allow_pickle, model_args=inputs.model_args)
         return weights_fingerprint(opened.build().module)
     return file

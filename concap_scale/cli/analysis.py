@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     Analysis = Comparison | History | LayerProfile | Patterns | Sweep
 
 SOLVING = flags.SOLVER, flags.RESOURCES
-MEASURING = flags.MODEL, flags.DATA, flags.SOLVER, flags.CONTEXT, flags.RESOURCES
+MEASURING = flags.MODEL, flags.DATA, flags.ACCEPT, flags.SOLVER, flags.CONTEXT, flags.RESOURCES
 Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="The runs' folders. They are only read.")]
 Names = Annotated[list[str] | None, typer.Option("--name", metavar="TEXT", help="A name, once for each run.")]
 Groups = Annotated[
@@ -47,7 +47,7 @@ def _present(found: "Analysis", json: bool, csv_table: int | None, plot: str | N
         plots.save_figure(getattr(plots, figure)(found), plot)
 
 
-@with_flags(*SOLVING, without="rank")
+@with_flags(flags.ACCEPT, *SOLVING, without="rank")
 def compare(
     runs: Runs,
     name: Names = None,
@@ -55,6 +55,7 @@ def compare(
     paired: Paired = False,
     against: Annotated[str | None, typer.Option(metavar="FIELD", help="Such as gap, or a column of --metrics.")] = None,
     metrics: Annotated[str | None, typer.Option(metavar="FILE", help="A CSV table with a column called run.")] = None,
+    encoding: Annotated[str | None, typer.Option(metavar="NAME", help="That of --metrics, such as cp1251.")] = None,
     out: Work = None,
     plot: Plot = None,
     json: Json = False,
@@ -73,6 +74,7 @@ def compare(
             paired=paired,
             against=against,
             metrics=metrics,
+            encoding=encoding,
             out=out,
             progress=show,
             **options,
@@ -211,17 +213,18 @@ def examples(
 def _histories(folders: list[str], groups: list[str] | None) -> dict[str, list["History"]]:
     """Open the histories by group. Without groups, each of several is named after its folder."""
     from concap_scale.analysis import open_history
+    from concap_scale.analysis.given_runs import short_names
     from concap_scale.analysis.groups import groups_of, members
 
     given = groups_of(groups or None, folders, [Path(folder).absolute() for folder in folders], "--track-group")
-    names = given or ([""] if len(folders) == 1 else folders)
+    names = given or ([""] if len(folders) == 1 else short_names([Path(folder).absolute() for folder in folders]))
     return {name: [open_history(folders[i]) for i in own] for name, own in members(names).items()}
 
 
 @with_flags(*SOLVING, without="rank")
 def report(
     runs: Runs,
-    out: Annotated[str, typer.Option(metavar="FILE", help="The page.")] = REPORT_FILE,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help=f"The page. Default: {REPORT_FILE}.")] = None,
     title: Annotated[str, typer.Option(metavar="TEXT", help="Its heading.")] = REPORT_TITLE,
     name: Names = None,
     group: Groups = None,
@@ -247,14 +250,14 @@ def report(
 ) -> None:
     """Write one self-contained HTML page about some runs."""
     from concap_scale import analysis
-    from concap_scale.analysis.given_runs import are_embeddings, mismatch, names_of, open_stores
+    from concap_scale.analysis.given_runs import are_embeddings, mismatch, names_of, open_stores, why_unlike
     from concap_scale.analysis.reporting.page import check_report
 
     check_report(runs, out, export, figure_format)
     stores, chosen = open_stores(runs), None if sizes is None else numbers(sizes, int, "--sizes")
     names, history = names_of(stores, name or None), _histories(track or [], track_group)
     compare = compare and len(runs) > 1 and not any(map(are_embeddings, stores))
-    reason = mismatch(stores) if compare else None
+    reason = (mismatch(stores) or why_unlike(stores)) if compare else None
     resources = cast(ResourceOptions, {key: options.get(key) for key in ResourceOptions.__annotations__})
     compared = swept = None
     with progress() as show:

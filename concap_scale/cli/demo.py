@@ -9,7 +9,7 @@ import typer
 
 from concap_scale.cli.flags import Json
 from concap_scale.cli.output import complain, print_json, print_table, progress
-from concap_scale.output.files import check_output
+from concap_scale.output.files import check_default_page, check_output
 
 PAGE = "demo/report.html"
 
@@ -21,7 +21,8 @@ def demo(
     """Train two small networks on 8 x 8 digits, with true and with random labels, and report on both."""
     from concap_scale.experiments.demo import run_demo
 
-    page = check_output(out or Path("." if os.access(".", os.W_OK) else tempfile.mkdtemp(), PAGE), (".html", ".htm"))
+    out = out or check_default_page(Path("." if os.access(".", os.W_OK) else tempfile.mkdtemp(), PAGE))
+    page = check_output(out, (".html", ".htm"))
     with progress() as show:
         results = run_demo(page, show)
     where = f"The report is in {page.absolute()}. Open it in a browser."

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
-from concap_scale.cli.flags import RESOURCES, Json, with_flags
+from concap_scale.cli.flags import ACCEPT, RESOURCES, Json, with_flags
 from concap_scale.cli.output import complain, print_json, print_table, progress
-from concap_scale.settings.resources import ResourceOptions
+from concap_scale.settings.keywords import SolveOptions
 
 if TYPE_CHECKING:
     from concap_scale.experiments.results import ExperimentResult
@@ -21,14 +21,14 @@ DataFolder = Annotated[
 Check = Annotated[bool, typer.Option("--check", help="Only read the data and take one step with each network.")]
 
 
-@with_flags(RESOURCES)
+@with_flags(ACCEPT, RESOURCES)
 def experiment(
     name: Name = None,
     out: Out = Path("experiments"),
     data: DataFolder = None,
     check: Check = False,
     json: Json = False,
-    **resources: Unpack[ResourceOptions],
+    **resources: Unpack[SolveOptions],
 ) -> None:
     """Run one of the capacity paper's experiments. The same command continues it."""
     from concap_scale.experiments.grids import load, presets

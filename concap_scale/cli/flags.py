@@ -11,15 +11,16 @@ from concap_scale.errors import InputError
 from concap_scale.settings.flag import Flag, flags_of
 from concap_scale.settings.inputs import DataOptions, EmbeddingOptions, ModelOptions
 from concap_scale.settings.keywords import help_of
-from concap_scale.settings.request import ContextOptions, SolverOptions
+from concap_scale.settings.request import AcceptOptions, ContextOptions, SolverOptions
 from concap_scale.settings.resources import ResourceOptions
 
 MODEL, DATA, SOLVER, CONTEXT, RESOURCES = ModelOptions, DataOptions, SolverOptions, ContextOptions, ResourceOptions
-EMBEDDINGS = EmbeddingOptions
+EMBEDDINGS, ACCEPT = EmbeddingOptions, AcceptOptions
 _PANELS = {
     MODEL: "Model",
     DATA: "Data",
     EMBEDDINGS: "Data",
+    ACCEPT: "Options",
     SOLVER: "Solver",
     CONTEXT: "Solver",
     RESOURCES: "Resources",

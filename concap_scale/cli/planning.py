@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from concap_scale.cli.flags import CONTEXT, DATA, EMBEDDINGS, MODEL, RESOURCES, SOLVER, Json, with_flags
+from concap_scale.cli.flags import ACCEPT, CONTEXT, DATA, EMBEDDINGS, MODEL, RESOURCES, SOLVER, Json, with_flags
 from concap_scale.cli.output import complain, print_json, progress
 from concap_scale.output.tables import Table, duration, human_bytes
 from concap_scale.settings.as_flags import Options, as_arguments
@@ -80,7 +80,7 @@ def _changes(command: str, within: str, values: Options) -> Options:
         return changes_within(within, planned_folder(out), job, node)
 
 
-@with_flags(MODEL, EMBEDDINGS, DATA, SOLVER, CONTEXT, RESOURCES)
+@with_flags(MODEL, EMBEDDINGS, DATA, ACCEPT, SOLVER, CONTEXT, RESOURCES)
 def plan(
     model: AsForRun = None,
     data: AsForRun = None,

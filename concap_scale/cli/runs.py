@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from concap_scale.cli.flags import (
+    ACCEPT,
     CONTEXT,
     DATA,
     EMBEDDINGS,
@@ -31,7 +32,7 @@ Embeddings = Annotated[str | None, typer.Option(metavar="FILE", help="A table wi
 OptionalData = Annotated[str | None, typer.Option(metavar="SPEC", help="The points of the tangents.")]
 
 
-@with_flags(MODEL, DATA, SOLVER, CONTEXT, RESOURCES)
+@with_flags(MODEL, DATA, ACCEPT, SOLVER, CONTEXT, RESOURCES)
 @planned
 def run(model: Model, data: Data, out: Out, json: Json = False, **options: Any) -> None:
     """Measure a network's conceptual capacity on a data set."""
@@ -42,7 +43,7 @@ def run(model: Model, data: Data, out: Out, json: Json = False, **options: Any) 
     print_result(result, json)
 
 
-@with_flags(EMBEDDINGS, DATA, SOLVER, CONTEXT, RESOURCES)
+@with_flags(EMBEDDINGS, DATA, ACCEPT, SOLVER, CONTEXT, RESOURCES)
 @planned
 def entropy(
     labels: Labels = None,
@@ -63,7 +64,7 @@ def entropy(
     print_result(result, json)
 
 
-@with_flags(SOLVER, CONTEXT, RESOURCES)
+@with_flags(ACCEPT, SOLVER, CONTEXT, RESOURCES)
 def resume(run: RunFolder, json: Json = False, **options: Any) -> None:
     """Continue a run, or solve it again with other options."""
     from concap_scale import api

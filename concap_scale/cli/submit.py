@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer.models import OptionInfo
 
-from concap_scale.cli.flags import CONTEXT, DATA, MODEL, RESOURCES, SOLVER, Data, Json, Model, with_flags
+from concap_scale.cli.flags import ACCEPT, CONTEXT, DATA, MODEL, RESOURCES, SOLVER, Data, Json, Model, with_flags
 from concap_scale.cli.output import print_json, progress
 from concap_scale.cli.planning import planned
 from concap_scale.cli.runs import Out
@@ -16,7 +16,7 @@ def _option(metavar: str, text: str) -> OptionInfo:
     return typer.Option(metavar=metavar, help=text, rich_help_panel="SLURM", show_default=False)
 
 
-@with_flags(MODEL, DATA, SOLVER, CONTEXT, RESOURCES)
+@with_flags(MODEL, DATA, ACCEPT, SOLVER, CONTEXT, RESOURCES)
 @planned
 def submit(
     model: Model,

@@ -1,4 +1,8 @@
-"""The clusters that we start ourselves. Every listener is on loopback: a scheduler port runs arbitrary code."""
+"""The cluster that we start on this node's GPUs.
+
+A Dask port runs any code that it is sent, and every user of a node can reach its loopback. So the cluster speaks TLS,
+with keys that are made for it and that only our own client has.
+"""
 
 import contextlib
 import logging
@@ -9,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import dask
-from distributed import Client, LocalCluster, Worker, WorkerPlugin
+from distributed import Client, LocalCluster, Security, Worker, WorkerPlugin
 from distributed.utils import silence_logging_cmgr
 
 from concap_scale.cluster.borrowed import (
@@ -18,10 +22,8 @@ from concap_scale.cluster.borrowed import (
     fresh_offload_thread,
     main_stays_here,
     restoring_environment,
-    unlogged,
 )
-from concap_scale.cluster.gpus import is_installed, visible_gpus
-from concap_scale.cluster.resources import Topology
+from concap_scale.cluster.gpus import is_installed
 from concap_scale.cluster.scheduler import PATIENCE_SECONDS, Background, ignore_unread_timers
 from concap_scale.errors import ConcapError, ConcapWarning, device_error
 
@@ -29,13 +31,13 @@ SHUTDOWN_SECONDS = 15  # closing can hang after a worker was killed
 
 LOOPBACK: dict[str, Any] = {
     "host": "127.0.0.1",
-    "protocol": "tcp",
+    "protocol": "tls",
     "dashboard_address": "127.0.0.1:0",  # None would still bind the scheduler's HTTP server to every interface
     "scheduler_kwargs": {"dashboard": False},
     "silence_logs": logging.ERROR,
     "memory_limit": 0,  # the plan keeps the budget. Dask would count the caller's memory, and pause for good.
 }
-QUIET = {
+SETTINGS = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.tick.limit": "1h",
@@ -43,10 +45,6 @@ QUIET = {
     "distributed.scheduler.worker-ttl": None,
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
-}
-# Dask's GPU monitor fails to start when CUDA_VISIBLE_DEVICES is -1 or NoDevFiles on a node that has a GPU.
-FOR_CPU = {"distributed.diagnostics.nvml": False}
-FOR_GPUS = {
     "distributed.deploy.lost-worker-timeout": f"{PATIENCE_SECONDS}s",  # by default a restart gets 15 s to import
     "distributed.worker.multiprocessing-method": "spawn",  # a fork would inherit the caller's CUDA state
     "distributed-ucxx": {},  # Dask-CUDA overwrites it; named here, it is put back
@@ -54,8 +52,6 @@ FOR_GPUS = {
 # The nanny has glibc hand every freed block back to the kernel, and faulting the pages in again doubles the host's
 # work on a band of labels. A worker of ours keeps them until its job ends. Only the main arena can keep large ones.
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
-# A worker that closes with a heartbeat under way logs a traceback, though nothing is wrong.
-HEARTBEAT = "distributed.worker", "scheduler during heartbeat"
 
 
 def cores_for_worker(near: set[int], allowed: set[int], wanted: int) -> set[int]:
@@ -76,8 +72,8 @@ class _ChildProcess(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches them all, and the driver stops them
         warnings.filterwarnings("ignore", ".*stepped down", ConcapWarning)  # the driver says it once
-        self._quiet = contextlib.ExitStack()  # never closed, since the process is ours
-        self._quiet.enter_context(unlogged(*HEARTBEAT))
+        # A worker that closes with a heartbeat under way logs a traceback, though nothing is wrong.
+        logging.getLogger("distributed.worker").addFilter(lambda record: "during heartbeat" not in str(record.msg))
         os.dup2(2, 1)  # what a model prints must not mix with --json
         if self._cores is not None:
             os.sched_setaffinity(0, cores_for_worker(os.sched_getaffinity(0), self._cores, self._threads_in_all))
@@ -85,22 +81,6 @@ class _ChildProcess(WorkerPlugin):
 
 def _with_deadline(close: Callable[[], object]) -> None:
     Background(close).ends_within(SHUTDOWN_SECONDS)
-
-
-@contextlib.contextmanager
-def _client_of(
-    start: Callable[[], LocalCluster], *changes: contextlib.AbstractContextManager[None]
-) -> Iterator[Client]:
-    with contextlib.ExitStack() as stack:
-        # The cluster silences the logs too, but would put back whatever level an overlapping call had set.
-        quiet = dask_settings(QUIET), silence_logging_cmgr(logging.ERROR), unlogged(*HEARTBEAT)
-        stack.enter_context(borrowing(*quiet, fresh_offload_thread(), *changes))
-        cluster = start()
-        stack.callback(_with_deadline, cluster.close)
-        client = Client(cluster, set_as_default=False, direct_to_workers=True)
-        stack.callback(_with_deadline, client.close)
-        ignore_unread_timers(client)
-        yield client
 
 
 def _start_on_gpus(devices: list[str], threads: int) -> LocalCluster:
@@ -117,7 +97,7 @@ def _start_on_gpus(devices: list[str], threads: int) -> LocalCluster:
             Cluster, options = LocalCluster, {"n_workers": 1, "env": {"CUDA_VISIBLE_DEVICES": device}}
         # The object is made first, so that its scheduler can be closed if the constructor fails at a worker.
         cluster = Cluster.__new__(Cluster)
-        cluster.__init__(threads_per_worker=threads, **options, **LOOPBACK)
+        cluster.__init__(threads_per_worker=threads, security=Security.temporary(), **options, **LOOPBACK)
     except Exception as error:
         if cluster is not None:
             _with_deadline(cluster.close)
@@ -136,17 +116,17 @@ def cuda_cluster(devices: list[str], threads: int = 2) -> Iterator[Client]:
     A worker that gets no CUDA context only logs it, and starts all the same. Its first job then fails.
     """
     key = "distributed.nanny.pre-spawn-environ"
-    settings = dask_settings(FOR_GPUS | {key: dask.config.get(key) | KEEP_FREED_MEMORY})
-    with _client_of(
-        lambda: _start_on_gpus(devices, threads), settings, restoring_environment(), main_stays_here()
-    ) as client:
+    settings = dask_settings(SETTINGS | {key: dask.config.get(key) | KEEP_FREED_MEMORY})
+    # The cluster silences the logs too, but would put back whatever level an overlapping call had set.
+    quiet = silence_logging_cmgr(logging.ERROR)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            borrowing(settings, quiet, fresh_offload_thread(), restoring_environment(), main_stays_here())
+        )
+        cluster = _start_on_gpus(devices, threads)
+        stack.callback(_with_deadline, cluster.close)
+        client = Client(cluster, set_as_default=False, direct_to_workers=True)
+        stack.callback(_with_deadline, client.close)
+        ignore_unread_timers(client)
         client.register_plugin(_ChildProcess(threads * len(devices)))
         yield client
-
-
-def local_client(topology: Topology) -> contextlib.AbstractContextManager[Client]:
-    if topology.device == "cuda":
-        return cuda_cluster(visible_gpus()[: topology.workers], topology.threads_per_worker)
-    # One worker inside this process. Threads are enough because the kernels release the GIL.
-    options = {"processes": False, "n_workers": 1, "threads_per_worker": topology.slots}
-    return _client_of(lambda: LocalCluster(**options, **LOOPBACK), dask_settings(FOR_CPU))

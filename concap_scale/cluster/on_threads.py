@@ -1,16 +1,15 @@
-"""A job on plain threads of this process, for work that would take less time than starting Dask."""
+"""A job on plain threads of this process, which is how all work on this machine's CPUs runs."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import operator
-import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent import futures
 from typing import Generic, TypeVar
 
-from concap_scale.cluster.resident import Resident
-from concap_scale.cluster.resources import own_version
+from concap_scale.cluster.resident import Resident, Work
 from concap_scale.errors import InputError
 
 Item = TypeVar("Item")
@@ -18,12 +17,12 @@ Value = TypeVar("Value")
 
 
 class OnThreads(contextlib.ExitStack, Generic[Item, Value]):
-    """Takes the job by way of a pickle, as a Dask worker does, so it behaves the same in both."""
+    """Runs a shallow copy of the job, so that the caller's own keeps no backend and no cache."""
 
-    def __init__(self, job: object, threads: futures.Executor) -> None:
+    def __init__(self, job: Work[Item, Value], threads: futures.Executor) -> None:
         super().__init__()
         self._threads = threads
-        self._resident: Resident[Item, Value] = Resident(pickle.dumps(job), own_version())
+        self._resident: Resident[Item, Value] = Resident(lambda: copy.copy(job))
         self.callback(self._resident.close)
 
     def _submit(self, item: Item) -> futures.Future[Value]:
@@ -44,8 +43,12 @@ class OnThreads(contextlib.ExitStack, Generic[Item, Value]):
 
     def spread(self, items: Sequence[Item]) -> Iterator[Value]:
         running = [self._submit(item) for item in items]
-        futures.wait(running)
-        return iter([functools.reduce(operator.iadd, (future.result() for future in running))])
+
+        def collect() -> Iterator[Value]:
+            futures.wait(running)
+            yield functools.reduce(operator.iadd, (future.result() for future in running))
+
+        return collect()
 
     def on_each_worker(self, item: Item) -> dict[str, Value | Exception]:
         future = self._submit(item)

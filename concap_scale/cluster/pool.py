@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from concap_scale.cluster.blas import serial_blas
+from concap_scale.cluster.gpus import visible_gpus
 from concap_scale.cluster.on_threads import OnThreads
-from concap_scale.cluster.resident import ByReference, Work
+from concap_scale.cluster.resident import Work
 from concap_scale.cluster.resources import Resources, Topology, local_topology
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-SMALL_SECONDS = 5.0  # with less work than this, starting and closing Dask would be a visible share of the call
+SMALL_SECONDS = 15.0  # with less work than this for one GPU, starting a cluster would be a visible share of the call
 
 
 class Installed(Protocol[Item, Value]):
@@ -59,14 +60,16 @@ class Pool(contextlib.ExitStack):
     @functools.cached_property
     def client(self) -> "Client":
         from concap_scale.cluster.external import external_client
-        from concap_scale.cluster.local import local_client
+        from concap_scale.cluster.local import cuda_cluster
 
-        external = self.resources.external
-        return self.enter_context(external_client(self.resources) if external else local_client(self.topology))
+        if self.resources.external:
+            return self.enter_context(external_client(self.resources))
+        devices = visible_gpus()[: self.topology.workers]
+        return self.enter_context(cuda_cluster(devices, self.topology.threads_per_worker))
 
     @functools.cached_property
     def _threads(self) -> ThreadPoolExecutor:
-        """For a small job. It has all the cores, but only the first GPU."""
+        """The threads of this process. They have all its cores, but only its first GPU."""
         topology = self.topology
         count = topology.slots if topology.device == "cpu" else topology.threads_per_worker
         threads = ThreadPoolExecutor(count, thread_name_prefix="concap")
@@ -74,27 +77,23 @@ class Pool(contextlib.ExitStack):
         return threads
 
     def expect(self, seconds: float) -> None:
-        """Say how much work the next jobs hold. If it is little, they run in this process, without Dask."""
-        limit = SMALL_SECONDS
-        if self.topology.device != "cpu":  # their workers are slower to start, but one GPU would do the work of all
-            limit = 3 * SMALL_SECONDS / self.topology.workers
-        self._small = seconds < limit and not self.resources.external and "client" not in vars(self)
+        """Say how long the next jobs would take on all the workers. Little work for GPUs needs no cluster."""
+        self._small = seconds * self.topology.workers < SMALL_SECONDS and "client" not in vars(self)
 
     @property
     def in_this_process(self) -> bool:
-        return self._small or not self.topology.processes
+        """Whether jobs run on threads of this process. On this machine's CPUs they always do, so no port is opened."""
+        return not self.resources.external and (self.topology.device == "cpu" or self._small)
 
     @contextlib.contextmanager
     def install(self, job: Work[Item, Value], folder: Path | None = None) -> Iterator[Installed[Item, Value]]:
         """Send `job` to every worker once. A worker that cannot write to `folder` does none of its tasks."""
-        with contextlib.ExitStack() as stack:
-            sent: object = job
-            if self.in_this_process:
-                stack.enter_context(serial_blas())  # a caller's own limit would keep other threads from setting one
-                sent, folder = ByReference(job), None
-            if self._small:
-                yield stack.enter_context(OnThreads(sent, self._threads))
-            else:
-                from concap_scale.cluster.on_dask import installed_on_dask
+        if self.in_this_process:
+            # A caller's own limit on BLAS would keep other threads from setting one.
+            with serial_blas(), OnThreads(job, self._threads) as installed:
+                yield installed
+        else:
+            from concap_scale.cluster.on_dask import installed_on_dask
 
-                yield stack.enter_context(installed_on_dask(self.client, sent, folder, self._left_out))
+            with installed_on_dask(self.client, job, folder, self._left_out) as on_dask:
+                yield on_dask

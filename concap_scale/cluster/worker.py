@@ -9,15 +9,18 @@ from pathlib import Path
 
 from distributed import Worker, WorkerPlugin, get_worker
 
-from concap_scale.cluster.resident import Resident
+from concap_scale.cluster.resident import FolderUnseen, Resident, Work
 from concap_scale.cluster.resources import own_version
-from concap_scale.errors import ConcapError
+from concap_scale.errors import ConcapError, InputError
 
 _residents: dict[str, Resident] = {}
 
 
 class JobPlugin(WorkerPlugin):
-    """Carries a job to the workers. The scheduler keeps it for any worker that restarts or joins late."""
+    """Carries a job to the workers. The scheduler keeps it for any worker that restarts or joins late.
+
+    `witness` is a new file in the shared folder, so that an old copy of that folder at the same path does not pass.
+    """
 
     def __init__(self, token: str, job: object, witness: Path | None = None) -> None:
         self.name = token
@@ -25,11 +28,30 @@ class JobPlugin(WorkerPlugin):
 
     def setup(self, worker: Worker) -> None:
         if self.name not in _residents:  # workers may share a process
-            _residents[self.name] = Resident(self._pickled, self._version, self._witness)
+            _residents[self.name] = Resident(self._unpickle)
 
     def teardown(self, worker: Worker) -> None:
         if self.name in _residents:
             _residents.pop(self.name).close()
+
+    def _unpickle(self) -> Work:
+        if self._version != own_version():  # it joined after the cluster was checked
+            raise InputError(
+                f"A worker has version {own_version()} of concap-scale, and the driver has {self._version}. "
+                "Install the same on every node."
+            )
+        if self._witness is not None:
+            try:
+                self._witness.open("r+b").close()
+            except OSError as error:
+                raise FolderUnseen(
+                    f"Cannot write to the run at {self._witness.parent} ({error.strerror}). "
+                    "Put it on a file system that every node has at the same path."
+                ) from None
+        try:
+            return pickle.loads(self._pickled)
+        except (ImportError, AttributeError) as error:
+            raise InputError(f"Cannot load the model ({error}). Install what it imports on every node.") from None
 
 
 @dataclass(frozen=True)

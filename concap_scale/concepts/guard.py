@@ -120,11 +120,11 @@ def _beyond_chance(differed: int, checked: int) -> bool:
     return differed > expected and differed * (1 + math.log(expected / differed)) - expected < math.log(CHANCE)
 
 
-def doubts(checks: np.ndarray, rows_in_data: np.ndarray, n_concepts: int, tol: float) -> list[Doubt]:
+def faults(checks: np.ndarray, rows_in_data: np.ndarray, n_concepts: int, tol: float) -> list[Doubt]:
     """What the (N, 3) record of a run says against its capacity. `rows_in_data` has each concept's row number."""
     messages = []
     lost = rows_in_data[checks[:, LOST] > 0]
-    if len(lost):
+    if bits_at_stake(len(lost) / n_concepts, n_concepts) > tol:
         named = ", ".join(map(str, lost[:MAX_NAMED]))
         more = f" and {len(lost) - MAX_NAMED:,} more" if len(lost) > MAX_NAMED else ""
         subject = f"concept at row {named}" if len(lost) == 1 else f"concepts at rows {named}{more}"

@@ -1,7 +1,7 @@
 """Files, arrays and loaders, all read a block of rows at a time."""
 
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.encoders import Encoder
+from concap_scale.data.encoders import Encoder, ModelTraits
 from concap_scale.data.matrix import MatrixScan, scan_matrix
 from concap_scale.data.points import Points, open_points
 from concap_scale.data.preprocessing import Preprocessing
@@ -12,6 +12,7 @@ __all__ = [
     "Dataset",
     "Encoder",
     "MatrixScan",
+    "ModelTraits",
     "Points",
     "Preprocessing",
     "Selection",

@@ -63,6 +63,16 @@ def to_numpy(value: Any) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
+class _SparseRows:
+    """A sparse torch tensor, which cannot be sliced by itself."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self.shape = tensor.detach().to_sparse_coo().coalesce(), tensor.shape
+
+    def __getitem__(self, rows: slice) -> object:
+        return self._tensor.narrow_copy(0, rows.start, rows.stop - rows.start)
+
+
 class SlicedArray:
     """A Dataset over an object that gives rows when it is sliced."""
 
@@ -72,6 +82,10 @@ class SlicedArray:
         if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
             raise InputError(f"Some values of {name} are masked. Fill them in (targets with -1), or remove their rows.")
         with reading(name):
+            if is_a(array, "dask.array", "Array") and np.isnan(array.shape).any():  # as it is after a filter
+                array = array.copy().compute_chunk_sizes()
+            if is_a(array, "torch", "Tensor") and "sparse" in str(array.layout):
+                array = _SparseRows(array)
             self._array = array.tocsr() if hasattr(array, "tocsr") else getattr(array, "iloc", array)
             self.shape = tuple(int(n) for n in array.shape)
             dtype = getattr(array, "dtype", None)

@@ -1,14 +1,15 @@
 """The roles of a table's columns or a mapping's entries: label, text, row names, dropped or input."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from concap_scale.data.blocks import mapped
 from concap_scale.data.container import Contents, ReadOptions, account, listing
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import Doubt, InputError
+from concap_scale.remarks import refuse
 
 TARGET_NAMES = ("label", "labels", "target", "targets")
 LABEL_LIKE_NAMES = (*TARGET_NAMES, "class", "classes", "category", "species")
@@ -16,7 +17,9 @@ TEXT_NAMES = ("text", "sentence", "review", "content")
 ID_NAMES = ("id", "idx", "index")
 PAIRS_ADVICE = "For sentence pairs, give a table and --text-column twice, once for each half."
 _ROW_NAMES = re.compile(r"|unnamed: 0(\.\d+)?|row[._ ]?names?|\.\.\.1|__index_level_\d+__", re.IGNORECASE)
+_ID_NAME = re.compile(r"(?i:(.*[_ .-])?(id|idx|index|uid|no)|id[_ .-].*)|.*[a-z](Id|ID)")
 _LEAST_COUNTED_ROWS = 5
+_LEAST_SAMPLE_ROWS = 16
 
 
 def column_index(column: str | int, headers: Sequence[Sequence[str]], width: int, table: object) -> int:
@@ -70,8 +73,6 @@ def text_columns(names: Sequence[str], texts: Sequence[str], options: ReadOption
     """The columns for a tokenizer to encode: the one or two that are asked for, or else the only one of `texts`."""
     texts = [name for name in texts if name.lower() not in ID_NAMES and not is_row_names(name)]
     if asked := [names[column_index(column, [names], len(names), table)] for column in options.text_column]:
-        advice = f"{PAIRS_ADVICE} Otherwise add --drop-column." if len(asked) == 1 else ""
-        account(texts, asked, "text column", table, advice)
         return asked
     if "input_ids" in names:
         return []
@@ -88,28 +89,37 @@ def is_row_names(name: str) -> bool:
     return _ROW_NAMES.fullmatch(name) is not None
 
 
-def doubt_features(names: Sequence[str], first_column: np.ndarray | Sequence[float | None], table: object) -> None:
-    """Warn of columns that are read as values but look like classes or row numbers.
+def suspect_columns(
+    names: Sequence[str] | None, sample: np.ndarray, rows: np.ndarray, table: str
+) -> Iterator[tuple[Doubt, bool]]:
+    """Yield a fault for each column that looks like an id or a class, and whether both its name and its values say so.
 
-    `names` are the columns' names, or their numbers if they have none. `first_column` holds the leading values of
-    the first.
+    `sample` holds the (n, D) values at the table's `rows`. Without a telling name, only the first and the last column
+    are suspected.
     """
-    if len(names) < 2:
+    if sample.ndim != 2 or sample.shape[1] < 2:
         return
-    values = np.array(first_column, float)
-    counts = len(values) >= _LEAST_COUNTED_ROWS and np.array_equal(values, values[0].round() + np.arange(len(values)))
-    for c, name in enumerate(names):
-        if name.lower() in LABEL_LIKE_NAMES:
-            doubt(
-                "label_as_feature",
-                f"In {table}, column {name!r} is read as values. If it is the class, add --label-column {name}.",
-            )
-        elif name.lower() in ID_NAMES or (counts and c == 0):
-            doubt(
-                "id_as_feature",
-                f"In {table}, column {name!r} seems only to number the rows, but is read as values. "
-                f"If it is not an input, add --drop-column {name}.",
-            )
+    n_rows, width = sample.shape
+    is_whole = (sample == np.round(sample.astype(float))).all(axis=0) & (sample != sample[0]).any(axis=0)
+    is_among_decimals = (
+        n_rows >= _LEAST_SAMPLE_ROWS and width > 4 and (sample[:, 1:-1] % 1 != 0).any(axis=0).mean() > 0.9
+    )
+    for c in range(width) if names else (0, width - 1):
+        name, values = names[c] if names else str(c), sample[:, c]
+        is_at_an_end = c in (0, width - 1)
+        n_distinct = len(np.unique(values)) if is_whole[c] else 0
+        stands_out = is_whole[c] and is_at_an_end and is_among_decimals
+        counts_rows = n_distinct >= _LEAST_COUNTED_ROWS and is_at_an_end and np.ptp(values - rows) == 0
+        is_unique_id = n_distinct == n_rows and _ID_NAME.fullmatch(name) is not None
+        is_lone_y = name.lower() == "y" and is_whole[c] and "x" not in map(str.lower, names or ())
+        if is_unique_id or name.lower() in ID_NAMES or counts_rows or (stands_out and n_distinct == n_rows):
+            way_on = f"add --drop-column {name}" if names else "remove it"
+            text = f"Column {name!r} of {table} seems only to number the rows. If it is not a feature, {way_on}."
+            yield Doubt("id_as_feature", text), is_unique_id
+        elif name.lower() in LABEL_LIKE_NAMES or is_lone_y or (stands_out and np.ptp(values) < 4 * n_distinct):
+            way_on = f"add --label-column {name} or --drop-column {name}" if names else "remove it"
+            text = f"Column {name!r} of {table} seems to hold the classes. If it is not a feature, {way_on}."
+            yield Doubt("label_as_feature", text), name.lower() in TARGET_NAMES
 
 
 def with_columns_of(training: Contents, others: Contents, name: str) -> Contents:
@@ -117,6 +127,9 @@ def with_columns_of(training: Contents, others: Contents, name: str) -> Contents
     wanted, found = list(training.columns or ()), list(others.columns or ())
     if wanted == found or any(all(map(str.isdecimal, names)) for names in (wanted, found)):
         return others
+    in_any_case = {column.casefold(): column for column in wanted}
+    if len(in_any_case) == len(wanted):
+        found = [in_any_case.get(column.casefold(), column) for column in found]
     positions = {column: position for position, column in enumerate(found)}
     if len(positions) == len(found) and len(set(wanted)) == len(wanted) and positions.keys() >= set(wanted):
         account(found, set(wanted), "column", name)
@@ -127,5 +140,9 @@ def with_columns_of(training: Contents, others: Contents, name: str) -> Contents
             f"The columns are {listing(found)}, and those of --data are {listing(wanted)}. Give both the same names."
         )
     renamed = listing(f"{theirs} as {ours}" for theirs, ours in zip(found, wanted, strict=True) if theirs != ours)
-    doubt("columns_by_position", f"Columns of {name} have other names, and are matched by position: {renamed}.")
+    refuse(
+        "columns_by_position",
+        f"Columns of {name} have other names than those of --data. By position they would be read so: {renamed}. "
+        "Give both the same names.",
+    )
     return others

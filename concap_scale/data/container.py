@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.encoders import Encoder
+from concap_scale.data.encoders import Encoder, ModelTraits
 from concap_scale.data.selection import Selection
-from concap_scale.errors import ConcapError, InputError, doubt, note
+from concap_scale.errors import ConcapError, InputError
+from concap_scale.remarks import note, refuse
 
 Columns = str | int | Sequence[str | int] | None  # one or several, by name or number
 
@@ -31,7 +32,8 @@ class ReadOptions:
     input_key: str | None = None
     encoder: Encoder | None = None
     text_column: Sequence[str | int] = ()  # two for sentence pairs
-    padding_id: Callable[[], int | None] | None = None
+    encoding: str | None = None
+    model: Callable[[], ModelTraits] = ModelTraits  # This may load the model, so it is called only when needed.
     resize: tuple[int, ...] | None = None  # the common size for images that differ in size
     rgb: bool = False  # grey images get three channels
     selection: Selection = field(default_factory=Selection)  # applied by readers for which every row costs work
@@ -59,6 +61,8 @@ class Contents:
     encoded: bool = False  # the inputs came from the encoder
     has_columns: bool = False  # the reader has applied the label column and the dropped columns
     is_text_table: bool = False
+    are_pixels: bool = False  # the rows are image files, whose values are whole numbers
+    may_be_batches: bool = False  # each row was one item of a list or a stream
 
 
 def as_tuple(columns: Columns) -> tuple[str | int, ...]:
@@ -70,13 +74,13 @@ def as_tuple(columns: Columns) -> tuple[str | int, ...]:
 def account(found: Iterable[str], used: Container[str | None], kind: str, where: object, advice: str = "") -> None:
     """Count and name, for the run's result, every file, line, column or array that was found but not used.
 
-    This is a note. It is a doubt if there is `advice`, which is for things that may have been meant as data.
+    This is a note. It is a refusal if there is `advice`, which is for things that may have been meant as data.
     """
     if left_out := [name for name in found if name not in used]:
         count = f"1 {kind} is" if len(left_out) == 1 else f"{len(left_out):,} {kind}s are"
         text = f"In {where}, {count} left out: {listing(left_out)}."
         if advice:
-            doubt("left_out", f"{text} {advice}")
+            refuse("left_out", f"{text} {advice}")
         else:
             note(text)
 

@@ -1,6 +1,7 @@
-"""What the readers need of a model's own tokenizer or image processor."""
+"""What the readers need to know of the model: its inputs, its classes, and its tokenizer or image processor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
@@ -17,10 +18,6 @@ class Encoder(Protocol):
     @property
     def takes(self) -> Literal["text", "image"]: ...
 
-    @property
-    def classes(self) -> Sequence[str]:
-        """The model's class names by number, or nothing if it has none."""
-
     def longest(self, texts: list[Text]) -> int:
         """The number of tokens to pad these texts to."""
 
@@ -29,3 +26,13 @@ class Encoder(Protocol):
 
     def encode_images(self, images: list["Image"]) -> dict[str, np.ndarray]:
         """The inputs for `images`, which are RGB."""
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    """What a model says of the data that it takes."""
+
+    keywords: Sequence[str] = ()  # of its `forward`, in their order
+    takes_any_keyword: bool = False
+    padding_id: int | None = None
+    class_names: Mapping[int, str] = field(default_factory=dict)

@@ -1,7 +1,9 @@
 """Data with several inputs: arrays of equal length that the model takes by keyword."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +11,8 @@ from concap_scale.data.columns import TARGET_NAMES, split_columns
 from concap_scale.data.container import Contents, ReadOptions, account, listing
 from concap_scale.data.dataset import Dataset
 from concap_scale.data.raw import Spool
-from concap_scale.errors import InputError, doubt, note
+from concap_scale.errors import InputError
+from concap_scale.remarks import note, refuse
 
 TARGET_KEYS = ("y", *TARGET_NAMES)
 _MASK_ROWS = 16
@@ -110,14 +113,26 @@ def choose_input(inputs: Mapping[str, Dataset], input_key: str | None, *, at_lay
     key = floating[0] if len(floating) == 1 else None
     for name in () if at_layer else masks:
         if inputs[name].dtype.kind == "f" and len(np.unique(inputs[name].read(0, _MASK_ROWS))) > 2:
-            doubt(
+            refuse(
                 "input_guessed",
-                f"The input {name!r} is taken for a mask because of its name, but has more than two values. Tangents "
-                f"are taken at {key or 'a layer'}. Say where to take them with --input-key.",
+                f"The input {name!r} is named like a mask, but has more than two values, so tangents could be taken "
+                f"there or at {key or 'a layer'}. Say where to take them with --input-key.",
             )
     if key is not None and len(inputs) > 1 and not at_layer:
         note(f"Of the inputs {listing(inputs)}, tangents are taken at {key!r} alone.")
     return key
+
+
+def only_vectors(contents: Contents) -> Contents:
+    """Keep the one input that has a vector in each row. The single numbers beside it only describe the rows."""
+    vectors = [name for name, array in contents.inputs.items() if math.prod(array.shape[1:]) > 1]
+    if len(vectors) != 1:
+        raise InputError(
+            f"Of the columns {listing(contents.inputs)}, {len(vectors) or 'none'} hold vectors, and the embeddings are "
+            "one such column. Name it as FILE:COLUMN, or leave the others out with --drop-column."
+        )
+    account(contents.inputs, vectors, "column", "the embeddings")
+    return replace(contents, data=contents.inputs[vectors[0]], inputs={})
 
 
 def spooled(blocks: Iterable[Mapping[str, np.ndarray]], options: ReadOptions) -> dict[str, Dataset]:

@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import xxhash
@@ -12,20 +13,29 @@ from concap_scale.data.blocks import clip, gather, rows_per_block
 from concap_scale.data.columns import PAIRS_ADVICE, with_columns_of
 from concap_scale.data.container import Columns, Contents, ReadOptions, account, as_tuple, listing
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.encoders import Encoder
-from concap_scale.data.named import choose_input
+from concap_scale.data.encoders import Encoder, ModelTraits
+from concap_scale.data.named import choose_input, only_vectors
 from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.data.selection import Selection
 from concap_scale.data.sources import open_contents
-from concap_scale.data.targets import has_class, read_targets
-from concap_scale.data.tokens import lengthened
+from concap_scale.data.targets import Classes, has_class, read_targets
+from concap_scale.data.tokens import lengthened, with_usual_padding
 from concap_scale.data.value_checks import ValueChecks
-from concap_scale.errors import InputError, note
+from concap_scale.errors import InputError
+from concap_scale.remarks import doubt, note
 
 _ALL_ROWS = Selection()
 _AS_STORED = Preprocessing()
+_STRETCHES, _SAMPLE_ROWS = 16, 1024
 _HUGE = np.finfo(np.float32).max
 _FILL_IN = "Every value must be finite: remove that row, or fill the value in."
+
+
+def spread(n_points: int, n_rows: int) -> list[slice]:
+    """Return about `n_rows` of `n_points` positions, in stretches from all over, since data may be sorted by class."""
+    step = -(-n_points // min(_STRETCHES, n_rows))
+    length = min(step, -(-n_rows // _STRETCHES))
+    return [slice(start, min(start + length, n_points)) for start in range(0, n_points, step)]
 
 
 class Points:
@@ -34,8 +44,7 @@ class Points:
     Attributes:
         contents: The source as it was opened.
         indices: The points' (N,) int64 rows in the source.
-        targets: Their (N,) int64 classes, if known.
-        class_names: The names of the classes by number. It is empty if they are only numbers.
+        classes: Their classes, if known.
         files: Each point's file, relative to the folder, or the start of its text. Other data has none.
         key: The keyword of the input that `read` gives and that tangents are taken at. It is None for plain data,
             and for named inputs of which none is differentiated; `read` then gives the token ids or the first array.
@@ -53,8 +62,7 @@ class Points:
         # No array as long as the data is made here, so that a plan can refuse a job of any size.
         self._selection = selection if contents.indices is None else _ALL_ROWS
         self._n_points = self._selection.count(contents.data.shape[0])
-        self.targets: np.ndarray | None = None
-        self.class_names: dict[int, str] = {}
+        self.classes: Classes | None = None
         self._describe()
 
     def _describe(self) -> None:
@@ -63,6 +71,22 @@ class Points:
         self.named = {name: (array.shape[1:], array.dtype.name) for name, array in self._others.items()}
         self.source_shape, self.source_dtype = (self._n_points, *self._source.shape[1:]), self._source.dtype
         self.shape = (self._n_points, *self._preprocessing.sample_shape(self._source.shape[1:]))
+
+    @property
+    def targets(self) -> np.ndarray | None:
+        return None if self.classes is None else self.classes.values
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        """The names of the classes by number. It is empty if they are only numbers."""
+        return {} if self.classes is None else self.classes.names
+
+    @functools.cached_property
+    def sample(self) -> tuple[np.ndarray, np.ndarray]:
+        """Some rows from all over the points as they are stored, and their numbers in the source."""
+        stretches = spread(self._n_points, min(_SAMPLE_ROWS, max(_STRETCHES, rows_per_block(self.source_shape))))
+        rows = np.concatenate([self._span(part.start, part.stop) for part in stretches])
+        return _rows_of(self._source, rows), rows if self.contents.indices is None else self.contents.indices[rows]
 
     def pad_tokens(self, length: int, pad_id: int | None) -> None:
         """Pad the token ids, and the inputs that go with them, to `length`."""
@@ -112,7 +136,7 @@ class Points:
     def scan(self, on_rows: Callable[[int], None] | None = None) -> str:
         """Check every value, and return a fingerprint of the stored values rounded to float32 and the named inputs.
 
-        NaN and infinity are refused. A fill value, or a column that float32 cannot resolve, raises a doubt.
+        NaN and infinity are refused. So are a fill value, and a column that float32 cannot resolve.
         `on_rows` is called after each block with the number of rows in it.
         """
         digest = xxhash.xxh3_128(f"{len(self._rows)}x{math.prod(self._source.shape[1:])}".encode())
@@ -195,7 +219,10 @@ def open_points(
     allow_pickle: bool = False,
     like: Points | None = None,
     is_test: bool = False,
-    padding_id: Callable[[], int | None] | None = None,
+    model: Callable[[], ModelTraits] = ModelTraits,
+    classes: Sequence[str] | None = None,
+    encoding: str | None = None,
+    as_embeddings: bool = False,
 ) -> Iterator[Points]:
     """Open the selected rows of `data`.
 
@@ -214,12 +241,15 @@ def open_points(
         allow_pickle: Whether to load pickled objects, which can run code.
         like: The training points, if these are evaluation data. A table's columns and categories are matched to theirs.
         is_test: With `like`, whether to read the targets too. Class names get the numbers that they have there.
-        padding_id: Gives the model's padding id, and is called only if rows of `input_ids` differ in length.
+        model: Gives what the model says of its data. It is called only for tokens, dicts of samples and class names.
+        classes: The names of the classes in the model's order.
+        encoding: That of text tables. By default it is UTF-8, UTF-16 or Windows-1252.
+        as_embeddings: Whether each row is one vector, so that there are no further inputs and no targets.
     """
     if len(as_tuple(text_column)) > 2:
         raise InputError("--text-column is given more than twice. A tokenizer takes one text, or a pair.")
     name = "data" if like is None else "test data" if is_test else "evaluation data"
-    needs_targets = like is None or is_test
+    needs_targets = (like is None or is_test) and not as_embeddings
     with ExitStack() as stack:
         options = ReadOptions(
             stack,
@@ -231,16 +261,21 @@ def open_points(
             input_key=input_key,
             encoder=encoder,
             text_column=as_tuple(text_column),
-            padding_id=padding_id,
+            model=model,
+            encoding=encoding,
             resize=preprocessing.resize,
             rgb=preprocessing.asks_for_rgb or (like is not None and like.source_shape[1:-2] == (3,)),
             selection=selection,
-            separate_targets=targets is not None or not needs_targets,
+            separate_targets=targets is not None or (like is not None and not is_test),
             like=like.contents if like else None,
         )
         contents = open_contents(data, options)
         if like is not None:
             contents = with_columns_of(like.contents, contents, f"the {name}")
+        if as_embeddings and contents.inputs:
+            contents = only_vectors(contents)
+        if input_key is None or contents.inputs:
+            contents = with_usual_padding(contents, options)
         key = choose_input(contents.inputs, input_key, at_layer=at_layer)
         if key is None and contents.inputs and preprocessing != _AS_STORED:
             raise InputError(
@@ -251,27 +286,50 @@ def open_points(
         with ExitStack() as while_reading:
             found = contents.targets
             if targets is not None:
-                found = _separate_targets(targets, contents, ReadOptions(while_reading, allow_pickle, classes=True))
+                reading = ReadOptions(while_reading, allow_pickle, classes=True, encoding=encoding)
+                found = _separate_targets(targets, contents, reading)
             if found is not None and needs_targets:
-                classes, points.class_names = read_targets(found, encoder, like.class_names if like else None)
-                # A loader's own targets are those of the selected rows. All others have one per row of the source.
-                points.targets = classes if len(classes) == points.shape[0] else classes[points.indices]
-                if n_unlabelled := np.count_nonzero(~has_class(points.targets)):
-                    note(
-                        f"{n_unlabelled:,} of the {points.shape[0]:,} points of the {name} are unlabelled, with a "
-                        "target of -1 or -100. They belong to no class, and accuracy leaves them out."
-                    )
+                training = like.class_names if like else None
+                every = read_targets(
+                    found, classes, lambda: model().class_names, training, keeps_numerals=bool(encoder)
+                )
+                points.classes = _of_selected_rows(every, points, selection, name)
         yield points
+
+
+def _of_selected_rows(every: Classes, points: Points, selection: Selection, name: str) -> Classes:
+    """Keep the classes of the selected rows. A loader's are those already, and all others have one per source row."""
+    n_points = points.shape[0]
+    targets = every.values if len(every.values) == n_points else every.values[points.indices]
+    if n_unlabelled := np.count_nonzero(~has_class(targets)):
+        note(
+            f"{n_unlabelled:,} of the {n_points:,} points of the {name} are unlabelled, with a target of -1 or -100. "
+            "They belong to no class, and accuracy leaves them out."
+        )
+    if selection.limit is not None and len(targets) < len(every.values):
+        shares = np.unique(every.values, return_counts=True)[1] / len(every.values)
+        chances = 1 - (1 - shares) ** n_points  # that a random sample of this size has each class
+        n_classes = len(np.unique(targets))
+        if chances.sum() - n_classes > 0.5 + 4 * np.sqrt(chances @ (1 - chances)):
+            doubt(
+                "limit_cuts_classes",
+                f"The data is sorted by class, and --limit keeps only {n_classes:,} of its {len(shares):,} classes. "
+                "The value is that of these rows. For a sample of the whole, use --samples.",
+            )
+    return replace(every, values=targets)
 
 
 def _separate_targets(targets: object, data: Contents, options: ReadOptions) -> Dataset:
     if data.shuffled:
         raise InputError(
-            "The loader shuffles, so separate targets would not line up with its rows. "
+            "The data shuffles, so separate targets would not line up with its rows. "
             "Have it yield (x, y) pairs, or turn shuffling off."
         )
     if data.targets is not None:
         may_be_texts = data.encoded and data.targets.dtype.kind in "UO" and not data.has_columns
+        if may_be_texts:  # Class names would repeat.
+            own = data.targets.read(0, _SAMPLE_ROWS).tolist()
+            may_be_texts = 2 * len(set(own)) > len(own)
         account(["its own"], (), "set of targets", "the data", PAIRS_ADVICE if may_be_texts else "")
     found = open_contents(targets, options).data
     n_rows = data.data.shape[0] if data.indices is None else data.n_source_rows

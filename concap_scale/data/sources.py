@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from concap_scale.data.columns import suspect_columns
 from concap_scale.data.container import Columns, Contents, ReadOptions, as_tuple, listing, reading
 from concap_scale.data.dataset import Dataset
 from concap_scale.data.formats import (
@@ -25,20 +26,33 @@ from concap_scale.data.formats.arrow_tables import open_arrow_table
 from concap_scale.data.formats.folders import open_folder
 from concap_scale.errors import InputError
 from concap_scale.factories import Factory, seeded
+from concap_scale.remarks import refuse_all
 
 MAX_ROWS = 2**31 - 1
 MAX_ROW_VALUES = 2**31 - 1
+_FIRST_ROWS = 100
 _LEGACY_TORCH_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 
 
 @contextmanager
 def open_array(
-    source: object, *, drop_column: Columns = (), header: bool | None = None, allow_pickle: bool = False
+    source: object,
+    *,
+    drop_column: Columns = (),
+    header: bool | None = None,
+    encoding: str | None = None,
+    allow_pickle: bool = False,
 ) -> Iterator[Dataset]:
     """Open any array of numbers, in memory or on disk, as a Dataset. The keywords are those of `open_points`."""
     with ExitStack() as stack:
-        options = ReadOptions(stack, allow_pickle, drop_column=as_tuple(drop_column), header=header)
-        yield open_contents(source, options).data
+        options = ReadOptions(stack, allow_pickle, drop_column=as_tuple(drop_column), header=header, encoding=encoding)
+        contents = open_contents(source, options)
+        if contents.columns:
+            first = contents.data.read(0, _FIRST_ROWS)
+            refuse_all(
+                fault for fault, _ in suspect_columns(contents.columns, first, np.arange(len(first)), "the table")
+            )
+        yield contents.data
 
 
 def reference(source: object) -> str | None:

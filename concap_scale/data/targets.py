@@ -1,9 +1,9 @@
 """Reading the points' true classes as integers, however they are written."""
 
-import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,12 +11,10 @@ from concap_scale.data.arrays import SlicedArray, one_hot_rows
 from concap_scale.data.blocks import blocks
 from concap_scale.data.container import listing
 from concap_scale.data.dataset import Dataset
-from concap_scale.data.encoders import Encoder
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import Doubt, InputError
 
 UNLABELLED = (-1, -100)  # as scikit-learn and torch mark a point without a class
-_REGRESSION_SHARE = 0.75  # of the rows, if that many targets are all different
-_LEAST_REGRESSION_ROWS = 20
+GIVE_CLASSES = "Give the names in the model's order with --classes."
 
 
 class NamedClasses(SlicedArray):
@@ -37,13 +35,32 @@ def from_categories(codes: np.ndarray, categories: Sequence[object], *, ordered:
         return NamedClasses(codes, list(map(str, categories)), stored=ordered)
 
 
-def read_targets(
-    dataset: Dataset, encoder: Encoder | None = None, training: Mapping[int, str] | None = None
-) -> tuple[np.ndarray, dict[int, str]]:
-    """The (N,) int64 classes given by class numbers, one-hot rows or names, and the name of each number.
+@dataclass(frozen=True, eq=False)
+class Classes:
+    """The points' (N,) int64 classes, and the name of each number.
 
-    Names that come in no order of their own are numbered in sorted order. With an encoder, names get the model's
-    own numbers. Those of test data get the numbers that they have in `training`.
+    `is_assumed` says that the names were numbered without the model. `suspicions` are reasons to think that it numbers
+    them otherwise, which only its predictions can dispel.
+    """
+
+    values: np.ndarray
+    names: dict[int, str] = field(default_factory=dict)
+    is_assumed: bool = False
+    suspicions: tuple[Doubt, ...] = ()
+
+
+def read_targets(
+    dataset: Dataset,
+    given: Sequence[str] | None = None,
+    of_model: Callable[[], Mapping[int, str]] = dict,
+    training: Mapping[int, str] | None = None,
+    *,
+    keeps_numerals: bool = False,
+) -> Classes:
+    """Read classes that are written as numbers, one-hot rows or names.
+
+    Names get their positions in `given`, or else the numbers that they have in `training` or in the model. Without
+    those they keep the data's order, or are sorted. With `keeps_numerals`, a name such as "7" is class 7.
     """
     if len(dataset.shape) > 2:
         raise InputError(f"The targets have shape {dataset.shape}. Expected one class or one-hot row per point.")
@@ -52,57 +69,67 @@ def read_targets(
     if values.dtype.kind not in "biuf":
         values, names = _from_text(values)
     classes = _whole(values)
-    if not names:
-        _doubt_regression(classes)
-        return classes, {}
     codes, first_rows = np.unique(classes, return_index=True)
     used = {n: names[n] for n in codes.tolist() if 0 <= n < len(names)}
-    known = {name: number for number, name in (training or {}).items()}
-    numbers = None
-    if known.keys() >= set(used.values()):
-        numbers = {n: known[name] for n, name in used.items()}
-    elif encoder is not None:
-        numbers = _as_model_classes(used, encoder.classes, stored=stored)
-    elif training == {} and not stored and all(map(str.isdecimal, names)):
+    if given is not None:
+        return _in_given_order(classes, used, given)
+    if not names:
+        return Classes(classes)
+    model_names = of_model()
+    numbers = _numbers_in(used, training or {})
+    if len(numbers) < len(used):
+        numbers = _numbers_in(used, model_names)
+    if (
+        len(numbers) < len(used)
+        and (keeps_numerals or training == {})
+        and not stored
+        and all(map(str.isdecimal, names))
+    ):
         numbers = {n: int(name) for n, name in used.items()}
-    if numbers is not None:
-        renumbered = np.array([numbers.get(n, n) for n in classes.tolist()], np.int64)
-        return renumbered, _by_number({number: used[n] for n, number in numbers.items()})
-    if known:
-        unknown = listing(name for name in used.values() if name not in known)
-        raise InputError(f"The training data has no class {unknown}, only {listing(known)}. Name the classes alike.")
-    by_appearance = names != sorted(names) and (np.diff(first_rows) > 0).all()
-    if not stored and (by_appearance or training == {}):
-        cause = "in the order of their first rows" if by_appearance else "without names from the training data"
-        doubt(
-            "class_order",
-            f"The classes are numbered {cause} ({_numbering(used)}). If the model numbers them otherwise, give the "
-            "targets as its numbers, or as an ordered categorical.",
+    if len(numbers) == len(used):
+        return Classes(_renumbered(classes, numbers), _by_number({number: used[n] for n, number in numbers.items()}))
+    if training:
+        unknown = listing(name for name in used.values() if name not in training.values())
+        raise InputError(
+            f"The training data has no class {unknown}, only {listing(training.values())}. Name the classes alike, or "
+            "list them all with --classes."
         )
-    _doubt_respellings(names)
-    return classes, _by_number(dict(enumerate(names)))
+    suspicions = list(_respellings(names))
+    advice = f"They would be numbered {listing(f'{n} = {name}' for n, name in used.items())}. {GIVE_CLASSES}"
+    is_by_appearance = names != sorted(names) and (np.diff(first_rows) > 0).all()
+    is_sorted_as_text = all(map(str.isdecimal, names)) and names != sorted(names, key=int)
+    if model_names:
+        unknown = listing(name for n, name in used.items() if n not in numbers)
+        cause = f"The classes {unknown} match none of the model's, {listing(model_names.values())}."
+        suspicions.append(Doubt("class_names_unmatched", f"{cause} {advice}"))
+    elif not stored and (is_by_appearance or is_sorted_as_text or training == {}):
+        suspicions.append(Doubt("class_order", f"The names of the classes could be in several orders. {advice}"))
+    return Classes(classes, _by_number(dict(enumerate(names))), True, tuple(suspicions))
 
 
-def _numbering(names: Mapping[int, str]) -> str:
-    return listing(f"{number} = {name}" for number, name in names.items())
+def _in_given_order(classes: np.ndarray, used: dict[int, str], given: Sequence[str]) -> Classes:
+    """Number the classes as --classes does. Numbers count as names too, if it lists them all."""
+    order, spelt = dict(enumerate(given)), used
+    if not used:
+        spelt = {n: str(n) for n in np.unique(classes).tolist() if n not in UNLABELLED or str(n) in given}
+    numbers = _numbers_in(spelt, order)
+    if len(numbers) == len(spelt):
+        return Classes(_renumbered(classes, numbers), _by_number(order))
+    if used or all(name.removeprefix("-").isdecimal() for name in given):
+        unknown = listing(name for n, name in spelt.items() if n not in numbers)
+        raise InputError(f"The targets have the classes {unknown}, which --classes lacks. It has {listing(given)}.")
+    return Classes(classes, order)
+
+
+def _renumbered(classes: np.ndarray, numbers: Mapping[int, int]) -> np.ndarray:
+    codes, places = np.unique(classes, return_inverse=True)
+    return np.array([numbers.get(code, code) for code in codes.tolist()], np.int64)[places]
 
 
 def has_class(targets: np.ndarray) -> np.ndarray:
     """Which points are labelled. Where the targets are -1 and 1 and nothing else, both are classes."""
     are_signs = set(np.unique(targets).tolist()) == {-1, 1}
     return ~np.isin(targets, () if are_signs else UNLABELLED)
-
-
-def doubt_class_order(names: Mapping[int, str], model_names: Sequence[str]) -> None:
-    """Warn if the data and the model name the same classes, but number them differently."""
-    numbers = zip(names.items(), _model_numbers(list(names.values()), model_names), strict=True)
-    moved = [f"{name} is {ours}, not {theirs}" for (ours, name), theirs in numbers if theirs not in (None, ours)]
-    if moved:
-        doubt(
-            "class_order",
-            f"The data numbers its classes otherwise than the model does ({listing(moved)}), which spoils the "
-            "accuracy. Give the targets in the model's class numbers.",
-        )
 
 
 def _by_number(names: dict[int, str]) -> dict[int, str]:
@@ -120,16 +147,6 @@ def _whole(values: np.ndarray) -> np.ndarray:
             "rows. If the task has no classes, leave the targets out (a column of the data with --drop-column)."
         )
     return classes
-
-
-def _doubt_regression(classes: np.ndarray) -> None:
-    n_distinct = len(np.unique(classes))
-    if len(classes) >= _LEAST_REGRESSION_ROWS and n_distinct >= _REGRESSION_SHARE * len(classes):
-        doubt(
-            "regression_targets",
-            f"The {len(classes):,} targets have {n_distinct:,} different values, so they look like a regression's "
-            "or like row numbers. Each value counts as a class; leave the targets out if they are not classes.",
-        )
 
 
 def _one_per_row(block: np.ndarray, start: int) -> np.ndarray:
@@ -163,49 +180,29 @@ def _from_text(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
     return np.where(labelled, np.searchsorted(classes, text), -1), classes.tolist()
 
 
-def _doubt_respellings(classes: list[str]) -> None:
-    """Warn of names that differ only in spelling. They are not merged, since 'a' and 'A' may be two classes."""
+def _respellings(classes: list[str]) -> Iterator[Doubt]:
+    """Yield a fault if two names differ only in spelling. They are not merged, since 'a' and 'A' may be two classes."""
     spellings: dict[str, str] = {}
     for name in classes:
         first = spellings.setdefault(" ".join(name.casefold().rstrip(".,;").split()), name)
         if first != name:
-            doubt(
-                "class_spelling", f"The classes {first!r} and {name!r} count as two. Spell them alike if they are one."
+            text = (
+                f"The classes {first!r} and {name!r} would count as two. Spell them alike, or list them with --classes."
             )
+            yield Doubt("class_spelling", text)
             return
 
 
-def _as_model_classes(used: dict[int, str], model_names: Sequence[str], *, stored: bool) -> dict[int, int] | None:
-    """The model's number for each of the data's classes. If some name has none, doubt it and give None."""
-    matches = zip(used, _model_numbers(list(used.values()), model_names), strict=True)
-    numbers = {n: number for n, number in matches if number is not None}
-    unknown = [name for n, name in used.items() if n not in numbers]
-    if not unknown:
-        return numbers
-    if not stored and all(map(str.isdecimal, used.values())):
-        return {n: int(name) for n, name in used.items()}
-    unnamed = all(re.fullmatch(r"LABEL_\d+", name) for name in model_names)
-    if not (stored and unnamed):
-        known = "The model has no class names" if unnamed else f"The model's classes are {listing(model_names)}"
-        doubt(
-            "class_names_unmatched",
-            f"These classes of the data each match no single class of the model: {listing(unknown)}. {known}. So the "
-            f"targets are numbered in the data's order ({_numbering(used)}), which may "
-            "not be the model's. Name the classes as the model does, or by its class numbers.",
-        )
-    return None
-
-
-def _model_numbers(names: list[str], model_names: Sequence[str]) -> list[int | None]:
-    """For each name, the one class that is spelt so: exactly, else in any case, else as a comma-separated synonym."""
+def _numbers_in(names: Mapping[int, str], order: Mapping[int, str]) -> dict[int, int]:
+    """Map each name to the one class of `order` that is spelt so: exactly, else in any case, else as a synonym."""
     exact, loose, synonyms = (defaultdict[str, set[int]](set) for _ in range(3))
-    for number, name in enumerate(model_names):
+    for number, name in order.items():
         exact[name].add(number)
         loose[_folded(name)].add(number)
         for synonym in name.split(","):
             synonyms[_folded(synonym)].add(number)
-    matches = (exact[name] or loose[_folded(name)] or synonyms[_folded(name)] for name in names)
-    return [min(found) if len(found) == 1 else None for found in matches]
+    matches = {n: exact[name] or loose[_folded(name)] or synonyms[_folded(name)] for n, name in names.items()}
+    return {n: min(found) for n, found in matches.items() if len(found) == 1}
 
 
 def _folded(name: str) -> str:

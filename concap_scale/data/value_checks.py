@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from concap_scale.errors import doubt
+from concap_scale.remarks import refuse
 
 # Rounding to float32 may move a column's values by this share of their standard deviation.
-_MAX_ROUNDING_SHARE = 0.01
+_MAX_ROUNDING_SHARE = 2e-4
 # A column that varies by less than this share of its size is a constant with float64's own rounding in it.
 _CONSTANT_SHARE = 1e-12
 # The largest of n values from a tail as heavy as Cauchy's is this many times the next once in a million columns.
 _ABSURD_RATIO = 1e6
-_USUAL_FILL_VALUES = (999, 999.9, 9999, 9999.9, 32767, 32768, 99999, 999999)
+_USUAL_FILL_VALUES = np.array([999, 999.9, 9999, 9999.9, 32767, 32768, 99999, 999999, 9999999], np.float32)
+_ALWAYS_A_CODE = 1e15  # such as 1e20, or netCDF's 9.97e36
 _FILL_RATIO = 30
 
 
@@ -30,6 +31,10 @@ class ValueChecks:
         self._extreme_row = np.zeros(width, np.int64)
         self._largest = np.full(width, -1, np.float32)
         self._second = np.full(width, -1, np.float32)  # the greatest magnitude below the largest, or -1
+        # Values that may be codes are kept apart from those, or two different codes would hide each other.
+        self._code = np.zeros(width, np.float32)  # the one of greatest magnitude
+        self._code_row = np.zeros(width, np.int64)
+        self._has_negatives = np.zeros(width, bool)
         self._n_rows = 0
         self._origin = np.zeros(0)
         self._sums = np.zeros((3, width if self._rounds else 0))  # of x - origin, its square, and rounding squared
@@ -63,7 +68,15 @@ class ValueChecks:
         return f"position {tuple(map(int, np.unravel_index(column, self._shape)))}"
 
     def _add_extremes(self, values: np.ndarray, rows: np.ndarray) -> None:
-        sizes = np.abs(values)
+        sizes, is_negative = np.abs(values), values < 0
+        if sizes.max() >= _USUAL_FILL_VALUES[0]:
+            is_code = np.isin(sizes, _USUAL_FILL_VALUES) | (sizes >= _ALWAYS_A_CODE)
+            codes = np.where(is_code, sizes, 0)
+            risen = np.flatnonzero(codes.max(axis=0) > np.abs(self._code))
+            at = codes[:, risen].argmax(axis=0)
+            self._code[risen], self._code_row[risen] = values[at, risen], rows[at]
+            sizes[is_code], is_negative[is_code] = -1, False
+        self._has_negatives |= is_negative.any(axis=0)
         largest = np.maximum(sizes.max(axis=0), self._largest)
         risen = np.flatnonzero(largest > self._largest)
         at = sizes[:, risen].argmax(axis=0)
@@ -76,17 +89,22 @@ class ValueChecks:
         # A sparse column says little about its own scale, so it is also held against a typical column.
         positive = self._second[self._second > 0]
         typical = np.quantile(positive, 0.5, method="lower") if positive.size else math.inf
-        ratios = self._largest / np.maximum(self._second, typical, dtype=np.float64)
-        usual = np.isin(self._largest, np.array(_USUAL_FILL_VALUES, np.float32))
-        far = (ratios >= np.where(usual, _FILL_RATIO, _ABSURD_RATIO)) & (self._second >= 0)
-        far &= self._largest >= min(_USUAL_FILL_VALUES)
+        is_absurd = self._largest >= _ABSURD_RATIO * np.maximum(self._second, typical, dtype=np.float64)
+        is_absurd &= (self._second >= 0) & (self._largest >= _USUAL_FILL_VALUES[0])
+        has_code = np.abs(self._code) >= _FILL_RATIO * np.maximum(self._largest, typical, dtype=np.float64)
+        has_code |= (self._code < 0) & ~self._has_negatives
+        has_code &= self._largest >= 0
+        far = is_absurd | has_code
         if far.any():
-            c = int(np.where(far, ratios, 0).argmax())
-            doubt(
+            c = int(far.argmax())
+            value, row, others = self._extreme[c], self._extreme_row[c], self._second[c]
+            if has_code[c]:
+                value, row, others = self._code[c], self._code_row[c], self._largest[c]
+            refuse(
                 "fill_value",
-                f"The {self._name} has {self._extreme[c]:g} in row {self._extreme_row[c]} (counting from 0), "
-                f"{self.place(c)}, where every other value is at most {self._second[c]:g} in size{_others(far)}. "
-                "If it is a fill value that marks missing data, remove such rows or fill the values in.",
+                f"The {self._name} has {value:g} in row {row} (counting from 0), {self.place(c)}, where the ordinary "
+                f"values are at most {others:g} in size{_others(far)}. If it is a fill value that marks missing data, "
+                "remove such rows or fill the values in.",
             )
 
     def _report_rounding(self) -> None:
@@ -97,7 +115,7 @@ class ValueChecks:
             lost &= error > _MAX_ROUNDING_SHARE * np.quantile(spread, 0.99)
         if lost.any():
             c = int(lost.argmax())
-            doubt(
+            refuse(
                 "float32_resolution",
                 f"Points are measured in float32, which cannot resolve {self.place(c)} of the {self._name}: its "
                 f"values lie near {self._origin[c] + mean[c]:g} with a spread of {spread[c]:.2g}, and rounding moves "

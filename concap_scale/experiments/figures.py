@@ -142,7 +142,8 @@ def tangents(drawings: Sequence[Drawing]) -> Figure:
     return figure
 
 
-def draw(outcome: ExperimentResult, drawings: Sequence[Drawing]) -> None:
+def draw(outcome: ExperimentResult, drawings: Sequence[Drawing]) -> dict[str, bytes]:
+    """Render the experiment's figures, by the names of their files."""
     figures = {"tangents": tangents(drawings)} if drawings else {}
     for number, (panel, comparison) in enumerate(outcome.maps.items(), 1):
         trials = [trial for trial in outcome.experiment.trials if trial.panel == panel]
@@ -152,5 +153,4 @@ def draw(outcome: ExperimentResult, drawings: Sequence[Drawing]) -> None:
         figures["gap"] = gaps(outcome.zoo)
     elif not outcome.maps:
         figures["capacity"] = curves(outcome)
-    for (name, figure), kind in product(figures.items(), FORMATS):
-        look.save_figure(figure, outcome.folder / f"{name}.{kind}")
+    return {f"{name}.{kind}": look.render(figure, kind) for (name, figure), kind in product(figures.items(), FORMATS)}

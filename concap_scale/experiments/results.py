@@ -1,5 +1,6 @@
 """What an experiment measured, summarised over seeds, as JSON and CSV."""
 
+import contextlib
 import json
 from collections import defaultdict
 from dataclasses import asdict, dataclass
@@ -10,10 +11,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 from concap_scale.analysis import Comparison
-from concap_scale.atomic import write_file
 from concap_scale.experiments.settings import Experiment, Trial
 from concap_scale.experiments.training import Snapshot
 from concap_scale.experiments.zoo import Zoo
+from concap_scale.output.files import write_folder_of_files
 from concap_scale.output.tables import Table
 
 
@@ -102,9 +103,17 @@ class ExperimentResult:
         return about | {"cells": cells} | ({"maps": maps} if maps else {})
 
 
-def write_tables(outcome: ExperimentResult) -> None:
+def _has_our_summary(folder: Path) -> bool:
+    """Whether an experiment has written here. Releases before 0.3.0 kept no record of their files."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return {"name", "title", "against"} <= set(json.loads((folder / "summary.json").read_bytes()))
+    return False
+
+
+def write_results(outcome: ExperimentResult, figures: dict[str, bytes]) -> None:
+    """Write the summary, the tables and the rendered `figures` to the experiment's folder."""
     folder = outcome.folder
-    write_file(folder / "summary.json", json.dumps(outcome.to_dict(), indent=1, allow_nan=False).encode(), b"\n")
+    files = {"summary.json": json.dumps(outcome.to_dict(), indent=1, allow_nan=False).encode() + b"\n"}
     rows = [
         {key: getattr(reading.trial, key) for key in ("panel", "series", "value", "seed")}
         | {key: getattr(reading.snapshot, key) for key in ("epoch", "attempt", "parameters")}
@@ -123,5 +132,5 @@ def write_tables(outcome: ExperimentResult) -> None:
             for (i, first), (j, second) in combinations(enumerate(found.names), 2)
         ]
         tables.append(Table("divergences", ["panel", "first", "second", "bits", "half_width"], pairs))
-    for table in tables:
-        write_file(folder / f"{table.name}.csv", table.csv().encode())
+    files |= {f"{table.name}.csv": table.csv().encode() for table in tables}
+    write_folder_of_files(folder, files | figures, is_all_ours=_has_our_summary(folder))

@@ -22,17 +22,17 @@ from concap_scale.analysis.series import named_progress, named_warnings
 from concap_scale.api import capacity
 from concap_scale.atomic import write_file
 from concap_scale.cluster import Resources
-from concap_scale.errors import ConcapError, ConcapWarning, InputError, doubt
+from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.experiments import figures
 from concap_scale.experiments.datasets import Library, Splits
 from concap_scale.experiments.networks import build
-from concap_scale.experiments.results import ExperimentResult, TrialCapacity, write_tables
+from concap_scale.experiments.results import ExperimentResult, TrialCapacity, write_results
 from concap_scale.experiments.settings import TOYS, Experiment, Trial
 from concap_scale.experiments.training import Learner, Snapshot, train
 from concap_scale.experiments.zoo import Zoo, ZooNetwork, describe
 from concap_scale.progress import OnProgress, Progress, ignore
+from concap_scale.remarks import doubt
 from concap_scale.settings.keywords import CapacityOptions, SolveOptions, split_solving
-from concap_scale.settings.resources import ResourceOptions
 
 CHECK_POINTS = 4
 ANALYSES = "analyses"
@@ -70,9 +70,7 @@ def _library(experiment: Experiment, data: Path | None) -> Library:
     return library
 
 
-def check(
-    experiment: Experiment, data: Path | None = None, **resources: Unpack[ResourceOptions]
-) -> Iterator[FirstStep]:
+def check(experiment: Experiment, data: Path | None = None, **resources: Unpack[SolveOptions]) -> Iterator[FirstStep]:
     """Read the data, and take one step on a few points with each network and optimiser. Nothing is written."""
     device, library = _training_device(split_solving(resources)[1]), _library(experiment, data)
     distinct: dict[object, Trial] = {}
@@ -174,7 +172,7 @@ def run_experiment(
     out: Path,
     data: Path | None = None,
     progress: OnProgress = ignore,
-    **resources: Unpack[ResourceOptions],
+    **resources: Unpack[SolveOptions],
 ) -> ExperimentResult:
     """Train and measure whatever the folder `out` still lacks, then write the tables and figures.
 
@@ -216,7 +214,6 @@ def run_experiment(
     report = named_progress(progress, Progress("trials", total - 1, total, "maps"))
     maps = _maps(experiment, readings, out / ANALYSES, report, options) if experiment.against == "map" else {}
     outcome = ExperimentResult(experiment, tuple(readings), maps, folder, Zoo(tuple(ranked)) if ranked else None)
-    write_tables(outcome)
-    figures.draw(outcome, list(drawings.values()))
+    write_results(outcome, figures.draw(outcome, list(drawings.values())))
     progress(Progress("trials", total, total))
     return outcome

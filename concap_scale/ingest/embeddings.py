@@ -8,11 +8,15 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
+from concap_scale.concepts.labels import FLOAT32_MAX
 from concap_scale.data import open_points
 from concap_scale.data.blocks import rows_per_block
-from concap_scale.errors import InputError, note
+from concap_scale.data.columns import suspect_columns
+from concap_scale.data.value_checks import ValueChecks
+from concap_scale.errors import InputError
 from concap_scale.ingest.source import OnRows, Scan, Source
 from concap_scale.kernels import gaussian_dtype
+from concap_scale.remarks import note, refuse, refuse_all
 from concap_scale.settings.inputs import Inputs
 from concap_scale.store import Problem, RunStore, spans
 
@@ -25,13 +29,28 @@ class EmbeddingsSource(Source):
 
     def __init__(self, inputs: Inputs, stack: ExitStack) -> None:
         super().__init__()
-        names = ("selection", "label_column", "drop_column", "header", "allow_pickle")
-        self._points = stack.enter_context(open_points(inputs.embeddings, **{n: getattr(inputs, n) for n in names}))
+        names = ("selection", "label_column", "drop_column", "header", "encoding", "allow_pickle")
+        options = {name: getattr(inputs, name) for name in names}
+        self._points = stack.enter_context(open_points(inputs.embeddings, as_embeddings=True, **options))
+        self._check_rows()
         self._inputs = inputs
         n, d = self._points.source_shape[0], math.prod(self._points.source_shape[1:])
         self._centre = np.zeros(d)
         dtype = "float32" if np.can_cast(self._points.source_dtype, np.float32) else "float64"
         self.problem = Problem("embeddings", n, n, n_features=d, matrix_dtype=dtype, kernel=inputs.kernel)
+
+    def _check_rows(self) -> None:
+        contents, row_shape = self._points.contents, self._points.source_shape[1:]
+        refuse_all(fault for fault, _ in suspect_columns(contents.columns, *self._points.sample, "the embeddings"))
+        if sum(length > 1 for length in row_shape) < 2:
+            return
+        if contents.may_be_batches:
+            refuse(
+                "batches_as_rows",
+                f"Each item of the embeddings has shape {row_shape}, so it may be a batch of rows or one row. Join the "
+                "batches, or flatten each item.",
+            )
+        note(f"Each row of the embeddings has shape {row_shape}, and is flattened into one vector.")
 
     def _read(self, rows: slice) -> np.ndarray:
         return self._points.read_source(rows.start, rows.stop).reshape(rows.stop - rows.start, -1).astype(float)
@@ -43,15 +62,18 @@ class EmbeddingsSource(Source):
     def scan(self, on_rows: OnRows) -> Scan:
         n, d = self.problem.n_concepts, self.problem.n_features
         digest = xxhash.xxh3_128(f"{n}x{d}".encode())
+        checks = ValueChecks((d,), np.dtype(np.float32), self._points.contents.columns, "table of embeddings")
         for rows, block in self._blocks():
             self._refuse(rows, ~np.isfinite(block).all(axis=1), "holds NaN or infinity. Remove it or fill the value in")
             if self.problem.kernel == "cosine":
                 is_zero = np.count_nonzero(block, axis=1) == 0
                 self._refuse(rows, is_zero, "is zero, so it has no direction. Remove it, or use --kernel rbf")
+            checks.add(block, block.clip(-FLOAT32_MAX, FLOAT32_MAX).astype(np.float32), self._points.indices[rows])
             digest.update((block + 0).data)  # -0.0 becomes 0.0
             self._centre += (block / n).sum(axis=0)
             on_rows(len(block))
-        if self._points.targets is not None:
+        checks.report()
+        if self._points.contents.targets is not None:
             note("The classes that come with the embeddings are left out.")
         if self.problem.kernel == "rbf":
             self._choose_scale()

@@ -12,20 +12,19 @@ from concap_scale.store import spans
 
 
 class TestData:
-    def __init__(self, points: Points, training: Points) -> None:
+    def __init__(self, points: Points) -> None:
         if points.targets is None or not has_class(points.targets).any():
             raise InputError("--test-data has no classes, and a test accuracy needs them. Give them as --test-targets.")
-        self._points, self.targets = points, points.targets
-        self.other_depth = (points.source_dtype == "uint8") != (training.source_dtype == "uint8")
+        self.points, self.targets = points, points.targets
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Finding it checks every value."""
         try:
-            return f"{self._points.scan()}-{fingerprint(self.targets)}"
+            return f"{self.points.scan()}-{fingerprint(self.targets)}"
         except InputError as error:
             raise InputError(f"In --test-data: {error}") from None
 
     def batches(self, n_rows: int) -> Iterator[Batch]:
         for rows in spans(len(self.targets), n_rows):
-            yield Batch(rows.start, self._points.model_rows(rows.start, rows.stop))
+            yield Batch(rows.start, self.points.model_rows(rows.start, rows.stop))

@@ -9,16 +9,17 @@ import numpy as np
 from concap_scale.data import Dataset, open_array, open_points, scan_matrix
 from concap_scale.data.blocks import rows_per_block
 from concap_scale.data.labels import renumber, scan_labels
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import InputError
+from concap_scale.ingest.class_checks import faults_without_a_model
 from concap_scale.ingest.source import OnRows, Scan, Source, fingerprint
+from concap_scale.remarks import doubt, refuse_all
 from concap_scale.settings.inputs import Inputs
 from concap_scale.store import Problem, RunStore, spans
 
 
 def _open(array: Any, inputs: Inputs, stack: ExitStack) -> Dataset:
-    return stack.enter_context(
-        open_array(array, drop_column=inputs.drop_column, header=inputs.header, allow_pickle=inputs.allow_pickle)
-    )
+    options = {name: getattr(inputs, name) for name in ("drop_column", "header", "encoding", "allow_pickle")}
+    return stack.enter_context(open_array(array, **options))
 
 
 def _fill(out: np.ndarray, dataset: Dataset, rows: slice, put: Callable[[np.ndarray, np.ndarray], object]) -> None:
@@ -36,8 +37,11 @@ class LabelsSource(Source):
         if inputs.targets is not None:
             if n != m:
                 raise InputError(f"--targets needs N x N labels, concept i belonging to point i, not {n:,} x {m:,}.")
-            with open_points(np.zeros(n), inputs.targets, allow_pickle=inputs.allow_pickle) as rows:
-                self.targets, self.class_names = rows.targets, rows.class_names
+            options = {name: getattr(inputs, name) for name in ("classes", "encoding", "allow_pickle")}
+            with open_points(np.zeros(n), inputs.targets, **options) as rows:
+                self.classes = rows.classes
+        if self.classes is not None:
+            refuse_all(faults_without_a_model(self.classes))
         self.problem = Problem("labels", n, m, len(seen), has_targets=self.targets is not None)
 
     def scan(self, on_rows: OnRows) -> Scan:

@@ -1,24 +1,32 @@
 """The user's model and arrays, opened only when a stage needs them and held to the run's fingerprints."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from concap_scale.data import Points
-from concap_scale.data.targets import doubt_class_order
-from concap_scale.errors import InputError
+import numpy as np
+
+from concap_scale.concepts.tangents import classes_of
+from concap_scale.data import ModelTraits, Points
+from concap_scale.data.columns import suspect_columns
+from concap_scale.data.points import spread
+from concap_scale.errors import Doubt, InputError
+from concap_scale.ingest.class_checks import faults_of_numbering, faults_of_numbers, suspicions_of
 from concap_scale.ingest.embeddings import EmbeddingsSource
 from concap_scale.ingest.held_out import TestData
 from concap_scale.ingest.matrices import LabelsSource, MatrixSource
 from concap_scale.ingest.points import PointsSource
+from concap_scale.ingest.scale_checks import check_scaled
 from concap_scale.ingest.source import Scan, Source
 from concap_scale.ingest.tangents import ConceptsSource
 from concap_scale.progress import OnProgress, counter
+from concap_scale.remarks import refuse_all
 from concap_scale.settings.inputs import Inputs
-from concap_scale.store import Blocks, Manifest, Problem, RunStore, spans
+from concap_scale.store import Blocks, Damaged, Manifest, Problem, RunStore, spans
 
 if TYPE_CHECKING:
     from concap_scale.models import Model, ModelInfo, Rows
@@ -26,9 +34,7 @@ if TYPE_CHECKING:
 PROBE_ROWS = 4
 PROBE_OUTPUTS = 32  # of each, in the manifest
 PADDING_ROWS = 256  # searched for padding at a time
-SAMPLE_RUNS = 16  # stretches of the data that are searched for saturated outputs
-SOURCES: dict[str, Callable[[Inputs, ExitStack], Source]] = {
-    "model": PointsSource,
+WITHOUT_A_MODEL: dict[str, Callable[[Inputs, ExitStack], Source]] = {
     "concepts": ConceptsSource,
     "labels": LabelsSource,
     "matrix": MatrixSource,
@@ -43,20 +49,15 @@ def _blocks(source: PointsSource) -> Iterator["Rows"]:
             yield points.model_rows(rows.start, rows.stop)
 
 
-def _spread(points: Points, n_rows: int) -> Iterator["Rows"]:
-    """About `n_rows` points, in stretches from all over the data, which may be sorted by class."""
-    for part in spans(points.shape[0], -(-points.shape[0] // SAMPLE_RUNS)):
-        yield points.model_rows(part.start, min(part.stop, part.start + -(-n_rows // SAMPLE_RUNS)))
-
-
 class OpenInputs(ExitStack):
     """Opens each input when it is first needed. `inputs` is None for a run that has lost its record of them."""
 
     def __init__(self, inputs: Inputs | None, on_progress: OnProgress) -> None:
         super().__init__()
         self.inputs, self._on_progress = inputs, on_progress
-        self._checked: tuple[Model, ModelInfo] | None = None
-        self._shared: Model | None = None
+        self._loaded: Model | None = None
+        self._checked: ModelInfo | None = None
+        self.resumed: Manifest | None = None  # that of the run, if the inputs come from its record
 
     def _available(self, *names: str) -> Inputs:
         if self.inputs is None:
@@ -69,7 +70,25 @@ class OpenInputs(ExitStack):
     @functools.cached_property
     def _source(self) -> Source:
         inputs = self._available("data", "eval_data", "targets", "labels", "matrix", "concepts", "embeddings")
-        return SOURCES[inputs.kind](inputs, self)
+        if inputs.kind == "model":
+            return PointsSource(inputs, self, lambda: self._traits)
+        return WITHOUT_A_MODEL[inputs.kind](inputs, self)
+
+    @functools.cached_property
+    def _traits(self) -> ModelTraits:
+        """What the model says of its data. A run that is resumed or repaired may have to do without its model."""
+        from concap_scale.models import arguments_of, class_names, padding_of
+
+        try:
+            module = self._load().build().module
+        except InputError:
+            if self.resumed is None:
+                raise
+            return ModelTraits(class_names=self.resumed.class_names)
+        names, arguments = dict(enumerate(class_names(module))), arguments_of(module)
+        if self.resumed is not None and not self.resumed.is_strict:
+            names = self.resumed.class_names
+        return ModelTraits(arguments.names, arguments.takes_any, padding_of(module), names)
 
     @functools.cached_property
     def _scan(self) -> Scan:
@@ -80,7 +99,7 @@ class OpenInputs(ExitStack):
         if self._available("test_data", "test_targets").test_data is None:
             return None
         assert isinstance(self._source, PointsSource)
-        return TestData(self._source.open_test_data(), self._source.points)
+        return TestData(self._source.open_test_data())
 
     @property
     def n_test_points(self) -> int:
@@ -96,61 +115,98 @@ class OpenInputs(ExitStack):
             raise _other_inputs(store, ["the test data"])
         return self._test_data
 
-    def _load(self, layer: str | None) -> "Model":
+    def _load(self) -> "Model":
+        """Return the model, not yet checked, and with no layer."""
         from concap_scale.models import open_model
 
-        inputs = self._available("model", "weights")
-        options = {name: getattr(inputs, name) for name in ("allow_pickle", "model_args", "outputs")}
-        return open_model(inputs.model, inputs.weights, layer=layer, **options)
+        if self._loaded is None:
+            inputs = self._available("model", "weights")
+            options = {name: getattr(inputs, name) for name in ("allow_pickle", "model_args", "outputs", "output_key")}
+            self._loaded = open_model(inputs.model, inputs.weights, **options)
+        return self._loaded
 
     def open_for_layers(self) -> tuple["Model", "Rows"]:
-        """Open and scan all that runs at several layers share. Returns the unchecked model and the first points."""
+        """Open and scan all that runs at several layers share. Returns the unchecked model and a few points."""
+        from concap_scale.models import join_rows
+
         assert isinstance(self._source, PointsSource)
-        self._shared = self._load(None)
+        points, model = self._source.points, replace(self._load(), key=self._source.points.key)
         _ = self._scan, self.test_fingerprint()
-        return self._shared, self._source.points.model_rows(0, PROBE_ROWS)
+        return model, join_rows(
+            [points.model_rows(rows.start, rows.stop) for rows in spread(points.shape[0], PROBE_ROWS)]
+        )
 
     def at_layer(self, layer: str) -> None:
         self.inputs, self._checked = replace(self._available("model"), layer=layer), None
 
-    def _model(
-        self, read: Callable[[int, int], "Rows"], key: str | None, source: PointsSource | None = None
-    ) -> "Model":
-        """The model, checked on the first points that `read` gives. `key` names the input that they are.
+    def _check(
+        self, read: Callable[[slice], "Rows"], problem: Problem, source: PointsSource | None = None
+    ) -> "ModelInfo":
+        """Check the model on the points that `read` gives. All of `source` is searched for padding."""
+        from concap_scale.models import check_model, single_threaded
 
-        The rest of `source` is searched for padding and for saturated outputs, which the first few may lack.
-        """
-        if self._checked is None:
-            layer = self._available("model", "weights").layer
-            from concap_scale.models import check_model, single_threaded
+        def sample(n_rows: int) -> list["Rows"]:
+            with suppress(Damaged):  # The run is being repaired, and only its first points are known to be sound.
+                return [read(rows) for rows in spread(problem.n_concepts, n_rows)]
+            return [first]
 
-            model = replace(self._shared, layer=layer) if self._shared else self._load(layer)
-            first = read(0, PROBE_ROWS)
-            model = model.taking(first, key, _blocks(source) if source else None)
-            with single_threaded():
-                if source is None:
-                    info = check_model(model, first)
-                else:
-                    dtype, sample = source.points.source_dtype, functools.partial(_spread, source.points)
-                    info = check_model(model, first, source_dtype=dtype, blocks=_blocks(source), sample=sample)
-            self._checked = model, info
-        return self._checked[0]
+        model, first = self._load().at_layer(self._available("model").layer), read(slice(0, PROBE_ROWS))
+        model = model.taking(first, problem.input_key, _blocks(source) if source else None)
+        with single_threaded():
+            if source is None:
+                return check_model(replace(model, layer_parts=problem.layer_parts), first, sample=sample)
+            dtype = source.points.source_dtype
+            return check_model(model, first, source_dtype=dtype, blocks=_blocks(source), sample=sample)
+
+    def _check_with_data(self, source: PointsSource) -> "ModelInfo":
+        """Check the model on the user's points, and then the points and their classes against the model."""
+        from concap_scale.models import takes_fewer_columns
+
+        points, inputs = source.points, self._available("model")
+        suspects = (
+            list(suspect_columns(points.contents.columns, *points.sample, "the data")) if not points.named else []
+        )
+        try:
+            info = self._check(lambda rows: points.model_rows(rows.start, rows.stop), source.problem, source)
+        except InputError:
+            refuse_all(fault for fault, _ in suspects)  # A column too many may be why the model fails.
+            raise
+        # A model that takes exactly these columns was trained on them, unless the name and the values both say no.
+        takes_others = bool(suspects) and takes_fewer_columns(info.model, points.model_rows(0, PROBE_ROWS))
+        refuse_all(fault for fault, is_sure in suspects if is_sure or takes_others)
+        if not inputs.is_scale_given:
+            check_scaled(points, may_be_tokens=info.has_embedding)
+        if points.classes is not None:
+            stretches = spread(points.shape[0], info.sample_size)[: len(info.sample_outputs)]
+            sample = np.array([row for rows in stretches for row in range(rows.start, rows.stop)], int)
+            predictions = np.array([c for outputs in info.sample_outputs for c in classes_of(outputs)], int)
+            refuse_all(faults_of_numbering(points.classes, info.n_all_outputs, inputs.outputs, sample, predictions))
+        if self._test_data is not None:
+            refuse_all(_faults_of_test_classes(self._test_data.points, points, info))
+        if inputs.classes is not None and len(inputs.classes) != max(2, info.n_all_outputs):
+            raise InputError(
+                f"--classes has {len(inputs.classes):,} names, and the model has {max(2, info.n_all_outputs):,} "
+                "classes. Name them all, in the order of its outputs."
+            )
+        return info
 
     def sample(self, n_rows: int) -> tuple["Model", "Rows"] | None:
         """The model with the first points, if there is a model."""
         source = self._source
         if not isinstance(source, PointsSource) or source.problem.kind != "model":
             return None
-        return self._model(source.points.model_rows, source.points.key, source), source.points.model_rows(0, n_rows)
+        self._checked = self._checked or self._check_with_data(source)
+        return self._checked.model, source.points.model_rows(0, n_rows)
 
     def problem(self) -> Problem:
         """The sizes, from headers and a few rows. Only token ids are read in full, for their padding."""
         problem = self._source.problem
         if self.sample(PROBE_ROWS) is None or self._checked is None:
             return problem
-        model, info = self._checked
+        info = self._checked
         sizes = {"parameter_bytes": info.parameter_bytes, "activation_bytes": info.activation_bytes}
-        return problem.with_outputs(info.n_outputs, info.n_features, layer=model.layer, **sizes)
+        layer = {"layer": info.model.layer, "layer_parts": info.model.layer_parts}
+        return problem.with_outputs(info.n_outputs, info.n_features, **layer, **sizes)
 
     def scanned_problem(self) -> Problem:
         """The sizes once every value has been checked: only then are the classes of labels, or a bandwidth, known."""
@@ -161,7 +217,7 @@ class OpenInputs(ExitStack):
     def _model_identity(self) -> tuple[dict[str, Any], list[list[float]]]:
         if self._checked is None:
             return {}, []
-        model, info = self._checked
+        model, info = self._checked.model, self._checked
         fingerprints = {"weights": info.weights_fingerprint, "layer": {"--layer": model.layer}}
         fingerprints["outputs"] = {"--outputs": model.outputs and list(model.outputs)}
         return fingerprints, [row[:PROBE_OUTPUTS] for row in info.probe_logits]
@@ -170,19 +226,21 @@ class OpenInputs(ExitStack):
         problem, scan = self.scanned_problem(), self._scan
         fingerprints, probe_logits = self._model_identity()
         created_by = f"concap-scale {version('concap-scale')}"
-        return Manifest(
+        manifest = Manifest(
             problem, blocks, scan.fingerprints | fingerprints, probe_logits, scan.class_ids, scan.trace, created_by
         )
+        return replace(manifest, probes=self._checked.probes if self._checked else {}, is_strict=True)
 
     def class_names(self) -> dict[int, str]:
         """The names that the data gives its classes, or else those that the model gives its outputs."""
-        model, info = self._checked or (None, None)
-        own = {k: name for k, name in enumerate(info.class_names if info else ()) if name != f"LABEL_{k}"}
-        targets = self._source.targets
-        if model and model.outputs:
-            own = {k: name for k, name in own.items() if k in model.outputs or (targets is not None and k in targets)}
-        doubt_class_order(self._source.class_names, info.class_names if info else ())
-        return self._source.class_names or own
+        classes, info = self._source.classes, self._checked
+        if classes is not None and classes.names:
+            return classes.names
+        own = dict(enumerate(self._available().classes or (info.class_names if info else ())))
+        if info is None or not info.model.outputs:
+            return own
+        shown = {*info.model.outputs, *(() if classes is None else np.unique(classes.values).tolist())}
+        return {number: name for number, name in own.items() if number in shown}
 
     def joined(self, store: RunStore) -> RunStore:
         """An existing run, if these are its inputs. Targets may join a run that had none."""
@@ -192,6 +250,9 @@ class OpenInputs(ExitStack):
         if self._source.targets is not None and not stored.problem.has_targets:
             store = RunStore(store.path, stored.with_targets(self._scan.fingerprints["targets"]))
         self._require(store, self._scan.fingerprints, with_model=True)
+        bandwidth = self._source.problem.bandwidth
+        if bandwidth is not None and not math.isclose(bandwidth, stored.problem.bandwidth or 0):
+            raise _other_inputs(store, ["the median distance that is the bandwidth, by another --sample-seed"])
         return store
 
     def source(self, store: RunStore, stage: str) -> Source:
@@ -201,16 +262,28 @@ class OpenInputs(ExitStack):
         return self._source
 
     def model(self, store: RunStore) -> "Model":
-        # Later blocks may be unfinished or damaged, and the padding was looked for when the run was made.
-        model = self._model(lambda start, stop: store.model_rows(slice(start, stop)), store.manifest.problem.input_key)
+        """Return the run's model, checked on the run's own points. Their padding was looked for when it was made."""
+        self._checked = self._checked or self._check(store.model_rows, store.manifest.problem)
         self._require(store, {}, with_model=True)
-        return model
+        return self._checked.model
 
     def _require(self, store: RunStore, fingerprints: dict[str, Any], *, with_model: bool) -> None:
         of_model, probe_logits = self._model_identity() if with_model else ({}, [])
         given = {name: value for name, value in (fingerprints | of_model).items() if value is not None}
-        if differences := store.manifest.differences(given, probe_logits):
+        differences = store.manifest.differences(given, probe_logits)
+        if with_model and self._checked is not None and not differences:
+            differences = store.manifest.differences_in_model(self._checked.probes, self._checked.model.layer_parts)
+        if differences:
             raise _other_inputs(store, differences)
+
+
+def _faults_of_test_classes(test: Points, training: Points, info: "ModelInfo") -> Iterator[Doubt]:
+    """Test classes that are named as the training classes are have been checked with those."""
+    assert test.classes is not None
+    if not (test.class_names and training.class_names):
+        faults = list(faults_of_numbers(test.classes.values, info.n_all_outputs))
+        faults += suspicions_of(test.classes, info.n_all_outputs, None)
+        yield from (Doubt(fault.code, f"In --test-data: {fault}") for fault in faults)
 
 
 def _other_inputs(store: RunStore, differences: list[str]) -> InputError:

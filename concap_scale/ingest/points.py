@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from concap_scale import factories
-from concap_scale.data import Encoder, Points, Preprocessing, Selection, open_points
+from concap_scale.data import Encoder, ModelTraits, Points, Preprocessing, Selection, open_points
 from concap_scale.errors import InputError
+from concap_scale.ingest.scale_checks import check_same_range
 from concap_scale.ingest.source import OnRows, Scan, Source, fingerprint
 from concap_scale.settings.inputs import Inputs
 from concap_scale.store import EVAL, Problem, RunStore
@@ -22,6 +23,8 @@ _READING_OPTIONS = (
     "label_column",
     "drop_column",
     "header",
+    "encoding",
+    "classes",
     "input_key",
     "text_column",
     "allow_pickle",
@@ -69,13 +72,13 @@ def _n_tokens(points: Points) -> int | None:
 
 
 class PointsSource(Source):
-    def __init__(self, inputs: Inputs, stack: ExitStack) -> None:
+    def __init__(self, inputs: Inputs, stack: ExitStack, model: Callable[[], ModelTraits] = ModelTraits) -> None:
         super().__init__()
-        self._inputs, self._stack = inputs, stack
+        self._inputs, self._stack, self._model = inputs, stack, model
         self._encoder = _encoder(inputs)
         self.points = self._open(inputs.data, inputs.targets, selection=inputs.selection)
         self.others = None if inputs.eval_data is None else self._open_evaluation_data()
-        self.targets, self.class_names = self.points.targets, self.points.class_names
+        self.classes = self.points.classes
         n, *sample_shape = self.points.shape
         m = self.others.shape[0] if self.others else min(n, inputs.eval_points or n)
         self._file_names = [name.encode("utf-8", "surrogateescape") for name in self.points.files or ()]
@@ -101,18 +104,13 @@ class PointsSource(Source):
         order = np.random.default_rng([self._inputs.selection.sample_seed, 1]).permutation(self.problem.n_concepts)
         return np.sort(order[: self.problem.n_points])
 
-    def _padding_id(self) -> int | None:
-        from concap_scale.models import padding_id
-
-        return padding_id(self._inputs.model)
-
     def _open(self, data: object, targets: object, like: Points | None = None, **changes: Any) -> Points:
         """Open data with the options of --data. Data `like` it need not have the label column if that is not read."""
         inputs = self._inputs
         options = {name: getattr(inputs, name) for name in _READING_OPTIONS}
         if like is not None and inputs.label_column is not None and (targets is not None or not changes.get("is_test")):
             options |= {"label_column": None, "drop_column": (*inputs.drop_column, inputs.label_column)}
-        options |= {"at_layer": inputs.layer is not None, "encoder": self._encoder, "padding_id": self._padding_id}
+        options |= {"at_layer": inputs.layer is not None, "encoder": self._encoder, "model": self._model}
         return self._stack.enter_context(open_points(data, targets, like=like, **options, **changes))
 
     def _open_evaluation_data(self) -> Points:
@@ -123,7 +121,7 @@ class PointsSource(Source):
             ours, theirs = _n_tokens(self.points), _n_tokens(others)
             if ours and theirs and (ours != theirs or others.named.keys() != self.points.named.keys()):
                 for points in (self.points, others):
-                    points.pad_tokens(max(ours, theirs), self._padding_id())
+                    points.pad_tokens(max(ours, theirs), self._model().padding_id)
         self._require_alike(others, "--eval-data")
         return others
 
@@ -141,6 +139,7 @@ class PointsSource(Source):
                 f"{flag} has samples of {_describe(others)}, and --data has {_describe(self.points)}. "
                 "Give both in the same shape and type."
             )
+        check_same_range(self.points, others, flag)
 
     def scan(self, on_rows: OnRows) -> Scan:
         preprocessing = asdict(self._inputs.preprocessing) | {"input_shape": self.problem.sample_shape}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from concap_scale.data.targets import Classes
 from concap_scale.store import Problem, RunStore
 
 OnRows = Callable[[int], None]
@@ -29,11 +30,14 @@ def fingerprint(values: np.ndarray | None) -> str | None:
 
 class Source(ABC):
     problem: Problem  # as far as the arrays know it: a model adds its outputs
-    targets: np.ndarray | None = None
+    classes: Classes | None = None
 
     def __init__(self) -> None:
-        self.class_names: dict[int, str] = {}
         self._reading = threading.Lock()  # users' lazy arrays need not be thread-safe; compression overlaps
+
+    @property
+    def targets(self) -> np.ndarray | None:
+        return None if self.classes is None else self.classes.values
 
     @abstractmethod
     def scan(self, on_rows: OnRows) -> Scan: ...

@@ -12,8 +12,11 @@ from concap_scale.concepts import bias_of
 from concap_scale.data import Dataset, open_array
 from concap_scale.data.blocks import gather, rows_per_block
 from concap_scale.errors import InputError
+from concap_scale.ingest.class_checks import faults_without_a_model
 from concap_scale.ingest.points import PointsSource
+from concap_scale.ingest.scale_checks import check_scaled
 from concap_scale.ingest.source import OnRows, Scan
+from concap_scale.remarks import refuse_all
 from concap_scale.settings.inputs import Inputs
 from concap_scale.store import RunStore, spans
 
@@ -56,6 +59,10 @@ class ConceptsSource(PointsSource):
                 "with one concept for each row of the data."
             )
         self.problem = self.problem.with_outputs(u, d, kind="concepts")
+        if self.classes is not None:
+            refuse_all(faults_without_a_model(self.classes))
+        if not inputs.is_scale_given:
+            check_scaled(self.points, may_be_tokens=False)
 
     def _concepts(self, rows: slice) -> list[np.ndarray]:
         chosen, problem = self.points.indices[rows], self.problem

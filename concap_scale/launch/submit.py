@@ -101,7 +101,9 @@ def submit(
 
     # All spelled out, since the run remembers only what was last asked of it, by anyone.
     settings = asdict(request) | asdict(resources)
+    del settings["accept"]
     flags = [_flag(name, value) for name, value in settings.items() if value is not None]
+    flags += [_flag("accept", code) for code in request.accept]
     on_gpus = node.device == "cuda"
     job = SlurmJob(
         name=store.path.name,

@@ -1,26 +1,30 @@
-"""Runs a model on the first few points, to find what is wrong with it before a run writes anything."""
+"""Runs a model on a few points, to find what is wrong with it before a run writes anything."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from concap_scale.errors import ConcapError, InputError, doubt
+from concap_scale.errors import ConcapError, InputError
 from concap_scale.factories import seeded
 from concap_scale.models import copies, footprint
 from concap_scale.models.failures import BAD_TOKEN, detail_of
 from concap_scale.models.finite_differences import check_slopes
+from concap_scale.models.layers import find_parts, is_bypassed, refuse_bypassed
 from concap_scale.models.model import Model
 from concap_scale.models.network import MODEL_FAILURES, Network, graph_nodes
-from concap_scale.models.outputs import class_names
+from concap_scale.models.outputs import class_names, find_logits
 from concap_scale.models.padding import check_padding, has_masked_tokens
-from concap_scale.models.saturation import affordable_rows, check_saturation
-from concap_scale.models.signature import EMBEDDINGS, Rows, count, take
+from concap_scale.models.probes import take_probes
+from concap_scale.models.saturation import affordable_rows, check_saturation, outputs_at
+from concap_scale.models.signature import EMBEDDINGS, Rows, count, join_rows, take
+from concap_scale.remarks import doubt, note, refuse
 
 _BATCH_ROWS = 3
+_SCATTERED_ROWS = 4
 _BEYOND_ROUNDING = 1e-3
 _INTERACT = (
     "Samples interact in the model: {}. A concept must depend on its own point alone. Look for BatchNorm "
@@ -29,17 +33,23 @@ _INTERACT = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelInfo:
     """What a run needs to know of its model, to plan its memory and to recognise the model on a resume."""
 
-    n_outputs: int
+    model: Model  # It now knows where its logits are, and which outputs of its layer are measured.
+    n_outputs: int  # that are measured
+    n_all_outputs: int
     n_features: int
     parameter_bytes: int
     activation_bytes: int  # peak working memory of `Network.tangents` per sample, without its result
     weights_fingerprint: str
     probe_logits: list[list[float]]
-    class_names: list[str] = field(default_factory=list)  # by the model's own class number, whatever --outputs says
+    probes: dict[str, list[list[float]]]
+    class_names: list[str]  # by the model's own class number, whatever --outputs says
+    has_embedding: bool
+    sample_size: int  # the number of rows that `sample` was asked for
+    sample_outputs: list[np.ndarray]  # all the outputs for each of its batches, or nothing if the model failed there
 
 
 def check_model(
@@ -48,40 +58,112 @@ def check_model(
     *,
     source_dtype: np.dtype | None = None,
     blocks: Iterable[Rows] | None = None,
-    sample: Callable[[int], Iterable[Rows]] | None = None,
+    sample: Callable[[int], list[Rows]] | None = None,
 ) -> ModelInfo:
-    """Refuses a model whose tangents at these first few preprocessed rows would be wrong or undefined.
+    """Refuses a model whose tangents would be wrong or undefined. `rows` are the first few preprocessed points.
 
     `blocks` are all the rows. They are read only if they are tokens with a mask, to check their padding.
-    `sample(n)` gives about n rows from all over the data, in batches, to check for saturated outputs.
+    `sample(n)` gives about n rows from all over the data, in batches.
     """
     network = model.build()
     fingerprint = footprint.weights_fingerprint(network.module)
     rows = rows if isinstance(rows, dict) else np.asarray(rows, np.float32)
     batch = take(rows, slice(_BATCH_ROWS) if count(rows) > 1 else [0, 0])
+    _check_task(network)
     with seeded(0), _rejections(network, rows, source_dtype):
+        with network.running(gradients=False):
+            network.output_key = find_logits(network.call(batch), count(batch), model.output_key)
+        if model.layer is not None:
+            scattered = _scattered_rows(network, sample) or [rows]
+            network.tap.parts = model.layer_parts or find_parts(network, join_rows(scattered))
+            if is_bypassed(network, join_rows(scattered)):
+                refuse_bypassed(model.layer)
         with network.running(gradients=True):
             logits, features = network.evaluate_all(batch)
         _require_gradients(logits)
-        names = class_names(network.module, logits.shape[1])
+        n_all_outputs = logits.shape[1]
         del logits  # Its graph holds as much memory as that of the next pass.
         together, rounding = _check_batch(network, batch)
-        alone, n_features, flat = _check_each(network, rows)
+        alone, n_features, is_flat = _check_each(network, rows)
         _require_same(together[: len(alone)], alone[: len(together)], rounding)
         if has_masked_tokens(rows):
             check_padding(network, blocks or [rows], rounding)
-        activation_bytes = footprint.activation_bytes(network, take(batch, slice(2)))
-        parameter_bytes = copies.parameter_bytes(network.module)
-        check_saturation(network, sample(affordable_rows(activation_bytes, parameter_bytes)) if sample else [rows])
-        if flat:
+        if is_flat:
             doubt(
                 "zero_gradient",
                 "The model's gradient is zero at each of the first points, so its concepts there are constants. "
                 "Check the preprocessing, and look for rounding or a step function in the model.",
             )
-        else:
-            check_slopes(network, batch, features.detach(), _mixture(torch.from_numpy(together)))
-    return ModelInfo(alone.shape[1], n_features, parameter_bytes, activation_bytes, fingerprint, alone.tolist(), names)
+        check_slopes(network, batch, features.detach(), _mixture(torch.from_numpy(together)))
+        activation_bytes = footprint.activation_bytes(network, take(batch, slice(2)))
+        parameter_bytes = copies.parameter_bytes(network.module)
+        sample_size = affordable_rows(activation_bytes, parameter_bytes)
+        outputs, probes = _check_sample(network, sample(sample_size) if sample else [rows])
+    names = class_names(network.module)
+    return ModelInfo(
+        model=replace(model, output_key=network.output_key, layer_parts=network.tap.parts),
+        n_outputs=alone.shape[1],
+        n_all_outputs=n_all_outputs,
+        n_features=n_features,
+        parameter_bytes=parameter_bytes,
+        activation_bytes=activation_bytes,
+        weights_fingerprint=fingerprint,
+        probe_logits=alone.tolist(),
+        probes=probes,
+        class_names=names if len(names) == max(2, n_all_outputs) else [],
+        has_embedding=any(isinstance(part, EMBEDDINGS) for part in network.module.modules()),
+        sample_size=sample_size,
+        sample_outputs=outputs,
+    )
+
+
+def takes_fewer_columns(model: Model, rows: Rows) -> bool:
+    """Whether the model also runs on these (B, D) rows without their last column."""
+    network = model.build()
+    with suppress(*MODEL_FAILURES), network.running(gradients=False):
+        network.call({key: x[:, :-1] for key, x in rows.items()} if isinstance(rows, dict) else rows[:, :-1])
+        return True
+    return False
+
+
+def _scattered_rows(network: Network, sample: Callable[[int], list[Rows]] | None) -> list[Rows]:
+    """Return a few rows that are unlike one another, as the first may not be. The run will name a row that fails."""
+    batches = sample(_SCATTERED_ROWS) if sample else []
+    try:
+        with network.running(gradients=False):
+            for rows in batches:
+                network.call(rows)
+    except MODEL_FAILURES:
+        return []
+    return batches
+
+
+def _check_task(network: Network) -> None:
+    """Refuses a model whose config says that it does not choose one class for each point."""
+    task = getattr(getattr(network.module, "config", None), "problem_type", None)
+    if task == "regression":
+        refuse(
+            "not_single_label",
+            "The model was trained for regression, and capacity is defined for classifiers. Wrap it in a module that "
+            "subtracts a threshold that means something, to measure the decision whether the output is above that.",
+        )
+    elif task == "multi_label_classification" and len(network.outputs or ()) != 1:
+        refuse(
+            "not_single_label",
+            "The model is a multi-label classifier, and would be measured as if it had to choose one label. Give "
+            "--outputs the number of one label, to measure the decision on that one.",
+        )
+
+
+def _check_sample(network: Network, batches: list[Rows]) -> tuple[list[np.ndarray], dict[str, list[list[float]]]]:
+    """Checks rows from all over the data for a last activation. Returns the model's outputs and probes there."""
+    try:
+        outputs = [outputs_at(network, rows) for rows in batches]
+    except MODEL_FAILURES as error:  # The run will name the row that fails.
+        note(f"The outputs were not checked for saturation, since the model raised {type(error).__name__}.")
+        return [], {}
+    check_saturation(network, batches, outputs)
+    return outputs, take_probes(network, batches, outputs)
 
 
 def _check_batch(network: Network, batch: Rows) -> tuple[np.ndarray, float]:
@@ -186,6 +268,8 @@ def _advice(error: Exception, network: Network, rows: Rows, source_dtype: np.dty
     if isinstance(rows, dict):
         return "Give each array the type and the shape that the model was trained on."
     advice = "Give the shape of one sample with --input-shape, and see --channels-last and --resize."
+    if rows.ndim == 3:
+        advice += " If each item of the data is a batch, join them, or yield (x, y) pairs."
     if rows.ndim > 2:
         return f"{advice} Grey images become RGB with --input-shape 3,H,W."
     if source_dtype is not None and source_dtype.kind in "iu":

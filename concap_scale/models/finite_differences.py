@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from concap_scale.errors import doubt, note
 from concap_scale.models.network import MODEL_FAILURES, Network
 from concap_scale.models.signature import Rows
+from concap_scale.remarks import note, refuse
 
 _STEPS = 4
 _STEP = 2e-3  # as a share of each feature's size
@@ -28,7 +28,7 @@ def check_slopes(network: Network, batch: Rows, features: Tensor, along: Tensor)
     with network.running(gradients=True):
         for taken in range(_STEPS + 1):
             try:
-                logits, moved = network.evaluate(batch, offset=start + taken * step)
+                logits, moved = network.evaluate(batch, (start + taken * step).add)
                 terms = (network.gradient(logits, moved, along, keep=False) * step).double().reshape(len(step), -1)
             except MODEL_FAILURES:  # It takes only values like the data's, such as whole numbers in some column.
                 note("The gradient was not checked against finite differences, since the model fails beside the data.")
@@ -41,11 +41,11 @@ def check_slopes(network: Network, batch: Rows, features: Tensor, along: Tensor)
         explained = 2 * np.ptp(gaps, axis=0) + np.ptp(slopes, axis=0) + _ROUNDING * magnitudes.max(axis=0)
         wrong = np.abs(gaps).min(axis=0) > explained + _TOLERANCE * typical.max(axis=0)
     if wrong.any():
-        doubt(
+        refuse(
             "gradient_mismatch",
-            "The model's gradient disagrees with finite differences at the first points, so its tangents, and the "
-            "value, are probably wrong. Look in `forward` for a branch that autograd cannot see: a detach(), no_grad, "
-            "NumPy, quantisation or a custom backward pass.",
+            "The model's gradient disagrees with finite differences at the first points, so its tangents would be "
+            "wrong. Look in `forward` for a branch that autograd cannot see, and remove its detach(), no_grad, NumPy "
+            "call, quantisation or custom backward pass, or give --layer a module after it.",
         )
 
 

@@ -13,10 +13,8 @@ from typing import TYPE_CHECKING, Literal, cast
 import torch
 from torch import Tensor, nn
 
-from concap_scale.errors import ConcapError, InputError, doubt
-from concap_scale.factories import hub_name
+from concap_scale.errors import ConcapError, InputError
 from concap_scale.models.hub_files import ADAPTER_CONFIG, CONFIG, has_weights, local_folder
-from concap_scale.models.signature import padding_of
 from concap_scale.models.weights import some, state_left_out
 
 if TYPE_CHECKING:
@@ -138,13 +136,7 @@ def load_classifier(name: str) -> nn.Module:
     layers = [key for key in unused if ".pooler." not in key]
     if saved.adapter:
         layers = [key for key in layers if key.startswith(module.base_model_prefix) or saved.adapter_has(key)]
-    state_left_out(unused, layers)
-    if saved.config.problem_type in ("regression", "multi_label_classification"):
-        doubt(
-            "not_single_label",
-            f"hf:{name} was trained for {saved.config.problem_type.replace('_', ' ')}, but its concepts are scored "
-            "as if each point had one class. The value may not describe the task that it was trained for.",
-        )
+    state_left_out(unused, layers, "Correct the config so that it builds them.")
     return module
 
 
@@ -156,15 +148,6 @@ def pinned(name: str) -> str:
             name = f"{name.partition('@')[0]}@{saved.folder.name}"
         local_folder(saved.base, with_weights=True)
     return f"hf:{name}"
-
-
-def padding_id(model: object) -> int | None:
-    """The id that an `hf:` model or a module pads token ids with, if it has one."""
-    if (name := hub_name(model)) is None:
-        return padding_of(model) if isinstance(model, nn.Module) else None
-    with library(name) as transformers:
-        saved = SavedClassifier(transformers, name)
-        return saved.tokenizer().pad_token_id if saved.takes == "text" else None
 
 
 def in_own_names(module: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:

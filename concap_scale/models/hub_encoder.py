@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from concap_scale.errors import InputError, doubt, whole_number
+from concap_scale.errors import InputError, whole_number
 from concap_scale.factories import hub_name
 from concap_scale.models.hub import SavedClassifier, library
-from concap_scale.models.outputs import configured_names
+from concap_scale.remarks import doubt
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -52,7 +52,6 @@ class Encoder:
                 # Pillow resizes on every machine, so the pixels do not depend on whether torchvision is installed.
                 folder, auto = saved.folder_with("*processor_config.json"), transformers.AutoImageProcessor
                 self._processor = auto.from_pretrained(folder, trust_remote_code=False, backend="pil")
-        self.classes: Sequence[str] = configured_names(self._config)
         self._max_length = None if max_length is None else whole_number(max_length, "--max-length", 1)
         if self.takes == "text":
             self._check_tokenizer()

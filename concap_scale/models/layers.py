@@ -1,36 +1,123 @@
-"""Which of a model's layers match some globs, in the order of its forward pass."""
+"""Whether a network can be measured from a layer, and on which of that layer's outputs.
+
+The concepts at a layer are those of the network after it. There is such a network only if all of the signal passes
+through the layer. Otherwise each tangent would freeze, at its own point, whatever goes around.
+"""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
 from concap_scale.errors import InputError
 from concap_scale.models.model import Model
-from concap_scale.models.recipes import FromExport, FromTorchScript
-from concap_scale.models.signature import Rows
+from concap_scale.models.network import MODEL_FAILURES, Network, graph_nodes
+from concap_scale.models.outputs import as_logits, find_logits, float_tensors, with_tensors
+from concap_scale.models.signature import Rows, count, padding_of, take
+from concap_scale.models.taps import FIRST_OUTPUT, Parts
 from concap_scale.models.torch_settings import single_threaded
+from concap_scale.remarks import is_accepted, refuse
 
 LISTED = 40
+_NOT_SIGNAL = re.compile(r"(.*_)?(masks?|len|lens|lengths?)|token_type_ids|position_ids")
+_ROUNDING = 1e-5  # as a share of the logits' size
+
+
+def _with_other_signal(network: Network, rows: Rows) -> Rows:
+    """Give each row the values of the row before it, and keep its own masks, lengths and padding."""
+    config = getattr(network.module, "config", None)
+    marks = [0, padding_of(network.module) or 0, getattr(config, "eos_token_id", None) or 0]
+
+    def swapped(values: np.ndarray) -> np.ndarray:
+        ends, counts = np.unique(values.reshape(len(values), -1)[:, -1], return_counts=True)
+        is_mark = np.isin(values, np.hstack([*marks, ends[counts > 1]]))  # A model may derive its mask from these.
+        others = np.roll(values, 1, axis=0)
+        mixed = np.where(is_mark | np.roll(is_mark, 1, axis=0), values, others)
+        return others if np.array_equal(mixed, values) else mixed
+
+    if not isinstance(rows, dict):
+        return swapped(rows)
+    names = [network.key] if network.key else [name for name in rows if not _NOT_SIGNAL.fullmatch(name)]
+    return rows | {name: swapped(rows[name]) for name in names}
+
+
+def _layer_outputs(network: Network, rows: Rows) -> list[tuple[Tensor, bool]]:
+    """Return each floating tensor that the layer gives, and whether the logits are computed from it."""
+    leaves: dict[str, Tensor] = {}
+
+    def start_graphs(module: nn.Module, inputs: object, output: object) -> object:
+        leaves.update({key: tensor.detach().clone().requires_grad_() for key, tensor in float_tensors(output).items()})
+        with torch.enable_grad():
+            return with_tensors(output, {key: leaves[key].clone() for key in float_tensors(output)})
+
+    layer = network.module.get_submodule(str(network.layer))
+    with network.running(gradients=True), layer.register_forward_hook(start_graphs):
+        logits = as_logits(network.call(rows), count(rows), network.output_key)
+    reached = {id(node.variable) for node in graph_nodes(logits) if hasattr(node, "variable")}
+    return [(leaf.detach(), id(leaf) in reached) for leaf in leaves.values()]
+
+
+def find_parts(network: Network, rows: Rows) -> Parts:
+    """Return the layer's outputs that carry the signal on to the logits, each with its axis for the batch."""
+    three = take(rows, [at % count(rows) for at in range(3)])
+    of_two, of_three = _layer_outputs(network, take(three, slice(2))), _layer_outputs(network, three)
+    parts = []
+    for position, ((fewer, _), (tensor, goes_on)) in enumerate(zip(of_two, of_three, strict=False)):
+        axes = [axis for axis, sizes in enumerate(zip(fewer.shape, tensor.shape, strict=False)) if sizes == (2, 3)]
+        if goes_on and len(axes) == 1:
+            parts.append((position, axes[0]))
+    if len(parts) > 1:  # A layer may also hand on a mask or a bias for the positions, which is no part of the signal.
+        with contextlib.suppress(*MODEL_FAILURES):
+            moved = _layer_outputs(network, _with_other_signal(network, three))
+            parts = [(at, axis) for at, axis in parts if not torch.equal(moved[at][0], of_three[at][0])] or parts
+    return tuple(parts) or FIRST_OUTPUT
+
+
+def is_bypassed(network: Network, rows: Rows) -> bool:
+    """Whether the logits still follow the input while the layer's output is held fixed."""
+    with network.running(gradients=False):
+        logits, held = network.evaluate_all(rows)
+        try:
+            others, _ = network.evaluate_all(_with_other_signal(network, rows), lambda _: held.detach().clone())
+        except MODEL_FAILURES:  # It takes only rows like the data's, so whole rows change places.
+            others, _ = network.evaluate_all(take(rows, [-1, *range(count(rows) - 1)]), lambda _: held.detach().clone())
+    size = logits.abs().amax(dim=0)
+    return bool(((others - logits).abs() > _ROUNDING * size.clamp(min=size.median())).any())
+
+
+def refuse_bypassed(layer: str) -> None:
+    refuse(
+        "bypassed_layer",
+        f"Part of the signal goes around the layer {layer!r}, by a skip connection, another branch or another input, "
+        "so there is no network after that layer to measure. Give --layer a module that carries all of it, such as "
+        "the whole block; `concap layers` finds them.",
+    )
 
 
 def _obstacle(model: Model, layer: str, rows: Rows) -> str | None:
-    """Why tangents cannot be taken at this layer, if they cannot."""
+    """Say why tangents cannot be taken at this layer, if they cannot."""
     network = replace(model, layer=layer).build()
     try:
-        network.forward(rows)
+        with network.running(gradients=False):
+            network.output_key = model.output_key and find_logits(network.call(rows), count(rows), model.output_key)
+        network.tap.parts = find_parts(network, rows)
+        if is_bypassed(network, rows) and not is_accepted("bypassed_layer"):
+            return "Part of the signal goes around it, so there is no network after it."
         with network.running(gradients=True):
             logits, features = network.evaluate(rows)
             network.gradient(logits, features, torch.ones_like(logits), keep=False)
-    except InputError as error:
+    except MODEL_FAILURES as error:
         return str(error)
     return None
 
 
 def _in_forward_order(model: Model, layers: Sequence[str], rows: Rows) -> list[str]:
-    """Sort by when each gives its output. One that gives none comes first, so that its run is refused at once."""
+    """Sort by when each gives its output. One that gives none comes first."""
     network, finished = replace(model, layer=layers[0]).build(), list[torch.nn.Module]()
     parts = {name: network.module.get_submodule(name) for name in layers}
     for part in parts.values():
@@ -41,9 +128,11 @@ def _in_forward_order(model: Model, layers: Sequence[str], rows: Rows) -> list[s
 
 
 def matching_layers(model: Model, globs: Sequence[str], rows: Rows) -> tuple[list[str], list[str]]:
-    """The layers to measure at, and a note for each that only a wildcard matches and that cannot be measured."""
-    if isinstance(model.recipe, FromExport | FromTorchScript):
-        raise InputError("An exported or TorchScript model hides its layers. Give it as a factory with --weights.")
+    """Return the layers to measure at, and a note for each that only a wildcard matches and that cannot be measured.
+
+    A layer that is named outright and cannot be measured comes first, so that its run is refused before any work.
+    """
+    model.at_layer(globs[0])  # This refuses a model that hides its layers.
     names = [name for name, _ in model.build().module.named_modules(remove_duplicate=False) if name]
     for glob in globs:
         if not any(name == glob or fnmatchcase(name, glob) for name in names):
@@ -53,8 +142,8 @@ def matching_layers(model: Model, globs: Sequence[str], rows: Rows) -> tuple[lis
             )
     matched = [name for name in names if name in globs or any(fnmatchcase(name, glob) for glob in globs)]
     with single_threaded():
-        obstacles = {name: _obstacle(model, name, rows) for name in matched if name not in globs}
+        obstacles = {name: _obstacle(model, name, rows) for name in matched}
         # If none can be measured, the fault may lie with the model or the data, and the first run will name it.
-        kept = [name for name in matched if not obstacles.get(name)] or matched
-        notes = [f"{name} was left out. {obstacle}" for name, obstacle in obstacles.items() if obstacle]
-        return _in_forward_order(model, kept, rows), notes
+        kept = [name for name in matched if name in globs or not obstacles[name]] or matched
+        notes = [f"{name} was left out. {obstacles[name]}" for name in matched if name not in kept]
+        return sorted(_in_forward_order(model, kept, rows), key=lambda name: not obstacles[name]), notes

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from concap_scale import factories
-from concap_scale.errors import ConcapError, InputError, doubt
+from concap_scale.errors import ConcapError, InputError
 from concap_scale.factories import Factory, hub_name, seeded
 from concap_scale.models import recipes
 from concap_scale.models.arguments import with_arguments
@@ -25,8 +25,10 @@ from concap_scale.models.placement import DefaultDevice, Placement
 from concap_scale.models.recipes import Recipe, call_factory, freeze, unwrapped
 from concap_scale.models.scripts import with_own_graphs
 from concap_scale.models.signature import Rows, match_inputs
-from concap_scale.models.state_dicts import account_for_unused, load_weights
-from concap_scale.models.weights import archive_members, is_foreign, load_file
+from concap_scale.models.state_dicts import account_for_others, load_weights
+from concap_scale.models.taps import FIRST_OUTPUT, Parts
+from concap_scale.models.weights import archive_members, is_foreign, load_file, some
+from concap_scale.remarks import refuse
 
 SetWeights = Callable[[nn.Module], None]
 
@@ -47,17 +49,30 @@ class Model:
     originals: Originals = field(default_factory=Originals, repr=False, compare=False)
     uses_default_device: bool = False  # It was opened under `torch.set_default_device`, which `forward` may rely on.
     needs_cpu: bool = False  # It has failed on a GPU, so workers that have one run it on their CPU.
+    output_key: str | None = None
+    layer_parts: Parts | None = None  # None until `check_model` has found them.
 
     def build(self, device: str = "cpu") -> Network:
         """A network of its own on `device`. On the CPU, its weights may be shared and must not be written to."""
         with torch.inference_mode(False), torch.no_grad(), DefaultDevice("cpu"):
             module = with_own_graphs(self.recipe(device), device)
             placement = Placement(device, self.uses_default_device, self.originals.stand_in(module))
-            return Network(module, self.layer, device, self.key, self.outputs, placement=placement)
+            parts = self.layer_parts or FIRST_OUTPUT
+            return Network(module, self.layer, device, self.key, self.outputs, placement, self.output_key, parts)
 
     def sent_through(self, file: Path) -> "Model":
         """This model, saved to `file` for other processes to read, since a message cannot hold large weights."""
         return replace(self, recipe=recipes.sendable(self.recipe, file))
+
+    def at_layer(self, layer: str | None) -> "Model":
+        """This model, with its tangents taken at the output of `layer`."""
+        if layer is not None and isinstance(
+            getattr(self.recipe, "recipe", None), recipes.FromExport | recipes.FromTorchScript
+        ):
+            raise InputError(
+                "--layer cannot look inside an exported or TorchScript model. Give it as a factory with --weights."
+            )
+        return replace(self, layer=layer)
 
     def taking(self, rows: Rows, key: str | None, blocks: Iterable[Rows] | None = None) -> "Model":
         """This model, set up for rows like these. `key` names the entry of a dict that tangents are taken at.
@@ -77,16 +92,20 @@ def open_model(
     layer: str | None = None,
     model_args: Mapping[str, Any] | None = None,
     outputs: Sequence[int] | None = None,
+    output_key: str | None = None,
 ) -> Model:
     """`model` is a module, a factory, `file.py:factory`, `package.module:factory`, `hf:NAME` or a model file.
 
     `weights` is a state dict, a file or `file:KEY`. `model_args` are the factory's keywords. With `layer`, tangents
-    are taken at that module's output. With `outputs`, only those of the model's outputs are measured.
+    are taken at that module's output. With `outputs`, only those of the model's outputs are measured. `output_key`
+    says where the logits are in what the model returns.
     """
     chosen = None if outputs is None else chosen_outputs(outputs)
     reference = factories.reference(model) if isinstance(model, str | os.PathLike) else None
+    key = None
     if reference is not None and hub_name(model) is None:
-        model = Factory.parse(os.fspath(model)) or _existing_file(model, "model")
+        factory = Factory.parse(os.fspath(model))
+        model, key = (factory, None) if factory else _file_and_key(model, "model")
     is_factory = callable(model) and not isinstance(model, nn.Module) and type(model).__name__ != "ExportedProgram"
     if model_args and not is_factory:
         raise InputError("--model-arg passes arguments to a factory or a class, but this model is already built.")
@@ -98,16 +117,14 @@ def open_model(
             elif (name := hub_name(model)) is not None:
                 recipe, originals = _from_own_module(load_classifier(name), set_weights), Originals()
             else:
-                source = _read_file(model, allow_pickle) if isinstance(model, Path) else model
+                source = _read_file(model, key, allow_pickle) if isinstance(model, Path) else model
                 recipe, originals = _from_built(source, set_weights)
-            if layer is not None and isinstance(recipe, recipes.FromExport | recipes.FromTorchScript):
-                raise InputError(
-                    "--layer cannot look inside an exported or TorchScript model. Give it as a factory with --weights."
-                )
-            opened = Model(recipes.sendable(recipe), reference, weights_reference, layer, None, chosen, originals)
-            if layer is not None or isinstance(model, Path):
-                opened.build()  # An unknown layer or a damaged archive is refused now.
-    return replace(opened, uses_default_device=torch.get_default_device().type != "cpu")
+            opened = Model(recipes.sendable(recipe), reference, weights_reference, None, None, chosen, originals)
+            if isinstance(model, Path):
+                opened.build()  # A damaged archive is refused now.
+    return replace(
+        opened, output_key=output_key, uses_default_device=torch.get_default_device().type != "cpu"
+    ).at_layer(layer)
 
 
 def _open_weights(weights: Any, allow_pickle: bool) -> tuple[Any, SetWeights | None, str | None]:
@@ -116,22 +133,22 @@ def _open_weights(weights: Any, allow_pickle: bool) -> tuple[Any, SetWeights | N
         return None, None, None
     if not isinstance(weights, str | os.PathLike):
         return weights, partial(load_weights, saved=weights, name="the given state dict"), None
-    spec = os.fspath(weights)
-    before, _, after = spec.rpartition(":")
-    has_key = not Path(spec).expanduser().exists() and bool(before) and Path(before).expanduser().exists()
-    file, key = _existing_file(before if has_key else spec, "weights"), after if has_key else None
+    file, key = _file_and_key(weights, "weights")
     with _loading(file):
         saved = load_file(file, allow_pickle=allow_pickle)
-    return saved, partial(load_weights, saved=saved, name=file, key=key), f"{file}:{key}" if has_key else str(file)
+    return saved, partial(load_weights, saved=saved, name=file, key=key), f"{file}:{key}" if key else str(file)
 
 
-def _existing_file(spec: str | os.PathLike[str], what: str) -> Path:
-    path = Path(spec).expanduser()
+def _file_and_key(spec: str | os.PathLike[str], what: str) -> tuple[Path, str | None]:
+    """Split `FILE` or `FILE:KEY`, and refuse a file that is not there."""
+    before, _, after = os.fspath(spec).rpartition(":")
+    has_key = not Path(spec).expanduser().exists() and bool(before) and Path(before).expanduser().exists()
+    path = Path(before if has_key else spec).expanduser()
     if not (path.exists() if what == "weights" else path.is_file()):  # A distributed checkpoint is a folder.
         problem = "is a folder" if path.is_dir() else "does not exist"
         forms = "a model file, file.py:factory, an installed package.module:factory or hf:NAME_OR_FOLDER"
         raise InputError(f"The {what} {spec} {problem}. Give {forms if what == 'model' else 'a weights file'}.")
-    return path.absolute()
+    return path.absolute(), after if has_key else None
 
 
 @contextmanager
@@ -148,24 +165,34 @@ def _loading(name: object) -> Iterator[None]:
         ) from error
 
 
-def _read_file(path: Path, allow_pickle: bool) -> Any:
+def _read_file(path: Path, key: str | None, allow_pickle: bool) -> Any:
     members = archive_members(path)
-    if "archive_format" in members:
-        return recipes.FromExport(path.read_bytes())
-    if "constants.pkl" in members:
-        return recipes.FromTorchScript(path.read_bytes())
+    if not members.isdisjoint({"archive_format", "constants.pkl"}):
+        is_export = "archive_format" in members
+        if key is not None:
+            raise InputError(f"{path} holds one model, so it has no {key!r}. Leave the key out.")
+        if not allow_pickle:
+            raise InputError(
+                f"{path} is {'an exported program' if is_export else 'TorchScript'}, which can run any code. Add "
+                "--allow-pickle if you trust the file, or give a factory with the state dict as --weights."
+            )
+        return (recipes.FromExport if is_export else recipes.FromTorchScript)(path.read_bytes())
     if is_foreign(path):
         raise not_a_network(f"{path} is not a PyTorch model, or not one that torch saved")
     saved = load_file(path, allow_pickle=allow_pickle)
-    module = saved.get("model") if isinstance(saved, dict) else saved
-    if not isinstance(module, nn.Module):
+    entries = saved if isinstance(saved, dict) else {"model": saved}
+    networks = [name for name, value in entries.items() if isinstance(value, nn.Module)]
+    if not networks:
         raise InputError(
             f"{path} holds weights or data but no network. Give it as --weights, with --model "
             "file.py:factory naming a function that builds the network."
         )
-    if isinstance(saved, dict):
-        account_for_unused({key: value for key, value in saved.items() if key != "model"})
-    return module
+    if (key or "model") not in networks:
+        raise InputError(
+            f"{path} has no network under {key or 'model'!r}. Give --model FILE:KEY one of {some(networks)}."
+        )
+    account_for_others(entries, key)
+    return entries[key or "model"]
 
 
 def _from_built(source: Any, set_weights: SetWeights | None) -> tuple[Recipe, Originals]:
@@ -203,10 +230,10 @@ def _from_factory(factory: Callable[[], nn.Module], set_weights: SetWeights | No
         factory, existing = partial(recipes.copy_of_result, factory), module
         module, again = call_factory(factory), call_factory(factory, seed=1)
     if set_weights is None and any(map(differ, _frozen_tensors(module), _frozen_tensors(again))):
-        doubt(
+        refuse(
             "untrained_weights",
-            "The factory gives other weights on every call and there is no --weights, so an untrained "
-            "network is measured, initialised from seed 0.",
+            "The factory gives other weights on every call, so its network is untrained, and is initialised from "
+            "seed 0. Give the trained ones with --weights.",
         )
     del again  # Reading the weights takes as much memory.
     if set_weights is not None:

@@ -18,6 +18,7 @@ from concap_scale.models.placement import Placement
 from concap_scale.models.pooling import SecondDerivative, SparsePooling
 from concap_scale.models.scripts import is_recurrent
 from concap_scale.models.signature import EMBEDDINGS, Rows, count, take
+from concap_scale.models.taps import FIRST_OUTPUT, Change, Parts, Tap
 from concap_scale.models.torch_settings import follow_thread_limit, full_precision, without_cudnn
 
 # What a model raises when it is given points that it cannot take.
@@ -37,7 +38,8 @@ class Network:
     """Runs `module`, a private frozen copy in float32 and eval mode. Threads that share it take turns.
 
     Tangents are taken at the output of `layer`, or else at the input. If the rows are a dict, `key` names that input.
-    With `outputs`, the logits are those of the model's outputs, in that order.
+    With `outputs`, the logits are those of the model's outputs, in that order. `output_key` says where the logits are
+    in what the model returns, and `layer_parts` which of the layer's tensors are measured.
     """
 
     def __init__(
@@ -48,6 +50,8 @@ class Network:
         key: str | None = None,
         outputs: Sequence[int] | None = None,
         placement: Placement | None = None,
+        output_key: str | None = None,
+        layer_parts: Parts = FIRST_OUTPUT,
     ) -> None:
         self.module, self.layer, self.key, self.outputs = module, layer, key, outputs
         self.device = torch.device(device)
@@ -57,12 +61,12 @@ class Network:
         self._may_pool = self.device.type == "cpu" and any(weight.ndim == 4 for weight in module.parameters())
         self._reentrant = False
         self._batch_limit: int | None = None
-        self._tap = _Tap(layer)
+        self.output_key, self.tap = output_key, Tap(layer, layer_parts)
         for name, part in module.named_modules():
             if isinstance(part, EMBEDDINGS):
                 part.register_forward_pre_hook(partial(_as_tokens, name=name, allowed=layer is not None))
         if layer is not None:
-            _find_layer(module, layer).register_forward_hook(self._tap)
+            _find_layer(module, layer).register_forward_hook(self.tap)
 
     def tangents(self, x: Rows, relative: bool = False, name_row: Callable[[int], str] | None = None) -> Tangents:
         """Takes one backward pass per output over the whole batch, which is right only if samples do not interact.
@@ -141,9 +145,9 @@ class Network:
             stack.enter_context(self.placement)
             yield
 
-    def evaluate(self, x: Rows, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The (B, U) logits, and the tensor that tangents are taken at, to which `offset` is added first."""
-        logits, features = self.evaluate_all(x, offset)
+    def evaluate(self, x: Rows, change: Change | None = None) -> tuple[Tensor, Tensor]:
+        """Return the (B, U) logits, and the tensor that tangents are taken at, to which `change` is applied first."""
+        logits, features = self.evaluate_all(x, change)
         if self.outputs is None:
             return logits, features
         if max(self.outputs) >= logits.shape[1]:
@@ -153,36 +157,35 @@ class Network:
             )
         return logits[:, list(self.outputs)], features
 
-    def evaluate_all(self, x: Rows, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def evaluate_all(self, x: Rows, change: Change | None = None) -> tuple[Tensor, Tensor]:
         """Like `evaluate`, with all the model's outputs."""
-        named = x if isinstance(x, dict) else {}
-        inputs = {key: self._tensor(values, as_float=values.dtype.kind == "f") for key, values in named.items()}
         n_rows = count(x)
         if self.layer is None:
             leaf = self._tensor(x[str(self.key)] if isinstance(x, dict) else x, as_float=True)
-            leaf = (leaf if offset is None else leaf + offset).requires_grad_()
-            given = leaf.clone()  # The clone lets the first layer work in place.
-            output = self.module(**inputs | {str(self.key): given}) if named else self.module(given)
-            return as_logits(output, n_rows), leaf
-        tapped = self._tap.start(offset)
+            leaf = (leaf if change is None else change(leaf)).requires_grad_()
+            output = self.call(x, leaf.clone())  # The clone lets the first layer work in place.
+            return as_logits(output, n_rows, self.output_key), leaf
+        leaves = self.tap.start(n_rows, change)
         try:
-            output = self.module(**inputs) if isinstance(x, dict) else self.module(self._tensor(x, as_float=True))
+            output = self.call(x)
         finally:
-            self._tap.start(None)
-        logits = as_logits(output, n_rows)
-        if len(tapped) != 1:
+            self.tap.stop()
+        logits = as_logits(output, n_rows, self.output_key)
+        if len(leaves) != 1:
             raise InputError(
-                f"The layer {self.layer!r} runs {len(tapped)} times in a forward pass. "
+                f"The layer {self.layer!r} runs {len(leaves)} times in a forward pass. "
                 "Give --layer a module that runs exactly once."
             )
-        if tapped[0].shape[:1] != (n_rows,):
-            second = tapped[0].shape[1:2] == (n_rows,)
-            cause = "It puts the batch second, as XLNet's layers do, and cannot be measured from. " if second else ""
-            raise InputError(
-                f"The layer {self.layer!r} gives shape {tuple(tapped[0].shape)} for {n_rows} samples. {cause}"
-                "Give --layer a module whose output has the batch as its first axis."
-            )
-        return logits, tapped[0]
+        return logits, leaves[0]
+
+    def call(self, x: Rows, points: Tensor | None = None) -> object:
+        """Return whatever the model returns for these rows. `points` takes the place of the input under `key`."""
+        if not isinstance(x, dict):
+            return self.module(self._tensor(x, as_float=True) if points is None else points)
+        inputs = {key: self._tensor(values, as_float=values.dtype.kind == "f") for key, values in x.items()}
+        if self.layer is None:
+            inputs[str(self.key)] = self._tensor(x[str(self.key)], as_float=True) if points is None else points
+        return self.module(**inputs)
 
     def _tensor(self, values: np.ndarray, *, as_float: bool) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32 if as_float else None, device=self.device)
@@ -212,34 +215,6 @@ class Network:
         features.grad = None
         total.backward(retain_graph=keep)
         return features.grad
-
-
-class _Tap:
-    """A forward hook that starts the graph at a layer's output."""
-
-    def __init__(self, name: str | None) -> None:
-        self._name = name
-        self.start(None)
-
-    def start(self, offset: Tensor | None) -> list[Tensor]:
-        """Returns the list that the layer's next outputs go to, with `offset` added to them."""
-        self._offset = offset
-        self._tapped: list[Tensor] = []
-        return self._tapped
-
-    def __call__(
-        self, module: nn.Module, inputs: object, output: Tensor | Sequence[Tensor]
-    ) -> Tensor | Sequence[Tensor]:
-        first = output[0] if type(output) in (tuple, list) and len(output) else output
-        if not isinstance(first, Tensor) or not first.is_floating_point():
-            raise InputError(f"The layer {self._name!r} gives no float tensor. Give --layer another module.")
-        leaf = (first.detach().clone() if self._offset is None else first.detach() + self._offset).requires_grad_()
-        self._tapped.append(leaf)
-        with torch.enable_grad():  # a frozen backbone is often run under no_grad
-            if first is output:
-                return leaf.clone()
-            items = [leaf.clone(), *output[1:]]
-            return tuple(items) if isinstance(output, tuple) else items
 
 
 def _as_tokens(module: nn.Module, inputs: tuple[object, ...], *, name: str, allowed: bool) -> tuple[object, ...] | None:

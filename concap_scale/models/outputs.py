@@ -1,40 +1,116 @@
 """Finds the logits in what a model returns, and the names of its classes."""
 
+import copy
+import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from concap_scale.errors import InputError, whole_number
+from concap_scale.models.weights import some
+from concap_scale.remarks import refuse_at_once
 
 
-def as_logits(output: object, n_rows: int) -> Tensor:
-    """The (B, U) logits in a model's output: a tensor, an object with `.logits`, a dict, or a tuple's first item."""
-    if isinstance(output, Tensor):
-        shape = tuple(output.shape)
-        if not output.is_floating_point():
-            raise InputError(f"The model returns {output.dtype} values. Have it return logits, not classes.")
-        # A squeeze() in the model drops the axis of a single output or of a single sample.
-        batched = shape[:1] == (n_rows,) or (n_rows == 1 and len(shape) <= 1)
-        if not batched or not output.numel() or sum(n > 1 for n in shape[1:]) > 1:
-            raise InputError(
-                f"The model returns shape {shape} for {n_rows} samples; expected ({n_rows}, outputs). "
-                "Check --input-shape, or wrap the model so that it returns one row of logits per sample."
+def _members(value: Any) -> dict[Any, object]:
+    """Return what a tuple, a list, a mapping or a record holds, by position or by name."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | list):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {"logits": value.logits} if hasattr(value, "logits") else {}
+
+
+def float_tensors(value: object, key: str = "") -> dict[str, Tensor]:
+    """Return every floating tensor in what a module returns, by its dotted key. A lone tensor has the empty key."""
+    if isinstance(value, Tensor):
+        return {key: value} if value.is_floating_point() else {}
+    found: dict[str, Tensor] = {}
+    for name, member in _members(value).items():
+        found |= float_tensors(member, f"{key}.{name}" if key else str(name))
+    return found
+
+
+def with_tensors(value: Any, tensors: Mapping[str, Tensor], key: str = "") -> Any:
+    """Return a copy of what a module returns, with `tensors` in the places that their keys name."""
+    if isinstance(value, Tensor) or not _members(value):
+        return tensors.get(key, value)
+    members = {
+        name: with_tensors(old, tensors, f"{key}.{name}" if key else str(name)) for name, old in _members(value).items()
+    }
+    if isinstance(value, tuple | list):
+        return type(value)(*members.values()) if hasattr(value, "_fields") else type(value)(members.values())
+    changed = copy.copy(value)
+    for name, member in members.items():
+        if isinstance(value, Mapping):
+            changed[name] = member
+        else:
+            object.__setattr__(changed, name, member)  # The record may be frozen.
+    return changed
+
+
+def _has_a_row_each(tensor: Tensor, n_rows: int) -> bool:
+    """Whether the tensor has the shape of logits. A squeeze() drops the axis of a single output or a single sample."""
+    is_batched = tensor.shape[:1] == (n_rows,) or (n_rows == 1 and tensor.ndim <= 1)
+    return is_batched and tensor.numel() > 0 and sum(n > 1 for n in tensor.shape[1:]) <= 1
+
+
+def _possible_keys(tensors: Mapping[str, Tensor], n_rows: int) -> list[str]:
+    """Return the keys under which the logits may be, the likeliest first.
+
+    A name such as `logits` settles it. Otherwise they are any tensor of their shape, or the first tensor, whose shape
+    may only be wrong.
+    """
+    for names in (["logits"], ["out", "output"]):
+        named = [key for key in tensors if key.rpartition(".")[2] in names]
+        if named:
+            return [key for key in named if "." not in key] or named
+    shaped = [key for key, tensor in tensors.items() if _has_a_row_each(tensor, n_rows)]
+    first = [key for key, tensor in tensors.items() if tensor.ndim][:1]
+    return list(dict.fromkeys([*shaped, *first])) or list(tensors)
+
+
+def _listed(tensors: Mapping[str, Tensor]) -> str:
+    return some(f"{key} of shape {tuple(tensor.shape[1:])}" for key, tensor in tensors.items())
+
+
+def find_logits(output: object, n_rows: int, given: str | None) -> str | None:
+    """Return the key of the logits in a model's output, from `given` if there is one. Refuses if several could be."""
+    tensors = float_tensors(output)
+    if given is None:
+        keys = _possible_keys(tensors, n_rows)
+        if len(keys) > 1:
+            refuse_at_once(
+                "several_outputs",
+                f"The model returns several tensors for each sample: {_listed({key: tensors[key] for key in keys})}. "
+                f"Say which holds the logits with --output-key, or else it is {keys[0]}.",
             )
-        return output.reshape(n_rows, -1).float()
-    if (logits := getattr(output, "logits", None)) is not None:
-        return as_logits(logits, n_rows)
-    if isinstance(output, Mapping):
-        keys = [k for k in ("logits", "out", "output") if k in output]
-        keys = keys or [k for k, value in output.items() if isinstance(value, Tensor)]
-        if len(keys) != 1 and "logits" not in keys:
-            raise InputError(
-                f"The model returns a dict with the keys {list(output)}. Put the logits under 'logits', "
-                "or wrap the model so that it returns only them."
-            )
-        return as_logits(output[keys[0]], n_rows)
-    if isinstance(output, tuple | list) and output:
-        return as_logits(output[0], n_rows)
-    raise InputError(f"The model returns a {type(output).__name__}. Have it return a tensor of logits.")
+        return keys[0] if keys else None
+    names = list(map(str, _members(output)))
+    by_position = {str(position): name for at, name in enumerate(names) for position in (at, at - len(names))}
+    key = given if given in tensors else by_position.get(given)
+    if key not in tensors:
+        found = "one tensor. Leave it out" if isinstance(output, Tensor) else f"{_listed(tensors)}. Give one of those"
+        raise InputError(f"--output-key is {given!r}, but the model returns {found}.")
+    return key
+
+
+def as_logits(output: object, n_rows: int, key: str | None = None) -> Tensor:
+    """Return the (B, U) logits in a model's output: those under `key`, or else the likeliest."""
+    tensors = float_tensors(output)
+    if not tensors:
+        found = f"{output.dtype} values" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        raise InputError(f"The model returns {found}. Have it return a tensor of logits, not classes.")
+    logits = tensors[_possible_keys(tensors, n_rows)[0] if key is None else key]
+    if not _has_a_row_each(logits, n_rows):
+        raise InputError(
+            f"The model returns shape {tuple(logits.shape)} for {n_rows} samples; expected ({n_rows}, outputs). Check "
+            "--input-shape, and that the data gives samples and not batches, or wrap the model so that it returns one "
+            "row of logits per sample."
+        )
+    return logits.reshape(n_rows, -1).float()
 
 
 def not_a_network(found: str) -> InputError:
@@ -55,19 +131,11 @@ def chosen_outputs(outputs: Sequence[int] | Tensor) -> tuple[int, ...]:
     return chosen
 
 
-def class_names(module: nn.Module, n_outputs: int) -> list[str]:
-    """The names in `config.id2label`, `class_names` or `classes`, if there is one for each class."""
-    named = configured_names(getattr(module, "config", None))
-    for names in (named, getattr(module, "class_names", None), getattr(module, "classes", None)):
-        if isinstance(names, list | tuple) and len(names) == max(2, n_outputs):
+def class_names(module: nn.Module) -> list[str]:
+    """Return the names in the model's `config.id2label`, `class_names` or `classes`, without placeholders."""
+    labels = getattr(getattr(module, "config", None), "id2label", None)
+    configured = [labels.get(n, n) for n in range(len(labels))] if isinstance(labels, Mapping) else None
+    for names in (configured, getattr(module, "class_names", None), getattr(module, "classes", None)):
+        if isinstance(names, list | tuple) and any(name != f"LABEL_{n}" for n, name in enumerate(names)):
             return [str(name) for name in names]
     return []
-
-
-def configured_names(config: object) -> list[str]:
-    """The class names in a transformers config, unless they are its placeholders."""
-    labels = getattr(config, "id2label", None)
-    if not isinstance(labels, Mapping):
-        return []
-    names = [str(labels.get(number, number)) for number in range(len(labels))]
-    return [] if all(name == f"LABEL_{number}" for number, name in enumerate(names)) else names

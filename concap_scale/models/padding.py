@@ -1,12 +1,12 @@
-"""Doubts a value that depends on how masked texts are padded."""
+"""Refuses a value that would depend on how masked texts are padded."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
-from concap_scale.errors import doubt, note
 from concap_scale.models.network import MODEL_FAILURES, Network
 from concap_scale.models.signature import Rows
+from concap_scale.remarks import note, refuse
 
 _MASK = "attention_mask"
 
@@ -24,8 +24,8 @@ def check_padding(network: Network, blocks: Iterable[Rows], rounding: float) -> 
         assert isinstance(rows, dict)
         kept = rows[_MASK] != 0
         if (kept[:, -1] & ~kept[:, 0]).any():
-            doubt(
-                "left_padding",
+            refuse(
+                "depends_on_padding",
                 "The texts are padded on the left, so their tokens do not line up from the start, and the value "
                 "depends on the padding. Tokenize them with padding_side='right'.",
             )
@@ -35,10 +35,11 @@ def check_padding(network: Network, blocks: Iterable[Rows], rounding: float) -> 
             shortest = {key: values[[lengths.argmin()]] for key, values in rows.items()}
     gap = _change_without_padding(network, shortest) if shortest else 0.0
     if gap > rounding:
-        doubt(
+        refuse(
             "depends_on_padding",
             f"The model's logits for a text change by {gap:.3g} when its padding is removed, so the value depends on "
-            "the padding. Check that the model uses its mask, and that the texts are padded with its `pad_token_id`.",
+            "the padding. Have the model use its mask, and not pool at the last position or at a `pad_token_id` of "
+            "another tokenizer.",
         )
 
 

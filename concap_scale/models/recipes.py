@@ -21,7 +21,7 @@ from concap_scale.errors import InputError
 from concap_scale.factories import seeded
 from concap_scale.limits import LARGE_MODEL_BYTES
 from concap_scale.models.copies import address, is_weight, loose_tensors, named_tensors, parameter_bytes, private_copy
-from concap_scale.models.outputs import as_logits, not_a_network
+from concap_scale.models.outputs import float_tensors, not_a_network, with_tensors
 from concap_scale.models.scripts import LOAD_LOCK
 from concap_scale.models.state_dicts import give_storage
 from concap_scale.models.torch_settings import full_precision
@@ -242,7 +242,14 @@ class _Exported(nn.Module):
             return self._call(inputs)
         padded = [torch.cat([x, x[-1:].detach().expand(-n_rows % size, *x.shape[1:])]) for x in inputs]
         pieces = zip(*(x.split(size) for x in padded), strict=True)
-        return torch.cat([as_logits(self._call([x.clone() for x in piece]), size) for piece in pieces])[:n_rows]
+        outputs = [self._call([x.clone() for x in piece]) for piece in pieces]
+        by_piece, joined = list(map(float_tensors, outputs)), {}
+        for key, first in by_piece[0].items():
+            if first.shape[:1] == (size,):
+                joined[key] = torch.cat([tensors[key] for tensors in by_piece])[:n_rows]
+            elif size == 1:  # The model has squeezed the axis of the batch away.
+                joined[key] = torch.stack([tensors[key] for tensors in by_piece])
+        return with_tensors(outputs[0], joined)
 
     def _call(self, inputs: Sequence[Tensor]) -> object:
         args, named = self._layout.unflatten(inputs)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import InputError
+from concap_scale.remarks import refuse
 
 # One array is the model's only argument. The arrays of a dict are passed as keywords.
 Rows = np.ndarray | dict[str, np.ndarray]
@@ -26,37 +27,43 @@ def take(rows: Rows, chosen: slice | list[int]) -> Rows:
     return {key: values[chosen] for key, values in rows.items()} if isinstance(rows, dict) else rows[chosen]
 
 
+def join_rows(batches: list[Rows]) -> Rows:
+    if isinstance(batches[0], dict):
+        return {key: np.concatenate([rows[key] for rows in batches]) for key in batches[0]}
+    return np.concatenate(batches)  # type: ignore[arg-type]
+
+
 def n_bytes(rows: Rows) -> int:
     return sum(values.nbytes for values in rows.values()) if isinstance(rows, dict) else rows.nbytes
 
 
-class _Keywords(NamedTuple):
+class Arguments(NamedTuple):
     names: list[str]
     required: list[str]
     takes_any: bool
 
 
-def _keywords(module: nn.Module) -> _Keywords:
+def arguments_of(module: nn.Module) -> Arguments:
     if isinstance(module, torch.jit.ScriptModule):
         arguments = module._c._get_method("forward").schema.arguments[1:]
-        return _Keywords([a.name for a in arguments], [a.name for a in arguments if not a.has_default_value()], False)
+        return Arguments([a.name for a in arguments], [a.name for a in arguments if not a.has_default_value()], False)
     if exported := getattr(module, "exported_inputs", None):
-        return _Keywords(exported, exported, False)
+        return Arguments(exported, exported, False)
     parameters = inspect.signature(module.forward).parameters.values()
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     names, takes_any = [p.name for p in named], any(p.kind is p.VAR_KEYWORD for p in parameters)
     if takes_any and hasattr(module, "main_input_name"):
         # A model of transformers drops the keywords that it does not name. A PeftModel passes them on to one.
         inner = next((part for part in module.modules() if hasattr(type(part), "main_input_name")), module)
-        names, takes_any = names if inner is module else _keywords(inner).names, False
-    return _Keywords(names, [p.name for p in named if p.default is p.empty], takes_any)
+        names, takes_any = names if inner is module else arguments_of(inner).names, False
+    return Arguments(names, [p.name for p in named if p.default is p.empty], takes_any)
 
 
 def match_inputs(
     module: nn.Module, rows: Rows, key: str | None, layer: str | None, blocks: Iterable[Rows]
 ) -> tuple[str | None, str | None]:
     """Refuses rows that do not fit the model's arguments. Returns the key and the layer that tangents are taken at."""
-    keywords = _keywords(module)
+    keywords = arguments_of(module)
     _require_keywords(keywords, rows, key)
     if key is not None and _MASK.fullmatch(key):
         key = None  # A mask that is stored as floats is still not the input.
@@ -77,7 +84,7 @@ def match_inputs(
         embedding = embeddings.get(named or layer or "", next(iter(embeddings.values())))
         pad = padding_of(module, embedding)
         if _is_padded((_padding(block, key, embedding, pad or 0) for block in blocks), pad is not None):
-            doubt(
+            refuse(
                 "padding_without_mask",
                 f"The tokens are padded, and the model accepts {masks[0]} but is given none, so the value depends "
                 "on the padding. Give the data as a mapping with both the ids and the mask, as a tokenizer returns it.",
@@ -85,7 +92,7 @@ def match_inputs(
     return key, layer
 
 
-def _require_keywords(keywords: _Keywords, rows: Rows, key: str | None) -> None:
+def _require_keywords(keywords: Arguments, rows: Rows, key: str | None) -> None:
     takes = ", ".join(keywords.names) or "no keywords"
     if not isinstance(rows, dict):
         if len(keywords.required) > 1:

@@ -8,17 +8,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import InputError
 from concap_scale.models.copies import address, differ
 from concap_scale.models.hub import in_own_names
 from concap_scale.models.weights import some, state_left_out
+from concap_scale.remarks import refuse
 
-# Scripts save their main weights under these keys. The first that a checkpoint has is measured.
+# Scripts save their main weights under these keys. Of several networks, the first is measured if that is accepted.
 _NESTS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "module", "weights")
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module")
-# A tensor of the first kind of name may belong to the training and not to the network. One of the second surely does.
-_MAY_BE_OF_TRAINING = re.compile(r"[^.]*(loss|criterion|metric|n_averaged)", re.IGNORECASE)
-_OF_TRAINING = re.compile(r"(\w*_)?(loss|criterion|metric)(s|_?fn|_?func\w*)?\b|n_averaged", re.IGNORECASE)
+# Tensors with such names are saved in a state dict without being part of the network, unless they are layers.
+_OF_TRAINING = re.compile(r"[^.]*(loss|criterion|metric|n_averaged)", re.IGNORECASE)
+_OPTIMISER = re.compile(r"(^|\.)(optim|state\.\d+($|\.))")
+_UNUSED_ADVICE = "Build the model with them, or say that this part alone is meant with FILE:KEY."
 
 State = dict[str, Tensor]  # A module's extra state may be of any other type.
 Nested = list[tuple[tuple[str, ...], State]]  # each mapping of tensors in a checkpoint, with the keys that lead to it
@@ -52,7 +54,7 @@ def load_weights(module: nn.Module, saved: object, name: object, key: str | None
     if not isinstance(saved, Mapping | nn.Module):
         raise InputError(f"{name} holds a {type(saved).__name__}. Expected a state dict.")
     nested = list(_state_dicts(saved, ()))
-    chosen = _choose(nested, expected, name, key)
+    chosen, networks = _choose(nested, expected, name, key)
     state = in_own_names(module, chosen.inside)
     # Extra names may be old ones that the module's hooks translate, but only if it lacks some of its own.
     is_complete = state is chosen.inside and expected.keys() <= state.keys()
@@ -67,7 +69,7 @@ def load_weights(module: nn.Module, saved: object, name: object, key: str | None
             f"The weights in {name} do not fit the model: {lines[0]} Have the factory build the network "
             "with the sizes that it was trained with; --model-arg passes them to it."
         ) from error
-    added = [key for key in unexpected if not _MAY_BE_OF_TRAINING.match(key)]
+    added = [key for key in unexpected if not _OF_TRAINING.match(key)]
     if missing or added:
         faults = [f"{what} {some(keys)}" for what, keys in (("lack", missing), ("add", added)) if keys]
         advice = "Have the factory build the network that they were saved from."
@@ -76,14 +78,50 @@ def load_weights(module: nn.Module, saved: object, name: object, key: str | None
         raise InputError(f"The weights in {name} do not fit the model: they {' and '.join(faults)}. {advice}")
     _require_ties(expected, state, name)
     unused = state.keys() - expected.keys() if is_complete else unexpected
-    beside = {key: state[key] for key in unexpected} | (chosen.outside if key is None else {})
-    layers = [key for key, value in beside.items() if _only_sounds_like_training(key, value)]
-    _account(nested, chosen.path, {id(value) for key, value in chosen.inside.items() if key not in unused}, layers)
+    used = {id(value) for key, value in chosen.inside.items() if key not in unused}
+    layers = [key for key in unexpected if _is_of_a_layer(key, state[key])]
+    if key is None:
+        layers += _other_layers(nested, networks, expected)
+    _account(nested, chosen.path, used, list(dict.fromkeys(layers)))
 
 
-def account_for_unused(saved: object) -> None:
-    """Names the tensors of a checkpoint that gives the model none."""
-    _account(list(_state_dicts(saved, ())), (), set(), [])
+def account_for_others(entries: Mapping[str, object], key: str | None) -> None:
+    """Names the tensors beside the whole model that a checkpoint holds under `key`, or else under "model"."""
+    nested = list(_state_dicts(entries, ()))
+    own = next((state for path, state in nested if path == (key or "model",)), {})
+    layers = _other_layers(nested, _choose(nested, own, "The file", None)[1], own) if own and key is None else []
+    _account(nested, (key or "model",), set(map(id, own.values())), layers)
+
+
+def _other_layers(nested: Nested, networks: list[_Candidate], expected: State) -> list[str]:
+    """Name the saved layers that belong to none of the `networks` that fit the model, and to no optimiser."""
+    known = {
+        id(value) for one in networks for key, value in one.inside.items() if key in expected or one is networks[0]
+    }
+    widths = [len(value) for value in expected.values() if isinstance(value, Tensor) and value.ndim > 1][-1:]
+    layers = []
+    for path, state in _of_networks(nested):
+        is_state_dict = any(key.endswith(("weight", "bias")) or key.isdecimal() for key in state)
+        for key, value in state.items():
+            if id(value) in known or not _is_of_a_layer(key, value):
+                continue
+            # A loose matrix may be a score or a sample. It is a head if it would take the model's outputs.
+            fits_on_top = value.shape[-1] in widths and len(value) != value.shape[-1]
+            if is_state_dict or fits_on_top or isinstance(value, nn.Parameter):
+                layers.append(".".join([*path, key]))
+    return layers
+
+
+def _of_networks(nested: Nested) -> Nested:
+    """Leave out the optimisers, whose state has a tensor for each weight under its number."""
+    return [(path, state) for path, state in nested if not _OPTIMISER.search(".".join(path))]
+
+
+def _is_of_a_layer(key: str, value: object) -> bool:
+    """Whether this is a bias or a matrix. Counters, scores and a loss's class weights are neither."""
+    if not isinstance(value, Tensor) or not value.is_floating_point() or not value.ndim:
+        return False
+    return key.endswith("bias") or sum(n > 1 for n in value.shape) > 1 or (key.endswith("weight") and value.ndim > 1)
 
 
 def _account(nested: Nested, chosen: tuple[str, ...], used: set[int], layers: list[str]) -> None:
@@ -95,14 +133,7 @@ def _account(nested: Nested, chosen: tuple[str, ...], used: set[int], layers: li
                 group = (*path, key.partition(".")[0]) if path in (chosen, ()) else path[:1]
                 groups[".".join(group)].append(".".join([*path, key]))
     listed = [some(names) if len(names) < 4 else f"{len(names):,} under {group}" for group, names in groups.items()]
-    state_left_out(listed, layers, sum(map(len, groups.values())))
-
-
-def _only_sounds_like_training(key: str, value: object) -> bool:
-    """`geometric.bias` does, and so does `metric.weight` if it is a matrix."""
-    if not isinstance(value, Tensor) or not _MAY_BE_OF_TRAINING.match(key):
-        return False
-    return not _OF_TRAINING.match(key) or (key.endswith("weight") and value.ndim > 1)
+    state_left_out(listed, layers, _UNUSED_ADVICE, sum(map(len, groups.values())))
 
 
 def give_storage(module: nn.Module, names: Collection[str]) -> None:
@@ -118,9 +149,9 @@ def give_storage(module: nn.Module, names: Collection[str]) -> None:
             setattr(module.get_submodule(owner), attribute, made[id(tensor)])
 
 
-def _choose(nested: Nested, expected: State, name: object, key: str | None) -> _Candidate:
-    of_models = [(path, state) for path, state in nested if not any(part.startswith("optim") for part in path)]
-    found = [one for path, state in of_models for one in _candidates(path, state, expected)]
+def _choose(nested: Nested, expected: State, name: object, key: str | None) -> tuple[_Candidate, list[_Candidate]]:
+    """Return the state dict to load, and all those that fit the model as well, with that one first."""
+    found = [one for path, state in _of_networks(nested) for one in _candidates(path, state, expected)]
     if not found:
         raise InputError(f"{name} holds no tensors of a model. Save `model.state_dict()` in it.")
     fitting = _best(found)
@@ -130,15 +161,12 @@ def _choose(nested: Nested, expected: State, name: object, key: str | None) -> _
         advice = f"Give one of {some(keys)} after the colon." if keys else "Leave out the colon and the key."
         raise InputError(f"{name} has no state dict under {key!r}. {advice}")
     chosen, *others = _best([one for one in named if one.name == key and one.fit] or named)
-    if others and chosen.rank == others[0].rank:
-        listed = some([one.name for one in (chosen, *others)])
-        raise InputError(f"{name} holds several state dicts: {listed}. Choose one with --weights FILE:KEY.")
     rivals = [one.name for one in others if _differ(one.inside, chosen.inside)]
     if chosen.fit and rivals:
-        doubt(
+        refuse(
             "several_state_dicts",
-            f"The checkpoint holds several state dicts that fit the model. {chosen.name or 'The outermost'} is "
-            f"measured, not {some(rivals)}. Choose one with --weights FILE:KEY, such as FILE:{rivals[0]}.",
+            f"{name} holds several state dicts that fit the model, and they differ: {chosen.name or 'the outermost'}, "
+            f"{some(rivals)}. Choose one with FILE:KEY, such as FILE:{rivals[0]}, or else it is the first.",
         )
     siblings = tuple(one.prefix for one in fitting if one.path == chosen.path and one.prefix)
     unused = [k for k, value in chosen.outside.items() if not k.startswith(siblings) and _may_be_a_layer(k, value)]
@@ -148,12 +176,13 @@ def _choose(nested: Nested, expected: State, name: object, key: str | None) -> _
             f"factory build the whole network, or measure that part alone with --weights FILE:{chosen.name}."
         )
     own = {k: v for k, v in chosen.inside.items() if k in expected or chosen.prefix or not k.startswith(siblings)}
-    return replace(chosen, inside=own)
+    chosen = replace(chosen, inside=own)
+    return chosen, [chosen, *others]
 
 
 def _state_dicts(saved: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], State]]:
     if isinstance(saved, nn.Module):
-        saved = saved.state_dict()
+        saved = saved.state_dict(keep_vars=True)
     elif isinstance(saved, list | tuple):
         saved = dict(enumerate(saved))
     if not isinstance(saved, Mapping):
@@ -200,7 +229,7 @@ def _best(candidates: list[_Candidate]) -> list[_Candidate]:
 
 def _may_be_a_layer(key: str, value: object) -> bool:
     """Counters, metrics and a loss's class weights are saved beside a network without being part of it."""
-    if not isinstance(value, Tensor) or _MAY_BE_OF_TRAINING.match(key):
+    if not isinstance(value, Tensor) or _OF_TRAINING.match(key):
         return False
     return value.ndim > (1 if key.endswith(("weight", "weights")) else 0)
 

@@ -4,18 +4,21 @@ import argparse
 import json
 import os
 import pickle
+import tarfile
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path, PosixPath
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from concap_scale.errors import InputError, doubt, note
+from concap_scale.errors import InputError
+from concap_scale.remarks import note, refuse
 
 _STEP_KEYS = ("global_step", "step", "iteration", "iter_num")
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")  # It begins the files of torch before 1.6.
@@ -36,7 +39,16 @@ def is_foreign(path: Path) -> bool:
     members, head = archive_members(path), _head(path)
     if members:
         return members.isdisjoint({"data.pkl", "archive_format"})
-    return not (head.startswith(b"PK") or _is_safetensors(head) or _LEGACY_MAGIC in head or b"git-lfs" in head)
+    return not (_is_from_torch(path) or _is_safetensors(head) or b"git-lfs" in head)
+
+
+def _is_from_torch(path: Path) -> bool:
+    """Whether the file has one of the three formats of `torch.save`: a zip archive, pickles, or at first a tar."""
+    if _head(path).startswith(b"PK") or _LEGACY_MAGIC in _head(path):
+        return True
+    with suppress(tarfile.TarError), tarfile.open(path, "r:") as archive:
+        return "storages" in archive.getnames()
+    return False
 
 
 def _head(path: Path) -> bytes:
@@ -59,11 +71,15 @@ def load_file(path: Path, *, allow_pickle: bool) -> object:
     head = _head(path)
     if _is_safetensors(head):
         return safetensors.torch.load_file(path)
-    if not head.startswith(b"PK") and _LEGACY_MAGIC not in head:
+    if not _is_from_torch(path):
         hint = "It is a Git LFS pointer: run `git lfs pull`." if b"git-lfs" in head else "Check the path."
         raise InputError(f"{path} is neither a safetensors file nor one written by torch.save. {hint}")
     if "constants.pkl" in archive_members(path):
         raise InputError(f"{path} is a TorchScript model, not weights. Give it as --model, with no --weights.")
+    if not allow_pickle and not head.startswith(b"PK") and _LEGACY_MAGIC not in head:
+        raise InputError(
+            f"{path} is in torch's first format, whose loading can run code. Add --allow-pickle if you trust it."
+        )
     try:
         with torch.serialization.safe_globals(_plain_data_types()):
             return torch.load(path, map_location="cpu", weights_only=not allow_pickle, mmap=head.startswith(b"PK"))
@@ -85,9 +101,12 @@ def load_file(path: Path, *, allow_pickle: bool) -> object:
 
 def _plain_data_types() -> list:
     """The harmless types that training scripts save beside the weights: their arguments, and scores from NumPy."""
+    scalar: Any
+    array: Any
     scalar, array = np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]
     dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
     wanted = [argparse.Namespace, PosixPath, np.ndarray, np.dtype, scalar, array, *dtypes]
+    wanted += [(maker, f"numpy.core.multiarray.{maker.__name__}") for maker in (scalar, array)]  # as NumPy 1 names them
     # `safe_globals` disallows its entries again on exit, so leave out those that the caller has already allowed.
     return [item for item in wanted if item not in torch.serialization.get_safe_globals()]
 
@@ -121,15 +140,15 @@ def saved_step(path: str | os.PathLike[str]) -> int | None:
     return None
 
 
-def state_left_out(names: Sequence[str], layers: Sequence[str], count: int | None = None) -> None:
-    """Records the saved tensors that the model does not use, and doubts those among them that may be `layers`."""
+def state_left_out(names: Sequence[str], layers: Sequence[str], advice: str, count: int | None = None) -> None:
+    """Records the saved tensors that the model does not use, and refuses if some of them are `layers`."""
     if names:
         note(f"Tensors in the weights that the model does not use ({count or len(names):,}): {some(names)}.")
     if layers:
-        doubt(
+        refuse(
             "unused_weights",
-            f"The weights hold {some(layers)}, which the model has no place for. If they are layers, a smaller network "
-            "is measured than the one that was saved: build the model with them.",
+            f"The weights hold {some(layers)}, which the model has no place for, so it is a smaller network than the "
+            f"one that was saved. {advice}",
         )
 
 

@@ -53,20 +53,19 @@ def scored(problem: Problem, predictions: np.ndarray, test_data: TestData) -> He
     if not len(targets):
         raise InputError("No target of the test data is among --outputs. Give them in the model's class numbers.")
     accuracy, chance = float((predictions == targets).mean()), _chance(predictions, targets)
-    n_beyond = 0 if problem.outputs else int(np.count_nonzero(targets >= problem.n_classes))
-    return HeldOut(test_data.fingerprint, len(targets), accuracy, chance, n_beyond, test_data.other_depth)
+    return HeldOut(test_data.fingerprint, len(targets), accuracy, chance)
 
 
 def doubts_of_test(problem: Problem, test: HeldOut) -> Iterator[Doubt]:
     if test.n_beyond:
         yield Doubt(
-            "test_data_differs",
+            "class_numbers",
             f"{test.n_beyond:,} of the {test.n_points:,} test targets are above {problem.n_classes - 1}, the model's "
             "last class, and count as errors. Give them in the model's class numbers.",
         )
     if test.other_depth:
         yield Doubt(
-            "test_data_differs",
+            "ranges_differ",
             "Only one of the data and the test data is stored as bytes, yet both get the same --scale. Check that "
             "their values have the same range, or the gap is wrong.",
         )
@@ -79,21 +78,6 @@ def doubts_of_test(problem: Problem, test: HeldOut) -> Iterator[Doubt]:
 
 
 def doubts_of_targets(problem: Problem, predictions: np.ndarray, targets: np.ndarray) -> Iterator[Doubt]:
-    classes = np.unique(targets[has_class(targets)]).tolist()
-    if problem.n_outputs > 1 and classes == [-1, 1]:
-        yield Doubt(
-            "signed_targets",
-            "The targets are -1 and 1. Separation counts -1 as a class, but accuracy leaves it out, since the model "
-            "has no such output. If it is a class, give it the model's number.",
-        )
-    if problem.n_outputs == 1 and problem.outputs is None and len(classes) > 2:
-        yield Doubt(
-            "regression_targets",
-            f"The model has one output and the targets have {len(classes):,} values, as in a regression. Capacity is "
-            "defined for classifiers: a single output is judged by its sign, so this value depends on its bias.",
-        )
-        return
-    n_targets, highest = len(targets), targets.max()
     predictions, targets = judged(problem, predictions, targets)
     if not len(targets):
         among = "among --outputs" if problem.outputs else "a class"
@@ -102,13 +86,6 @@ def doubts_of_targets(problem: Problem, predictions: np.ndarray, targets: np.nda
             f"No target is {among}, so there is no accuracy. Give the targets in the model's class numbers.",
         )
         return
-    if problem.outputs and len(targets) < n_targets and highest < max(problem.outputs):
-        yield Doubt(
-            "targets_renumbered",
-            f"The accuracy is over the {len(targets):,} of {n_targets:,} points whose target is among --outputs, and "
-            f"no target is above {highest}. Targets must be the model's class numbers, but subfolders and class names "
-            "are numbered 0, 1, 2 and so on. If that happened, give the numbers with --targets.",
-        )
     accuracy, chance = (targets == predictions).mean(), _chance(predictions, targets)
     if _is_near(chance, accuracy):
         yield Doubt(

@@ -8,6 +8,7 @@ import numpy as np
 from concap_scale.concepts import guard
 from concap_scale.concepts.labels import CONSTANT
 from concap_scale.errors import Doubt
+from concap_scale.ingest.class_checks import faults_of_numbers
 from concap_scale.runs.accuracy import doubts_of_targets, doubts_of_test
 from concap_scale.runs.context import FEWEST_POINTS
 from concap_scale.settings.request import Request
@@ -27,6 +28,14 @@ def label_checks(store: RunStore) -> np.ndarray | None:
     """The guard's record for every concept, if the run has one."""
     has_them = "label_checks" in store.layout.stages.get("labels", ()) and not store.missing("labels")
     return store.array("label_checks").read() if has_them else None
+
+
+def faults_of_labels(store: RunStore, request: Request) -> list[Doubt]:
+    """Return what the guard has found against the labels. These faults show only once stage 1 is done."""
+    checks = label_checks(store)
+    if checks is None:
+        return []
+    return guard.faults(checks, store.array("indices").read(), store.manifest.problem.n_concepts, request.tol)
 
 
 def predictions_of(store: RunStore) -> np.ndarray | None:
@@ -54,11 +63,14 @@ def attainable_bits(problem: Problem) -> float | None:
 def doubts_of(store: RunStore, request: Request, bits: float) -> Iterator[Doubt]:
     problem = store.manifest.problem
     yield from store.manifest.doubts
-    if (checks := label_checks(store)) is not None:
-        yield from guard.doubts(checks, store.array("indices").read(), problem.n_concepts, request.tol)
-    predictions = predictions_of(store)
+    yield from faults_of_labels(store, request)
+    checks, predictions = label_checks(store), predictions_of(store)
     if predictions is not None and problem.has_targets:
-        yield from doubts_of_targets(problem, predictions, store.array("targets").read())
+        targets = store.array("targets").read()
+        if not store.manifest.is_strict and problem.outputs is None:  # Such a run stored no faults of its targets.
+            known = {doubt.code for doubt in store.manifest.doubts}
+            yield from (fault for fault in faults_of_numbers(targets, problem.n_outputs) if fault.code not in known)
+        yield from doubts_of_targets(problem, predictions, targets)
     if store.manifest.held_out is not None:
         yield from doubts_of_test(problem, store.manifest.held_out)
     if min(problem.n_concepts, problem.n_points) < FEWEST_POINTS:
@@ -126,4 +138,4 @@ def keep_unstored_checks(store: RunStore, bands: Sequence[tuple[int, np.ndarray]
     checks = np.zeros((n_concepts, CHECK_COLUMNS), np.uint16)
     for block, found in bands:
         checks[store.layout.rows("labels", block)] = found
-    store.add_doubts(guard.doubts(checks, store.array("indices").read(), n_concepts, request.tol))
+    store.add_doubts(guard.faults(checks, store.array("indices").read(), n_concepts, request.tol))

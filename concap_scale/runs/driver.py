@@ -4,6 +4,7 @@ import contextlib
 import copy
 import errno
 import functools
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -11,8 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from concap_scale.atomic import make_folder
 from concap_scale.cluster import Pool, Resources, Topology
-from concap_scale.errors import ConcapError, ConcapWarning, InputError, collecting_remarks
+from concap_scale.errors import ConcapError, ConcapWarning, Doubt, InputError
 from concap_scale.ingest.opened import PROBE_ROWS, OpenInputs
 from concap_scale.limits import LARGE_MODEL_BYTES
 from concap_scale.planning.advice import refuse_unless_it_fits
@@ -22,6 +24,7 @@ from concap_scale.planning.plan import Plan, Planner
 from concap_scale.planning.rates import Calibrate, Rates
 from concap_scale.planning.routes import stored_route
 from concap_scale.progress import OnProgress, Progress, ignore
+from concap_scale.remarks import REFUSALS, collecting_remarks, without_paths
 from concap_scale.runs.context import Context
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.load_result import load_result
@@ -33,12 +36,14 @@ from concap_scale.settings.inputs import Inputs
 from concap_scale.settings.request import Request
 from concap_scale.similarity import LabelView
 from concap_scale.solving.repair import repairing
-from concap_scale.store import Blocks, Damaged, Problem, RunStore
+from concap_scale.store import Blocks, Damaged, Manifest, Problem, RunStore
 from concap_scale.store.metadata import damage
+from concap_scale.store.permissions import restrict_to_readers_of
 
 if TYPE_CHECKING:
     from concap_scale.models import Model, Rows
 
+QUICKLY_SCANNED_VALUES = 10**9  # A larger input is refused without the pass that would find its other faults.
 CALIBRATE_FROM_SECONDS = 120  # of stages 2 and 3; in a shorter job no choice of route repays measuring
 
 
@@ -55,7 +60,7 @@ class Driver(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._request, self._resources, self._on_progress = request, resources, on_progress or ignore
-        self._remarks = self.enter_context(collecting_remarks())
+        self._remarks = self.enter_context(collecting_remarks(request.accept))
         self._opened = self.enter_context(OpenInputs(inputs, self._on_progress))
         self._pool = self.enter_context(Pool(resources, topology))
         self._elsewhere = topology is not None
@@ -75,40 +80,65 @@ class Driver(contextlib.ExitStack):
         """Make the next `open` that of a run at `layer`, without what was said of an earlier layer."""
         self._opened.at_layer(layer)
         self._on_progress = on_progress
-        self._remarks.doubts[:], self._remarks.notes[:] = self._shared_remarks.doubts, self._shared_remarks.notes
+        vars(self._remarks).update(vars(copy.deepcopy(self._shared_remarks)))
 
     def open(self, out: str | os.PathLike[str]) -> RunStore:
         """The run at `out` if it was made from these inputs, or else a new one. Nothing is written yet."""
         opened = self._opened
         self._new_inputs = opened.inputs
         if existing := RunStore.find(out):
+            self._accept_as(existing.manifest)
             return self._with_remarks(opened.joined(existing))
         path, problem = Path(out).expanduser().absolute(), opened.problem()
         # Refuse on the headers alone, before spending a pass over the values.
         refuse_unless_it_fits(self._planner(problem, choose_blocks(problem, self._budget)).plan(), path)
+        if problem.n_concepts * math.prod(problem.sample_shape) > QUICKLY_SCANNED_VALUES:
+            self._remarks.settle()
         blocks = choose_blocks(opened.scanned_problem(), self._budget)
         return self._with_remarks(RunStore(path, opened.new_manifest(blocks)))
 
+    def _accept_as(self, manifest: Manifest) -> None:
+        """Accept what a run was made with: the user's codes, and the faults that an earlier release only doubted."""
+        self._remarks.accepted.update(manifest.accepted, (doubt.code for doubt in manifest.doubts))
+
     def _with_remarks(self, store: RunStore) -> RunStore:
-        """The run, with its test data, the names of its classes and the doubts that checking its inputs has raised."""
+        """Return the run with its test data, class names and remarks, or refuse the faults that its inputs have."""
         manifest = store.manifest.with_test_data(self._opened.test_fingerprint())
-        # The weights have just been loaded and found to be the run's, so a choice that is still open was doubted again.
-        doubts, notes = self._remarks.doubts, self._remarks.notes
-        held = tuple(old for old in store.manifest.doubts if old.code != "several_state_dicts" or old in doubts)
-        manifest = replace(manifest, doubts=held)
-        return RunStore(store.path, manifest.with_remarks(self._opened.class_names(), doubts, notes))
+        self._remarks.settle()
+        # The weights have just been found to be the run's, so a choice among them that is still open was found again.
+        if all(doubt.code != "several_state_dicts" for doubt in self._remarks.doubts):
+            manifest = replace(
+                manifest, doubts=tuple(old for old in manifest.doubts if old.code != "several_state_dicts")
+            )
+        manifest = manifest.with_remarks(self._opened.class_names(), *self._shareable_remarks())
+        return RunStore(store.path, manifest.accepting(self._request.accept))
+
+    def _shareable_remarks(self) -> tuple[list[Doubt], list[str]]:
+        files = self._opened.inputs.files().values() if self._opened.inputs else ()
+        doubts = [Doubt(doubt.code, without_paths(doubt, files)) for doubt in self._remarks.doubts]
+        return doubts, [without_paths(text, files) for text in self._remarks.notes]
 
     def forecast(self, out: Path) -> Plan:
         """The plan for a run at `out`, which may exist already. It is calibrated if it fits in memory here."""
         existing = RunStore.find(out)
+        if existing:
+            self._accept_as(existing.manifest)
         problem = existing.manifest.problem if existing else self._opened.problem()
         blocks = existing.manifest.blocks if existing else choose_blocks(problem, self._budget)
         planner = self._planner(replace(problem, n_test_points=self._opened.n_test_points), blocks)
         remaining = _remaining(self._opened.joined(existing)) if existing else {}
+        self._warn_of_refusals()
         if (plan := planner.plan(remaining)).least_memory > plan.topology.memory:
             return plan
         self._pool.expect(0)  # measuring one worker's rates needs no cluster
         return replace(planner, rates=self._calibrate(planner, with_model=True)).plan(remaining)
+
+    def _warn_of_refusals(self) -> None:
+        """A plan gives no value, so it goes on and says what a run would refuse."""
+        try:
+            self._remarks.settle()
+        except InputError as refusal:
+            warnings.warn(f"A run would be refused. {refusal}", ConcapWarning, stacklevel=2)
 
     def prepare(self, store: RunStore) -> None:
         """Create the run and freeze its inputs, so that another machine can resume it."""
@@ -117,6 +147,11 @@ class Driver(contextlib.ExitStack):
 
     def complete(self, store: RunStore, faults: list[Fault] | None = None) -> Result:
         """Do whatever the run still lacks. Damage found on the way is computed again."""
+        if self._new_inputs is None:
+            self._opened.resumed = store.manifest
+            self._accept_as(store.manifest)
+            self._remarks.accepted.add("several_outputs")  # The run's fingerprints show which was measured.
+            store = RunStore(store.path, store.manifest.accepting(self._request.accept))
         if faults:
             self._require_inputs(store, faults)
         elif ControlRecord(store).awaits_repair and _writable(store):
@@ -129,8 +164,9 @@ class Driver(contextlib.ExitStack):
             self._require_inputs(store, faults)
 
         result = repairing(lambda: self._finish(store, faults), mend)
+        said = {doubt.code for doubt in self._remarks.doubts}
         for message in result.doubts:
-            if message not in self._remarks.doubts:  # those have been said already
+            if message.code not in said:
                 warnings.warn(message, ConcapWarning, stacklevel=4)
         return result
 
@@ -140,7 +176,10 @@ class Driver(contextlib.ExitStack):
         if faults or not self._is_answered(store):
             with self._running(store, faults) as pipeline:
                 pipeline.run()
-                store.add_doubts(self._remarks.doubts, self._remarks.notes)
+                if not store.manifest.is_strict:  # Its inputs have met today's checks only now.
+                    self._remarks.accepted.update(REFUSALS)
+                    self._remarks.settle()
+                store.add_doubts(*self._shareable_remarks())
                 ControlRecord(store).finish(self._request)
         else:
             self._record_answer(store)
@@ -169,6 +208,7 @@ class Driver(contextlib.ExitStack):
     @contextlib.contextmanager
     def _running(self, store: RunStore, faults: list[Fault] | None = None) -> Iterator[Pipeline]:
         plan = self._plan(store)
+        self._restrict(store)
         with _explaining_disk_errors(store), store.writing() as lease:
 
             def on_progress(event: Progress) -> None:
@@ -190,6 +230,16 @@ class Driver(contextlib.ExitStack):
                 store.begin(stage)
             self._pool.expect(plan.working_seconds)
             yield Pipeline(store, plan, self._opened, self._pool, on_progress, control.add_seconds)
+
+    def _restrict(self, store: RunStore) -> None:
+        """Close the run to those who cannot read its inputs, before any of those is copied into it."""
+        if self._new_inputs is not None and not store.is_written:
+            files = self._new_inputs.files()
+            files.pop("model", None)
+            with contextlib.suppress(OSError):  # Taking the lease will say why the folder cannot be made.
+                make_folder(store.path)
+            if store.path.is_dir():
+                restrict_to_readers_of(files.values(), store.path)
 
     def _check_inputs(self, store: RunStore, faults: list[Fault]) -> None:
         """Raises unless what is needed to write these blocks again is at hand."""

@@ -19,6 +19,16 @@ from concap_scale.spectrum import Estimate
 from concap_scale.spectrum.extrapolation import extrapolate
 from concap_scale.store import Problem, RunStore
 
+ONE_CONCEPT = 1e-6  # bits; below this, every concept gives the same labels
+
+
+def _why_zero(problem: Problem) -> str:
+    part = "network" if problem.layer is None else "network after this layer"
+    return (
+        f"Every concept gives the same labels, so the {part} is one linear classifier on these points, and that is 0 "
+        "bits. To measure a linear head or probe, include the nonlinear layers before it."
+    )
+
 
 def _separation(whole: Estimate, classes: tuple[ClassCapacity, ...]) -> dict[str, Any]:
     """The classes' intervals are added, not combined in quadrature, since their probes share a seed."""
@@ -107,6 +117,11 @@ def load_result(store: RunStore, request: Request) -> Result | None:
         notes.append("The run was given test data that it has not measured yet. Resume it for that.")
     if manifest.held_out and not problem.has_targets:
         notes.append("There is no gap, because the data has no targets. Give them with --targets.")
+    if problem.layer is not None and not manifest.is_strict:
+        notes.append("The release that made this run did not check that all of the signal passes through its layer.")
+    has_one_class = predictions is not None and not np.ptp(predictions)  # A doubt says so.
+    if problem.n_outputs and problem.n_concepts > 1 and whole.entropy.bits < ONE_CONCEPT and not has_one_class:
+        notes.append(_why_zero(problem))
     checks = label_checks(store)
     doubts = tuple(doubts_of(store, request, whole.entropy.bits))
     if problem.kind != "embeddings":  # their rounding is our own, and the interval allows for it
@@ -124,6 +139,7 @@ def load_result(store: RunStore, request: Request) -> Result | None:
         problem.layer,
         notes=(*notes, *doubts),
         doubts=doubts,
+        accepted=manifest.accepted,
         decision_rule=_decision_rule(problem),
         labels_differing=None if checks is None else share_differing(checks),
         outputs=problem.outputs,

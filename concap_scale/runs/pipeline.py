@@ -18,9 +18,10 @@ from concap_scale.ingest.opened import OpenInputs
 from concap_scale.kernels import get_backend
 from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress, Progress, counter
+from concap_scale.remarks import require_accepted
 from concap_scale.runs.accuracy import scored
 from concap_scale.runs.context import Context
-from concap_scale.runs.doubts import keep_unstored_checks
+from concap_scale.runs.doubts import faults_of_labels, keep_unstored_checks
 from concap_scale.runs.preflight import check_workers
 from concap_scale.runs.subsets import Subsets
 from concap_scale.similarity import LabelView, WriteTiles
@@ -64,6 +65,8 @@ class Pipeline:
         checks = self._compute("labels", functools.partial(LabelBands, store, None if problem.keep_concepts else model))
         if checks and "label_checks" not in store.layout.stages["labels"]:
             keep_unstored_checks(store, checks, self.plan.request)
+        if store.manifest.is_strict:
+            require_accepted(faults_of_labels(store, self.plan.request), store.manifest.accepted)
 
         # Stage 2: agreement counts. The implicit route has no such stage.
         self._compute("similarity", functools.partial(WriteTiles, LabelView(store)))

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 from concap_scale.atomic import partial_name
 from concap_scale.cluster import Pool
 from concap_scale.concepts import ModelJob
-from concap_scale.errors import ConcapError, ConcapWarning, InputError, note
+from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.kernels.device_backend import DeviceBackend
 from concap_scale.output.tables import human_bytes
 from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress, Progress
+from concap_scale.remarks import note
 from concap_scale.store import Damaged, RunStore
 
 if TYPE_CHECKING:

@@ -67,6 +67,7 @@ class Result(Tabular):
         path: The run's folder, if it is kept.
         notes: How options changed the quantity, what was left out of the inputs, and then every doubt.
         doubts: The notes that cast doubt on the value. Each is a text with a `code`.
+        accepted: The codes of the refusals that the user accepted. Those that applied are among the doubts.
     """
 
     bits: float
@@ -102,6 +103,7 @@ class Result(Tabular):
     attainable_bits: float | None = None
     kernel: str | None = None
     bandwidth: float | None = None
+    accepted: tuple[str, ...] = ()
 
     @property
     def effective_concepts(self) -> float:
@@ -163,7 +165,7 @@ class Result(Tabular):
         names += ["layer", "half_points_bits", "notes", "doubts", "decision_rule", "labels_differing", "outputs"]
         names += ["all_points_bits", "all_points_interval", "doubt_codes", "sampling_error", "sampling_error_reason"]
         names += ["ceiling_bits", "attainable_bits", "prediction_bits", "gain_per_doubling", "reading"]
-        names += ["test_accuracy", "gap"]
+        names += ["test_accuracy", "gap", "accepted"]
         if self.per_class or self.accuracy is not None:
             names += ["accuracy", "separation", "separation_interval", "complexity", "complexity_interval"]
         document = {name: getattr(self, name) for name in names}
@@ -191,6 +193,8 @@ class Result(Tabular):
             *(self._concept_rows() if self.kernel is None else self._embedding_rows()),
             ("solver", solver),
         ]
+        if self.accepted:
+            rows.insert(1, ("measured as it is, despite", ", ".join(self.accepted)))
         if self.all_points_interval is not None:
             extrapolated = f"{self.all_points_bits:.2f} bits  ({'{:.2f} to {:.2f}'.format(*self.all_points_interval)})"
             rows.append(("on all points, extrapolated", extrapolated))

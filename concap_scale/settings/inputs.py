@@ -1,5 +1,7 @@
 """The model and the data of a run, as the user named them."""
 
+import contextlib
+import csv
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -20,8 +22,18 @@ IN_MEMORY = {"in_memory": True}
 KINDS = ("model", "concepts", "labels", "matrix", "embeddings")
 KERNELS = ("cosine", "rbf")
 SOURCES = (*KINDS, "weights", "data", "eval_data", "targets", "test_data", "test_targets")
-_NEED_A_MODEL = ("weights", "layer", "model_args", "outputs", "input_key", "text_column", "max_length", "test_data")
-_OF_MODELS = {*_NEED_A_MODEL, "keep_concepts"}
+_OF_MODELS = {
+    "weights",
+    "layer",
+    "model_args",
+    "outputs",
+    "output_key",
+    "input_key",
+    "text_column",
+    "max_length",
+    "test_data",
+    "keep_concepts",
+}
 _OF_POINTS = {"data", "eval_data", "eval_points", *(option.name for option in fields(Preprocessing))}
 _OF_ROWS = {"label_column", *(option.name for option in fields(Selection))}
 _OF_EMBEDDINGS = {"kernel", "bandwidth"}
@@ -29,8 +41,8 @@ _MEANINGLESS = {
     "model": _OF_EMBEDDINGS,
     "concepts": _OF_EMBEDDINGS | _OF_MODELS,
     "labels": _OF_EMBEDDINGS | _OF_MODELS | _OF_POINTS | _OF_ROWS,
-    "matrix": _OF_EMBEDDINGS | _OF_MODELS | _OF_POINTS | _OF_ROWS | {"targets"},
-    "embeddings": _OF_MODELS | _OF_POINTS | {"targets"},
+    "matrix": _OF_EMBEDDINGS | _OF_MODELS | _OF_POINTS | _OF_ROWS | {"targets", "classes"},
+    "embeddings": _OF_MODELS | _OF_POINTS | {"targets", "classes"},
 }
 
 
@@ -42,6 +54,10 @@ class ModelOptions(TypedDict, total=False):
     ]
     outputs: Annotated[
         Sequence[int] | None, Flag(tuple[int], "U,U,...", "Measure only these outputs. Changes the quantity.")
+    ]
+    output_key: Annotated[
+        str | int | None,
+        Flag(str, "KEY", "The index or key of the logits, among several things that the model returns."),
     ]
     input_key: Annotated[str | None, Flag(str, "NAME", "Which of several inputs the tangents are taken at.")]
     text_column: Annotated[
@@ -60,12 +76,16 @@ class ModelOptions(TypedDict, total=False):
 
 class DataOptions(TypedDict, total=False):
     targets: Annotated[object, Flag(str, "FILE", "The true classes. Adds accuracy, separation and complexity.")]
+    classes: Annotated[
+        str | Sequence[str | int] | None, Flag(str, "NAME,NAME,...", "The names of the classes, in the model's order.")
+    ]
     label_column: Annotated[str | int | None, Flag(str, "NAME", "The table's column of classes, by name or number.")]
     drop_column: Annotated[
         str | int | Sequence[str | int] | None,
         Flag(list[str], "NAME", "Columns to leave out. The flag may be repeated."),
     ]
     header: Annotated[bool | None, Flag(bool, "", "Whether a text table begins with names, if the file cannot tell.")]
+    encoding: Annotated[str | None, Flag(str, "NAME", "The encoding of text tables, such as cp1251 or shift_jis.")]
     limit: Annotated[int | None, Flag(int, "N", "Take the first N rows.")]
     samples: Annotated[int | None, Flag(int, "N", "Take N rows at random.")]
     sample_seed: Annotated[int | None, Flag(int, "S", "Seed of the random rows and evaluation points.")]
@@ -132,8 +152,28 @@ def _bandwidth(given: object) -> float:
     return float(given)
 
 
+def _class_names(given: str | Sequence[str | int]) -> tuple[str, ...]:
+    """Return the names in a list, or in a text that is written as a line of CSV."""
+    listed = next(csv.reader([given], skipinitialspace=True), []) if isinstance(given, str) else given
+    names = tuple(str(name).strip() for name in listed)
+    if len(set(names)) < max(2, len(names)) or not all(names):
+        raise InputError(f"--classes takes two or more different names, separated by commas, not {given!r}.")
+    return names
+
+
+def checked_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, TypeError):
+        raise InputError(f"--encoding takes the name of an encoding, such as utf-8 or cp1251, not {name!r}.") from None
+    return name
+
+
 _CONVERSIONS: dict[str, Callable[..., object]] = {
     "bandwidth": _bandwidth,
+    "classes": _class_names,
+    "encoding": checked_encoding,
+    "output_key": str,
     "eval_points": lambda value: whole_number(value, "--eval-points", 1),
     "max_length": lambda value: whole_number(value, "--max-length", 1),
     "drop_column": lambda value: (value,) if isinstance(value, str | int) else tuple(value),
@@ -174,6 +214,10 @@ class Inputs:
     embeddings: object = None
     kernel: str | None = None
     bandwidth: float | None = None
+    output_key: str | None = None
+    classes: tuple[str, ...] | None = None
+    encoding: str | None = None
+    is_scale_given: bool = False  # one of --scale, --mean and --std was given, if only as --scale 1
 
     def __post_init__(self) -> None:
         if sum(getattr(self, name) is not None for name in KINDS) != 1:
@@ -219,6 +263,19 @@ class Inputs:
         values = {name: getattr(self, name) for name in names or SOURCES}
         return [name for name, value in values.items() if isinstance(value, Mapping) and value.get("in_memory") is True]
 
+    def files(self) -> dict[str, Path]:
+        """Return the file or folder of each input that has one, without any key."""
+        found = {}
+        for name in SOURCES:
+            spec = None
+            with contextlib.suppress(InputError):  # The file is gone.
+                spec = _reference(name, getattr(self, name))
+            parts = spec.removeprefix("hf:").split(":") if isinstance(spec, str) else []
+            paths = (Path(":".join(parts[:end])) for end in range(len(parts), 0, -1))
+            if path := next((path for path in paths if path.is_absolute() and path.exists()), None):
+                found[name] = path
+        return found
+
     def to_document(self) -> dict[str, Any]:
         """JSON from which a later process, in any folder, can open the same files."""
         document = {f.name: getattr(self, f.name) for f in fields(self)}
@@ -232,6 +289,10 @@ class Inputs:
             "selection": from_known(Selection, document["selection"]),
             "preprocessing": from_known(Preprocessing, document["preprocessing"]),
         }
+        # Runs from before release 0.3.0 have no "output_key", and opened a model file without asking.
+        model = document.get("model")
+        if "output_key" not in document and isinstance(model, str) and Path(model).is_file():
+            settings["allow_pickle"] = True
         return from_known(cls, document | settings)
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 from concap_scale.data import Preprocessing, Selection
 from concap_scale.settings.flag import flags_of
 from concap_scale.settings.inputs import DataOptions, EmbeddingOptions, Inputs, ModelOptions
-from concap_scale.settings.request import ContextOptions, Request, SolverOptions
+from concap_scale.settings.request import AcceptOptions, ContextOptions, Request, SolverOptions
 from concap_scale.settings.resources import ResourceOptions, Resources
 
 T = TypeVar("T", Request, Resources, Selection, Preprocessing)
@@ -17,7 +17,7 @@ Call = TypeVar("Call", bound=Callable[..., Any])
 _DEFAULTS = {f.name: f.default for kind in (Inputs, Selection, Preprocessing, Request, Resources) for f in fields(kind)}
 
 
-class SolveOptions(SolverOptions, ResourceOptions, total=False):
+class SolveOptions(AcceptOptions, SolverOptions, ResourceOptions, total=False):
     """The options of a call that starts from stored runs."""
 
 
@@ -69,6 +69,7 @@ def split(options: Mapping[str, Any]) -> tuple[Inputs, Request, Resources]:
     left = dict(options)
     nested: dict[str, Any] = {"selection": _take(Selection(), left), "preprocessing": _take(Preprocessing(), left)}
     given = {f.name: left.pop(f.name) for f in fields(Inputs) if f.name in left and f.name not in nested}
+    given["is_scale_given"] = any(options.get(name) is not None for name in ("scale", "mean", "std"))
     request, resources = split_solving(left)
     inputs = Inputs(**nested | {name: value for name, value in given.items() if value is not None})
     if inputs.kernel == "cosine":  # one pass gives every eigenvalue, so no other solver could do better

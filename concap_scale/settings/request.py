@@ -1,11 +1,13 @@
 """What the user wants of stages 2 and 3. Unlike the inputs, it may change from one resume to the next."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Annotated, Literal, TypedDict, get_args
 
 from concap_scale.errors import InputError, whole_number
+from concap_scale.remarks import checked_codes
 from concap_scale.settings.flag import Flag
 from concap_scale.spectrum import MIN_TOL, WIDTH, subspace_width, typical_depth
 
@@ -30,6 +32,13 @@ class ContextOptions(TypedDict, total=False):
     context: Annotated[bool | None, Flag(bool, "", "Also find the sampling error and the gain per doubling of N.")]
 
 
+class AcceptOptions(TypedDict, total=False):
+    accept: Annotated[
+        str | Sequence[str] | None,
+        Flag(list[str], "CODE", "Measure an input that is refused with this code as it is. The flag may be repeated."),
+    ]
+
+
 @dataclass(frozen=True)
 class Request:
     solver: str = "auto"
@@ -39,11 +48,13 @@ class Request:
     rank: int = 64
     max_passes: int = 200
     context: bool = True
+    accept: tuple[str, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         for flag, value, choices in (("solver", self.solver, SOLVERS), ("similarity", self.similarity, ROUTES)):
             if value not in choices:
                 raise InputError(f"--{flag} is one of {', '.join(choices)}, not {value!r}.")
+        object.__setattr__(self, "accept", checked_codes(self.accept))
         for name, least in (("seed", 0), ("rank", 1), ("max_passes", 1)):
             object.__setattr__(self, name, whole_number(getattr(self, name), f"--{name.replace('_', '-')}", least))
         if not isinstance(self.tol, Real) or not 0 < float(self.tol) < math.inf:

@@ -24,6 +24,7 @@ from concap_scale.spectrum import Estimate, Operator, Spectrum, Step, Term
 from concap_scale.spectrum.estimate import OnStep, first_batch
 from concap_scale.spectrum.influence import DENSE_UP_TO, Logarithm, exact_influence, probed_influence
 from concap_scale.spectrum.record_names import is_plain_lanczos
+from concap_scale.spectrum.shares import shares_of_space
 from concap_scale.store import Damaged
 
 ALGEBRA_THREADS = 8  # the solver's own work is bound by memory beyond this
@@ -86,19 +87,24 @@ class Engine:
             steps = self._records(matrix.key(self.request))
             return spectrum.shares(spectrum.lanczos(operator, steps, **limits), steps, diagonal)
 
-    def influence(self, matrix: Matrix, rows: np.ndarray, own_key: str) -> tuple[np.ndarray, Logarithm]:
-        """The influence of the concepts at `rows`, and the logarithm of the matrix.
+    def influence(
+        self, matrix: Matrix, choose_rows: Callable[[np.ndarray], np.ndarray], own_key: str
+    ) -> tuple[np.ndarray, np.ndarray, Logarithm]:
+        """Return the rows that `choose_rows` picks by their shares, their influence, and the logarithm of the matrix.
 
         A Lanczos solve has left the steps that this needs. After another solver they are taken under `own_key`.
         """
         request = self.request
         with self._operators([matrix], lambda _: None) as ((operator,), _):
             if matrix.size <= DENSE_UP_TO:
+                rows = np.arange(matrix.size)
                 with self.lapack_threads():
-                    return exact_influence(operator, rows)
+                    return rows, *exact_influence(operator, rows)
             steps = self._records(matrix.key(request) if request.solver_for(matrix.size) == "lanczos" else own_key)
             with self._algebra_threads():
-                return probed_influence(first_batch(operator, steps, request.tol, request.seed), matrix.size, rows)
+                space = first_batch(operator, steps, request.tol, request.seed)
+                rows = choose_rows(shares_of_space(space, matrix.size))
+                return rows, *probed_influence(space, matrix.size, rows)
 
     def _solve_divergence(self, a: Matrix, b: Matrix, key: str, on_step: OnStep) -> Estimate:
         found, solver = None, "lanczos"

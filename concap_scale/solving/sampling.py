@@ -1,4 +1,8 @@
-"""The sampling error of a run, from the influence of a sample of its points on the entropy."""
+"""The sampling error of a run, from the influence of its points on the entropy.
+
+The influence is found for a uniform sample of the points, and for every rare one. A few rare points may hold most of
+the variance, and a sample would have too many of them or none.
+"""
 
 import contextlib
 import math
@@ -17,28 +21,68 @@ from concap_scale.store import Records, RunStore, spans
 from concap_scale.tasks import Allowance, Job
 
 SAMPLE = 3000  # points whose influence is found, which gives the error to about 2%
+RARE_FROM = 5  # standard deviations from the median, in a quick measure of a point's influence
+MOST_RARE = 1500  # points by each such measure
+SCOUTED_BANDS, SCOUTED_ROWS = 4, 64  # in which the concepts are read to find rare evaluation points
 LOGARITHM = "logarithm"  # the checkpoint between the concepts' influence and that of the points
 TABLE_BYTES = 8 << 20  # of the sums that one task keeps for its columns
 
 
 @dataclass(frozen=True, eq=False)
-class Influence:
-    """What independent points add to K, in bits, for a sample of each of the two kinds."""
+class Contributions:
+    """What some of `count` independent points add to K, in bits: those of the uniform sample, and the rare ones."""
 
-    of_evaluated: np.ndarray  # evaluation points, each with its own concept if it has one
-    n_evaluated: int
-    of_others: np.ndarray  # concepts whose points are not evaluation points
-    n_others: int
+    count: int
+    of_sample: np.ndarray
+    rare: np.ndarray  # their ascending positions
+    of_rare: np.ndarray
+
+    def _of_ordinary(self) -> np.ndarray:
+        return self.of_sample[~np.isin(_sample(self.count), self.rare)]
+
+    def _at(self, positions: np.ndarray, of_other_run: np.ndarray) -> np.ndarray:
+        """Return the values at `positions`. An unknown one is ordinary, and as near the other run's as can be."""
+        known = dict(zip([*_sample(self.count), *self.rare], [*self.of_sample, *self.of_rare], strict=True))
+        ordinary = self._of_ordinary()
+        nearest = of_other_run.clip(ordinary.min(), ordinary.max())
+        return np.array([known.get(position, value) for position, value in zip(positions, nearest, strict=True)])
+
+    def __sub__(self, other: "Contributions") -> "Contributions":
+        difference: dict[int, float] = {}
+        for own, rival, sign in ((self, other, 1), (other, self, -1)):
+            if len(own.rare):
+                difference |= dict(zip(own.rare, sign * (own.of_rare - rival._at(own.rare, own.of_rare)), strict=True))
+        rare = np.array(sorted(difference), np.int64)
+        return Contributions(
+            self.count, self.of_sample - other.of_sample, rare, np.array([difference[p] for p in rare])
+        )
+
+    @property
+    def variance(self) -> float:
+        """The variance of the sum over all the points. Each ordinary point of the sample stands for its share."""
+        ordinary = self._of_ordinary()
+        if len(ordinary) < 2:
+            return 0.0
+        n_ordinary = self.count - len(self.rare)
+        mean = (n_ordinary * ordinary.mean() + self.of_rare.sum()) / self.count
+        of_ordinary = ordinary.var(ddof=1) + (ordinary.mean() - mean) ** 2
+        return float(n_ordinary * of_ordinary + np.square(self.of_rare - mean).sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Influence:
+    """What the two kinds of independent points add to K."""
+
+    evaluated: Contributions  # evaluation points, each with its own concept if it has one
+    others: Contributions  # concepts whose points are not evaluation points
 
     def __sub__(self, other: "Influence") -> "Influence":
         """The influence on the difference of two runs on the same points."""
-        evaluated, others = self.of_evaluated - other.of_evaluated, self.of_others - other.of_others
-        return Influence(evaluated, self.n_evaluated, others, self.n_others)
+        return Influence(self.evaluated - other.evaluated, self.others - other.others)
 
     @property
     def standard_error(self) -> float:
-        groups = (self.of_evaluated, self.n_evaluated), (self.of_others, self.n_others)
-        return math.sqrt(sum(count * values.var(ddof=1) for values, count in groups if len(values) > 1))
+        return math.sqrt(self.evaluated.variance + self.others.variance)
 
 
 class PointInfluence(Job):
@@ -71,9 +115,32 @@ class PointInfluence(Job):
         return self._logarithm["level"] + squares / len(vectors)
 
 
-def _sample(population: np.ndarray) -> np.ndarray:
-    """The same for every run on the same points, so that their influences pair up."""
-    return np.sort(np.random.default_rng(0).permutation(population)[:SAMPLE])
+def _sample(count: int) -> np.ndarray:
+    """Return the positions of the uniform sample. Every run on the same points has it, so their influences pair up."""
+    return np.sort(np.random.default_rng(0).permutation(count)[:SAMPLE])
+
+
+def _outliers(values: np.ndarray) -> np.ndarray:
+    """Return the ascending positions of the values that lie far from the others, if the sample is not of them all."""
+    if len(values) <= SAMPLE:
+        return np.empty(0, int)
+    distances = np.abs(values - np.median(values))
+    farthest = np.argsort(distances)[-MOST_RARE:]
+    return np.sort(farthest[distances[farthest] > RARE_FROM * values.std()])
+
+
+def _disagreement(store: RunStore) -> np.ndarray:
+    """Return the share of pairs of concepts that disagree at each evaluation point, from a few scattered concepts."""
+    problem, blocks, labels = store.manifest.problem, store.manifest.blocks, store.array("labels")
+    bands = spans(problem.n_concepts, blocks.band)
+    chosen = [bands[at] for at in np.linspace(0, len(bands) - 1, SCOUTED_BANDS).astype(int)]
+    rng = np.random.default_rng(0)
+    rows = np.unique([rng.integers(band.start, band.stop, SCOUTED_ROWS) for band in chosen])
+    order, found = rng.permutation(len(rows)), []
+    for columns in spans(problem.n_points, blocks.stripe):
+        some = labels.read(rows, columns)[order]
+        found.append((some != np.roll(some, 1, axis=0)).mean(axis=0))
+    return np.concatenate(found)
 
 
 def _tasks(columns: np.ndarray, stripe: int, at_most: int) -> Iterator[tuple[int, ...]]:
@@ -87,31 +154,60 @@ def solve_influence(engine: Engine, store: RunStore, key: str, on_progress: OnPr
     problem, view, records = store.manifest.problem, LabelView(store), SolverRecords.of(store, key)
     n, m = view.shape
     evaluated = np.empty(0, int) if problem.has_eval_data else store.array("eval_indices").read()
-    columns, others = _sample(np.arange(m)), _sample(np.setdiff1d(np.arange(n), evaluated))
-    advance = counter(on_progress, "influence", len(columns))
-    own = evaluated[columns] if len(evaluated) else evaluated
-    if (saved := records.load(LOGARITHM)) is None:
-        a, logarithm = engine.influence(Matrix(view), np.concatenate([own, others]), key)
-        saved = {"a": a, "vectors": logarithm.vectors, "weights": logarithm.weights}
-        records.save(LOGARITHM, saved | {"level": np.array([logarithm.level])})
-        del logarithm
-    a, at_most = saved["a"], max(1, TABLE_BYTES // (8 * problem.n_classes * len(saved["weights"])))
+    others = np.setdiff1d(np.arange(n), evaluated)
+    saved = records.load(LOGARITHM)
+    if saved is None or "rows" not in saved:
+        saved = _influence_of_concepts(engine, store, key, evaluated, others)
+        records.save(LOGARITHM, saved)
+    rare, rare_others, a = saved["rare_evaluated"], saved["rare_others"], np.zeros(n)
+    a[saved["rows"]] = saved["a"]
+    at_most = max(1, TABLE_BYTES // (8 * problem.n_classes * len(saved["weights"])))
     del saved
-
+    columns = np.union1d(_sample(m), rare)
+    advance = counter(on_progress, "influence", len(columns))
     (allowance,) = plan_solve([view], engine.budget, engine.request).allowances
-    b = np.empty(m)
+    b = np.zeros(m)
     with engine.pool.install(PointInfluence(store, records, allowance), engine.hold()) as job:
         for task, values in job.map(_tasks(columns, store.manifest.blocks.stripe, at_most), allowance.at_once):
             b[list(task)] = values
             advance(len(task))
-    of_evaluated = b[columns] / m
-    of_evaluated[: len(own)] += a[: len(own)] / n
-    arrays = {"of_evaluated": of_evaluated, "of_others": a[len(own) :] / n}
-    records.save(RESULT, arrays, n_evaluated=m, n_others=n - len(evaluated))
+    of_evaluated = b / m + (a[evaluated] / n if len(evaluated) else 0)
+    arrays: dict[str, np.ndarray] = {}
+    for kind, values, positions in (("evaluated", of_evaluated, rare), ("others", a[others] / n, rare_others)):
+        arrays |= {
+            f"of_{kind}": values[_sample(len(values))],
+            f"rare_{kind}": positions,
+            f"of_rare_{kind}": values[positions],
+        }
+    records.save(RESULT, arrays, n_evaluated=m, n_others=len(others))
+
+
+def _influence_of_concepts(
+    engine: Engine, store: RunStore, key: str, evaluated: np.ndarray, others: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Return the arrays of the checkpoint: the rare points, `a` at them and at the sample, and the logarithm."""
+    m = store.manifest.problem.n_points
+    rare = {"rare_evaluated": _outliers(_disagreement(store)) if m > SAMPLE else np.empty(0, int)}
+    rare["rare_others"] = np.empty(0, int)
+
+    def choose_rows(shares: np.ndarray) -> np.ndarray:
+        rare["rare_evaluated"] = np.union1d(rare["rare_evaluated"], _outliers(shares[evaluated]))
+        rare["rare_others"] = _outliers(shares[others])
+        own = evaluated[np.union1d(_sample(m), rare["rare_evaluated"])] if len(evaluated) else evaluated
+        return np.union1d(own, others[np.union1d(_sample(len(others)), rare["rare_others"])])
+
+    rows, a, logarithm = engine.influence(Matrix(LabelView(store)), choose_rows, key)
+    of_logarithm = {"vectors": logarithm.vectors, "weights": logarithm.weights, "level": np.array([logarithm.level])}
+    return {"rows": rows, "a": a, **rare, **of_logarithm}
 
 
 def load_influence(records: Records) -> Influence | None:
     document, arrays = records.document(RESULT), records.load(RESULT)
     if document is None or arrays is None:
         return None
-    return Influence(arrays["of_evaluated"], document["n_evaluated"], arrays["of_others"], document["n_others"])
+
+    def contributions(kind: str) -> Contributions:
+        rare, of_rare = arrays.get(f"rare_{kind}", np.empty(0, int)), arrays.get(f"of_rare_{kind}", np.empty(0))
+        return Contributions(document[f"n_{kind}"], arrays[f"of_{kind}"], rare, of_rare)
+
+    return Influence(contributions("evaluated"), contributions("others"))

@@ -97,7 +97,7 @@ class Krylov:
             coupling = gram(block, w)
         return {"basis": block, "coefficients": np.vstack([coefficients, coupling])}
 
-    def _block(self, index: int) -> np.ndarray:
+    def block(self, index: int) -> np.ndarray:
         if index < len(self._kept):
             return self._kept[index]
         if index == len(self._columns) - 1:
@@ -114,7 +114,7 @@ class Krylov:
         coefficients = np.zeros((len(self._columns), self._width, self._width))
         for start in range(first, len(coefficients), BLOCKS_AT_ONCE):
             group = range(start, min(start + BLOCKS_AT_ONCE, len(coefficients)))
-            coefficients[group] = project_out(w, [self._block(index) for index in group])
+            coefficients[group] = project_out(w, [self.block(index) for index in group])
         return coefficients.reshape(-1, self._width)
 
     def ritz(self) -> Ritz:
@@ -127,7 +127,7 @@ class Krylov:
         """`Q @ mixing` and `Q[rows]` for the basis Q of `ritz`, with one block of it in memory at a time."""
         product, picked = np.zeros((self._operator.size, mixing.shape[1]), np.float32), []
         for index, part in enumerate(np.split(mixing.astype(np.float32), len(self._columns) - 1)):
-            block = self._block(index)
+            block = self.block(index)
             add_product(product, block, part)
             picked.append(block[rows])
         return product, np.hstack(picked)

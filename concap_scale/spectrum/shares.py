@@ -7,7 +7,7 @@ import numpy as np
 
 from concap_scale.errors import ConcapError
 from concap_scale.spectrum.exact import eigenpairs
-from concap_scale.spectrum.krylov import NARROW
+from concap_scale.spectrum.krylov import NARROW, Krylov
 from concap_scale.spectrum.protocols import Checkpoint, Operator
 from concap_scale.spectrum.quadrature import entropy_terms
 from concap_scale.spectrum.record_names import deflation_prefix, step_name
@@ -48,10 +48,7 @@ def shares_with_errors(
 def _of_batch(
     spectrum: Spectrum, checkpoint: Checkpoint, batch: int, diagonal: np.ndarray | float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The solver's estimator, row by row: the head exactly, a line through the tail exactly, and the rest by probes.
-
-    With each share come its variance over the probes, and its part of half the gap between the quadrature rules.
-    """
+    """Return what `_of_steps` finds from the stored steps of one batch."""
     size, stored = spectrum.size, spectrum.rules[batch]
     deflated, prefix = np.empty((size, 0), np.float32), ""
     if spectrum.vectors is not None:
@@ -67,7 +64,25 @@ def _of_batch(
         return record
 
     ritz = Ritz.of([load(index)["coefficients"] for index in range(depth + 1)])
-    reading = ritz.read(size, stored.known[: deflated.shape[1]])
+    return _of_steps(ritz, load, deflated, stored.known[: deflated.shape[1]], diagonal)
+
+
+def shares_of_space(space: Krylov, size: int) -> np.ndarray:
+    """Return rough (N,) shares of a matrix of labels, from one batch of probes."""
+    none = np.empty((size, 0), np.float32)
+    return _of_steps(space.ritz(), lambda index: {"basis": space.block(index)}, none, np.empty(0), 1 / size)[0]
+
+
+def _of_steps(
+    ritz: Ritz, load: Load, deflated: np.ndarray, known: np.ndarray, diagonal: np.ndarray | float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The solver's estimator, row by row: the head exactly, a line through the tail exactly, and the rest by probes.
+
+    With each share come its variance over the probes, and its part of half the gap between the quadrature rules.
+    `deflated` holds the eigenvectors that the probes stayed clear of, and `known` their eigenvalues.
+    """
+    size, width = len(deflated), ritz.probes.shape[1]
+    reading = ritz.read(size, known)
     rule, head, tail = reading.rule, ritz.vectors[:, : ritz.head], ritz.vectors[:, ritz.head :]
     a, b = rule.line(entropy_terms)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from concap_scale.errors import UNCODED, Doubt, InputError, stored_doubts
+from concap_scale.errors import Doubt, InputError, stored_doubts
 from concap_scale.settings.documents import from_known
 
 FORMAT = 3
@@ -71,6 +71,7 @@ class Problem:
     file_name_bytes: int = 0  # of the longest, if the points are files
     kernel: str | None = None  # on embeddings, whose rows are stored as `matrix_dtype`
     bandwidth: float | None = None
+    layer_parts: tuple[tuple[int, int], ...] = ((0, 0),)  # which of the layer's tensors, each with its batch axis
     n_test_points: int = 0  # set only for a plan, since test data may join a run or be replaced
 
     @classmethod
@@ -129,6 +130,7 @@ class HeldOut:
     n_points: int
     accuracy: float
     chance: float | None = None  # the accuracy of the same predictions in a random order, if the targets vary
+    # Only runs that are not strict have these faults. Others refuse them, or keep them among their doubts.
     n_beyond: int = 0  # targets for which the model has no output
     other_depth: bool = False  # only one of the data and the test data has 8 bits
 
@@ -148,6 +150,9 @@ class Manifest:
     notes: tuple[str, ...] = ()  # what else was found then, such as files that were left out
     held_out: HeldOut | None = None
     awaited_test: str | None = None  # the fingerprint of test data that has been given, and not yet measured
+    probes: dict[str, list[list[float]]] = field(default_factory=dict)  # the model's, from all over the data
+    accepted: tuple[str, ...] = ()  # the codes that the user gave to --accept
+    is_strict: bool = False  # The run was made by release 0.3.0 or later, which refuses what earlier ones doubted.
 
     def to_document(self) -> dict[str, Any]:
         names = {str(target): name for target, name in self.class_names.items()}
@@ -161,6 +166,7 @@ class Manifest:
             "class_names": {int(target): name for target, name in document.get("class_names", {}).items()},
             "doubts": stored_doubts(document.get("doubts", ()), document.get("doubt_codes")),
             "notes": tuple(document.get("notes", ())),
+            "accepted": tuple(document.get("accepted", ())),
         }
         if document.get("held_out"):
             parts["held_out"] = from_known(HeldOut, document["held_out"])
@@ -170,11 +176,17 @@ class Manifest:
         problem = replace(self.problem, has_targets=True)
         return replace(self, problem=problem, fingerprints=self.fingerprints | {"targets": fingerprint})
 
-    def with_remarks(self, class_names: dict[int, str], doubts: Iterable[str], notes: Iterable[str] = ()) -> "Manifest":
-        coded = (text if isinstance(text, Doubt) else Doubt(UNCODED, text) for text in doubts)
-        all_doubts = tuple(dict.fromkeys((*self.doubts, *coded)))
+    def with_remarks(
+        self, class_names: dict[int, str], doubts: Iterable[Doubt], notes: Iterable[str] = ()
+    ) -> "Manifest":
+        """Add the notes, and the doubts whose codes are new to the run. The wording of an old one may have changed."""
+        known = {doubt.code for doubt in self.doubts}
+        all_doubts = tuple(dict.fromkeys((*self.doubts, *(doubt for doubt in doubts if doubt.code not in known))))
         all_notes = tuple(dict.fromkeys((*self.notes, *notes)))
         return replace(self, class_names=self.class_names or class_names, doubts=all_doubts, notes=all_notes)
+
+    def accepting(self, codes: Iterable[str]) -> "Manifest":
+        return replace(self, accepted=tuple(dict.fromkeys((*self.accepted, *codes))))
 
     def with_test_data(self, fingerprint: str | None) -> "Manifest":
         """Other test data takes the place of the old once it is measured. Without any, the run awaits none."""
@@ -186,7 +198,7 @@ class Manifest:
         if self.problem.has_targets and not stored.problem.has_targets:
             stored = stored.with_targets(self.fingerprints["targets"])
         remarked = replace(stored, class_names=self.class_names, doubts=self.doubts, notes=self.notes)
-        return replace(remarked, held_out=self.held_out, awaited_test=self.awaited_test) == self
+        return replace(remarked, held_out=self.held_out, awaited_test=self.awaited_test, accepted=self.accepted) == self
 
     def differences(self, fingerprints: dict[str, Any], probe_logits: list[list[float]]) -> list[str]:
         """Which of the given inputs are not this run's, in words."""
@@ -202,6 +214,19 @@ class Manifest:
         if probe_logits and not found and not self.has_logits(np.array(probe_logits), 1e-4):
             found.append("the model (it has the same weights but gives other outputs)")
         return found
+
+    def differences_in_model(self, probes: dict[str, list[list[float]]], layer_parts: object) -> list[str]:
+        """Say how a model with the run's weights and first outputs is still not the run's."""
+        if layer_parts != self.problem.layer_parts:
+            return ["the layer's outputs that are measured (earlier releases took only the first)"]
+        # Rounding may carry one point over a kink, and so change its slope.
+        for name, rounding, allowed in (("outputs", 1e-3, 0), ("slopes", 1e-2, 1)):
+            stretches = zip(self.probes.get(name, ()), probes.get(name, ()), strict=False)
+            pairs = np.array([pair for stretch in stretches for pair in zip(*stretch, strict=False)]).reshape(-1, 2)
+            size = np.sqrt(np.square(pairs).sum() / max(1, pairs.size))
+            if np.count_nonzero(np.abs(pairs[:, 0] - pairs[:, 1]) > rounding * size) > allowed:
+                return [f"the model (it has the same weights but gives other {name})"]
+        return []
 
     def has_logits(self, now: np.ndarray, rounding: float) -> bool:
         """Whether these are the probe logits. An output that is masked with -1e9 must not set the others' scale."""

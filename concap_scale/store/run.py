@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from concap_scale.atomic import exists, is_partial, remove_tree
-from concap_scale.errors import InputError
+from concap_scale.errors import Doubt, InputError
 from concap_scale.store.arrays import ChunkedArray
 from concap_scale.store.holding import holding, is_vacant
 from concap_scale.store.layout import Layout, Region
@@ -91,7 +91,7 @@ class RunStore:
                     write_group(group, staging=self.staging)
             yield lease
 
-    def add_doubts(self, doubts: Iterable[str], notes: Iterable[str] = ()) -> None:
+    def add_doubts(self, doubts: Iterable[Doubt], notes: Iterable[str] = ()) -> None:
         """Keep these, and any notes, with the run's result. Call it inside `writing`."""
         self.extend(self.manifest.with_remarks({}, doubts, notes))
 

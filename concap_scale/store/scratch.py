@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,17 +26,19 @@ def scratch_root() -> Path:
 
 @contextlib.contextmanager
 def folder_or_scratch(out: str | os.PathLike[str] | None, resources: Resources) -> Iterator[str | os.PathLike[str]]:
-    """`out`, or a path that is removed on success. After a failure it is kept, and the error says where."""
+    """Give `out`, or a private folder that is removed on success. After a failure the error says where it is."""
     if out is not None:
         yield out
         return
     if resources.external:
         raise InputError("A cluster needs --out: a folder on a file system that all its workers share.")
-    path = scratch_root() / f"concap-{uuid.uuid4().hex[:12]}.zarr"
+    path = Path(tempfile.mkdtemp(".zarr", "concap-", scratch_root()))
     try:
         yield path
     except BaseException as error:
-        if path.exists():
+        if any(path.glob("*")):
             error.add_note(f"The work so far is in {path}; give that as --out to continue, or delete it.")
+        else:
+            delete_folder(path)
         raise
     delete_folder(path)

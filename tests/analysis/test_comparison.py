@@ -170,7 +170,7 @@ def test_runs_on_other_points_are_refused(trained, tmp_path):
     with pytest.warns(cs.ConcapWarning, match="preprocess"):
         assert cs.divergence(plain, measure("scaled", x, scale=3), workers=1).bits > 0
     with pytest.warns(cs.ConcapWarning, match=r"different layers \(the input, '1'\)"):
-        mixed = analysis.compare([plain, measure("inner", x, layer="1")], workers=1).to_dict()
+        mixed = analysis.compare([plain, measure("inner", x, layer="1")], workers=1, accept="unlike_runs").to_dict()
     assert "different layers" in mixed["notes"][0]
     assert (mixed["sampling_error"], mixed["paired_error"][0][1]) == ([None, None], None)
 

@@ -77,7 +77,7 @@ def test_the_page_has_everything_and_needs_nothing_else(written, trained):
     assert "nor of another training seed" in page
     assert all(link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="([^"]*)', page))
     embedded = {base64.b64decode(content) for content in re.findall(r'base64,([^"]*)', page)}
-    assert embedded == {path.read_bytes() for path in (written / "files").iterdir()}
+    assert embedded == {path.read_bytes() for path in (written / "files").glob("[!.]*")}
     rows = rows_of(written / "files/capacity.csv")
     assert [(row["run"], float(row["capacity"])) for row in rows] == [
         (name, result.bits) for name, result in zip([NAMES[0], "'=1+1", NAMES[2]], trained.results, strict=True)
@@ -135,7 +135,7 @@ def test_report_command_on_runs_that_cannot_be_compared(concap, trained, iterate
     assert "There is no comparison" in error
     top = (tmp_path / "r.html").read_text("utf-8").partition("</header>")[0]
     assert "There is no comparison" in top
-    assert "tiles and one are on different points" in top
+    assert "are not ranked" in top
     assert (tmp_path / "convergence.pdf").read_bytes().startswith(b"%PDF")
     assert float(rows_of(tmp_path / "convergence.csv")[-1]["capacity"]) == iterated.results[0].bits
     assert rows_of(tmp_path / "training.csv")[0]["step"] == "3"

@@ -153,7 +153,7 @@ def test_a_bad_checkpoint_is_named_and_loses_nothing(trained, tmp_path):
     torch.jit.save(torch.jit.script(trained.models[0]), tmp_path / "1.pt")
     (tmp_path / "2.pt").write_bytes(b"cut short")
     with pytest.raises(cs.InputError, match=r"at the checkpoint .*2\.pt"):
-        analysis.track(None, tmp_path, trained.x, tmp_path / "out", workers=1)
+        analysis.track(None, tmp_path, trained.x, tmp_path / "out", workers=1, allow_pickle=True)
     assert analysis.open_history(tmp_path / "out").bits == pytest.approx([trained.results[0].bits])
 
 

@@ -5,10 +5,11 @@ import contextlib
 import gc
 import importlib.util
 import json
-import logging
 import os
 import re
 import signal
+import socket
+import ssl
 import sys
 import threading
 from datetime import timedelta
@@ -18,6 +19,7 @@ import psutil
 import pytest
 import threadpoolctl
 import tornado.locks
+from distributed import Client, Security
 
 import concap_scale as cs
 from concap_scale.cluster import Pool, Resources, local, pool
@@ -45,10 +47,8 @@ class Idle(Job):
         return {info["num_threads"] for info in threadpoolctl.threadpool_info() if info["user_api"] == "blas"}
 
 
-@pytest.mark.parametrize("on_dask", [True, False])
-def test_threads_give_the_same_run_on_loopback_and_leave_no_trace(problem, alone, tmp_path, monkeypatch, on_dask):
-    if on_dask:
-        monkeypatch.setattr(pool, "SMALL_SECONDS", 0)
+def test_threads_give_the_same_run_open_no_port_and_leave_no_trace(problem, alone, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "SMALL_SECONDS", 0)  # so that no job counts as small
     with threadpoolctl.threadpool_limits(2):
         before, seen, blas = settings(), set(), set()
 
@@ -58,8 +58,7 @@ def test_threads_give_the_same_run_on_loopback_and_leave_no_trace(problem, alone
                 blas.update(Idle(Allowance())(0))
 
         assert_same_run(problem.run(tmp_path / "run", device="cpu", workers=3, progress=look), alone["tiles"])
-        assert_on_loopback(seen, at_least=2 * on_dask)
-        assert bool(seen) == on_dask and blas == {1} and settings() == before
+        assert not seen and blas == {1} and settings() == before
 
 
 class Meeting(Job):
@@ -74,10 +73,12 @@ class Meeting(Job):
         return [item]
 
 
-@pytest.mark.parametrize("seconds", [0, 3600], ids=["on threads", "on Dask"])
-def test_a_worker_runs_its_items_at_once_and_returns_their_sum_or_their_error(seconds):
-    with Pool(Resources(device="cpu", workers=3)) as pool:
-        pool.expect(seconds)
+@pytest.mark.parametrize("on_dask", [False, True])
+def test_a_worker_runs_its_items_at_once_and_returns_their_sum_or_their_error(on_dask):
+    with contextlib.ExitStack() as stack:
+        options = {"processes": False, "n_workers": 1, "threads_per_worker": 3, "dashboard_address": "127.0.0.1:0"}
+        client = stack.enter_context(Client(set_as_default=False, **options)) if on_dask else None
+        pool = stack.enter_context(Pool(Resources(device="cpu", workers=3, client=client)))
         with pool.install(Meeting(Allowance())) as job:
             assert list(job.spread(range(6))) == [[0, 1, 2, 3, 4, 5]]
             assert dict(job.map(range(6), at_once=3)) == {item: [item] for item in range(6)}
@@ -86,32 +87,30 @@ def test_a_worker_runs_its_items_at_once_and_returns_their_sum_or_their_error(se
                     list(job.spread([0, error, 2]))
 
 
-def test_closing_during_a_heartbeat_logs_nothing(caplog):
+def test_closing_during_a_heartbeat_logs_nothing(capfd, monkeypatch):
+    monkeypatch.setattr(local, "is_installed", lambda _: False)
     beating = threading.Event()
 
     async def slow_reply(**_):
         beating.set()
         await asyncio.sleep(1)
 
-    logger = logging.getLogger("distributed.worker")
-    with contextlib.ExitStack() as stack:
-        logger.addHandler(caplog.handler)
-        stack.callback(logger.removeHandler, caplog.handler)
-        with Pool(Resources(device="cpu", workers=1)) as pool:
-            pool.client.cluster.scheduler.handlers["heartbeat_worker"] = slow_reply
-            assert beating.wait(30)
-    assert [record.message for record in caplog.records if record.levelno >= logging.ERROR] == []
-    assert logger.filters == []
+    with cuda_cluster(["0"]) as client:
+        client.cluster.scheduler.handlers["heartbeat_worker"] = slow_reply
+        assert beating.wait(30)
+    assert "heartbeat" not in capfd.readouterr().err
 
 
-def test_a_stream_timer_that_expires_unread_logs_nothing_but_other_lost_errors_do(caplog):
+def test_a_stream_timer_that_expires_unread_logs_nothing_but_other_lost_errors_do(caplog, monkeypatch):
+    monkeypatch.setattr(local, "is_installed", lambda _: False)
+
     async def leave_unread():
         tornado.locks.Event().wait(timedelta(milliseconds=1))  # as Dask's batched streams wait
         asyncio.get_running_loop().create_future().set_exception(KeyError("lost"))
         await asyncio.sleep(0.05)
 
-    with Pool(Resources(device="cpu", workers=1)) as pool:
-        pool.client.sync(leave_unread)
+    with cuda_cluster(["0"]) as client:
+        client.sync(leave_unread)
     gc.collect()
     assert [record.exc_info[0] for record in caplog.records if record.name == "asyncio"] == [KeyError]
 
@@ -178,7 +177,7 @@ print(os.getpid())
     assert (began, done.returncode) == ("began", 0)
     touched = set(re.findall(r"cuInit in process (\d+) with devices (\S+)", done.stderr))
     assert [(process != driver, devices) for process, devices in touched] == [(True, "1")]
-    assert refusal.startswith("Worker 1 at tcp://127.0.0.1:") and "no usable CUDA device" in refusal
+    assert refusal.startswith("Worker 1 at tls://127.0.0.1:") and "no usable CUDA device" in refusal
     assert cs.open_run(tmp_path / "run").result is None
 
 
@@ -208,6 +207,26 @@ with cuda_cluster(["GPU-stub-2"]) as client:
 )
 def test_workers_keep_near_their_gpu_only_where_all_their_threads_fit(allowed, cores):
     assert cores_for_worker(near=set(range(32)), allowed=set(allowed), wanted=12) == set(cores)
+
+
+@pytest.mark.parametrize("with_dask_cuda", [pytest.param(True, marks=needs_dask_cuda), False])
+def test_only_our_own_client_reaches_a_cluster_that_we_start(monkeypatch, with_dask_cuda):
+    monkeypatch.setattr(local, "is_installed", lambda _: with_dask_cuda)
+    with cuda_cluster(["0"]) as client:
+        assert type(client.cluster).__name__ == ("LocalCUDACluster" if with_dask_cuda else "LocalCluster")
+        assert client.submit(abs, -1).result() == 1
+        address = client.scheduler.address
+        for target, security in ((address.replace("tls:", "tcp:"), None), (address, Security.temporary())):
+            with pytest.raises(OSError):
+                Client(target, security=security, timeout=1, set_as_default=False)
+        # A stranger need not check who we are, so each server must ask for the stranger's certificate.
+        trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+        ((worker, facts),) = workers_of(client).items()
+        for server in (address, worker, facts["nanny"]):
+            plain = socket.create_connection(("127.0.0.1", int(server.rpartition(":")[2])), timeout=10)
+            with contextlib.suppress(ssl.SSLError, ConnectionError), plain, trusting.wrap_socket(plain) as stranger:
+                assert stranger.recv(1) == b""  # Dask would greet a client that it takes.
 
 
 def test_one_gpu_needs_no_dask_cuda_and_its_worker_keeps_freed_memory(monkeypatch):

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import concap_scale as cs
-from concap_scale.cluster import pool
 from testkit import naive
 from tests.cluster.support import settings
 
@@ -22,9 +21,7 @@ def measure(**options):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("small_seconds", [0, pool.SMALL_SECONDS], ids=["on Dask", "on threads"])
-def test_a_call_in_a_forked_child_gives_the_parents_value(monkeypatch, small_seconds):
-    monkeypatch.setattr(pool, "SMALL_SECONDS", small_seconds)
+def test_a_call_in_a_forked_child_gives_the_parents_value():
     expected = measure()
     child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(measure() != expected))
     child.start()
@@ -34,14 +31,13 @@ def test_a_call_in_a_forked_child_gives_the_parents_value(monkeypatch, small_sec
     assert status == 0
 
 
-def test_calls_that_overlap_in_threads_leave_every_setting_as_it_was(monkeypatch):
-    monkeypatch.setattr(pool, "SMALL_SECONDS", 0)
+def test_calls_that_overlap_in_threads_leave_every_setting_as_it_was():
     expected, before = measure(), settings()
     first_began, second_began, first_ended = (threading.Event() for _ in range(3))
 
     def overlapping(began, goes_on):
         def progress(event):
-            if event.stage == "similarity":  # its cluster has started
+            if event.stage == "similarity":  # its threads have started
                 began.set()
                 assert goes_on.wait(60)
 

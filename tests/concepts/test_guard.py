@@ -11,6 +11,7 @@ from testkit import naive
 from tests.store import runs
 
 N = 128
+ODD = ["fill_value", "saturated_outputs"]  # The guard is tested on inputs that the earlier checks would refuse.
 BLOCKS = Blocks(points=64, model=32, batch=32, band=64, stripe=128, tile=128)
 
 
@@ -27,7 +28,7 @@ def points():
 @pytest.fixture
 def label(tmp_path):
     def stage_one(module, points, **options):
-        store = RunStore.open(runs.create(tmp_path / "run", BLOCKS, model=module, data=points, **options))
+        store = RunStore.open(runs.create(tmp_path / "run", BLOCKS, model=module, data=points, accept=ODD, **options))
         jobs = WriteConcepts(store, open_model(module), Allowance()), LabelBands(store, None, Allowance())
         with store.writing():
             for stage, job in zip(("concepts", "labels"), jobs, strict=True):
@@ -40,7 +41,7 @@ def label(tmp_path):
 
 
 def doubts(checks, tol=1e-3):
-    return guard.doubts(checks, 1000 + np.arange(len(checks)), len(checks), tol)
+    return guard.faults(checks, 1000 + np.arange(len(checks)), len(checks), tol)
 
 
 @pytest.mark.parametrize("kind", ["plain", "one output", "masked", "far away", "ties", "fewer points"])
@@ -104,7 +105,7 @@ def test_a_fault_in_the_kernel_is_caught(label, points, monkeypatch):
         (0, 0, 1e-3, False),
     ],
 )
-def test_differences_warn_when_they_are_neither_chance_nor_harmless(checked, differed, tol, warns):
+def test_differences_count_when_they_are_neither_chance_nor_harmless(checked, differed, tol, warns):
     checks = np.zeros((1000, 3), np.uint16)
     checks[:, guard.CHECKED], checks[:differed, guard.DIFFERED] = -(-checked // 1000), 1
     assert len(doubts(checks, tol)) == warns

@@ -24,7 +24,7 @@ from hypothesis.extra import numpy as hnp
 from PIL import Image
 
 from concap_scale.data import Preprocessing, Selection, open_array, open_points, raw, reference
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.errors import InputError
 from tests.data.support import read
 
 X = np.random.default_rng(0).integers(0, 256, (11, 3, 4), dtype=np.uint8)
@@ -284,7 +284,7 @@ def test_an_image_folder_equals_its_array(tmp_path):
         assert points.targets.tolist() == [0, 0, 0, 1]
         assert points.scan() == fingerprint(images.transpose(0, 3, 1, 2))
     (tmp_path / "cow").mkdir()
-    with pytest.warns(ConcapWarning, match="cow"), open_points(tmp_path) as points:
+    with open_points(tmp_path) as points:
         assert points.targets.tolist() == [0, 0, 0, 2]
 
 
@@ -352,16 +352,17 @@ def png_16_bits(colour_type, n_channels):
 
 
 @pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")
-def test_deep_images_keep_their_depth_or_say_that_they_do_not(tmp_path):
+def test_deep_images_keep_their_depth_or_are_refused(tmp_path):
     (tmp_path / "a.png").write_bytes(png_16_bits(0, 1))
     assert read_all(tmp_path).ravel().tolist() == [4000]
     for content in (png_16_bits(2, 3), png_16_bits(4, 2), png_16_bits(6, 4), b"P6 1 1 65535 " + b"\x0f\x0f" * 3):
         (tmp_path / "a.png").write_bytes(content)
-        with pytest.warns(ConcapWarning, match=r"a\.png has 16 bits"):
-            assert read_all(tmp_path).ravel().tolist() == [4000 >> 8] * 3
+        with pytest.raises(InputError, match=r"a\.png has 16 bits"):
+            read_all(tmp_path)
+        assert read(tmp_path).values.ravel().tolist() == [4000 >> 8] * 3
 
 
-def test_a_chunk_that_is_not_there_is_doubted(tmp_path):
+def test_a_chunk_that_is_not_there_is_refused(tmp_path):
     zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(4, 3, 4))
     write_hdf5(tmp_path / "x.h5", X)
     assert read(tmp_path / "x.zarr").codes == read(tmp_path / "x.h5").codes == []

@@ -37,6 +37,11 @@ def images(folder, names):
         (["data-1-of-2", "data-2-of-2"], []),
         ([f"part-00000-{UUID}-c000.snappy", f"part-00001-{UUID}-c000.snappy"], []),
         (["train", "val"], ["splits_joined"]),
+        (["data", "test"], ["splits_joined"]),
+        (["feb", "jan"], []),
+        (["train_feb", "train_jan"], []),
+        (["day-202412", "day-202501"], []),
+        (["part-2", "part-3"], ["missing_parts"]),
         (["digits-test", "digits-train"], ["splits_joined"]),
         (["validation_matched-00000-of-00001", "validation_mismatched-00000-of-00001"], ["splits_joined"]),
         (["part-0", "part-2"], ["missing_parts"]),
@@ -50,7 +55,6 @@ def test_parts_are_joined_in_order_and_splits_are_named(tmp_path, names, codes):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["train", "test"], "splits test, train"),
         (["train-00000-of-00003", "train-00002-of-00003"], "3 shards, but has 2"),
         (["train-00000-of-00002"], "2 shards, but has 1"),
         (["x-00000-of-00001", "x-00000-of-00002", "x-00001-of-00002"], "stale"),
@@ -84,7 +88,8 @@ def test_a_saved_data_set_is_the_shards_that_its_state_lists(tmp_path):
         (["cat/val/0.png", "cat/train/0.png"], [0, 0], ["splits_joined"]),
         (["cat/0.png", "cat/1.heic", "dog/0.png"], [0, 1], ["left_out"]),
         (["cat/0.png", "dog/0.png", "cover.png"], [0, 1], ["left_out"]),
-        (["cat/0.png", ".ipynb_checkpoints/0.png"], [0], ["class_order"]),
+        (["cat/0.png", ".ipynb_checkpoints/0.png"], [0], []),
+        (["cat/0.png", "cat/0.xml", "dog/0.png", "metadata.csv", "images.zip"], [0, 1], []),
     ],
 )
 def test_which_files_are_images_and_which_folders_classes(tmp_path, names, targets, codes):

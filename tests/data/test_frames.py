@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from concap_scale.data import Preprocessing, Selection, blocks, open_array, open_points
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.data import ModelTraits, Preprocessing, Selection, blocks, open_array, open_points
+from concap_scale.errors import InputError
 from tests.data.support import read
 
 pytestmark = pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")
@@ -55,6 +55,8 @@ class Halved:
 
 
 def load(data, targets=None, **options):
+    if encoder := options.get("encoder"):
+        options["model"] = lambda: ModelTraits(class_names=dict(enumerate(encoder.classes)))
     with open_points(data, targets, **options) as points:
         points.scan()
         points.values, points.arrays = points.read(0, 99), points.read_named(0, 99)
@@ -102,15 +104,10 @@ def test_a_column_that_cannot_be_a_feature_is_named(column, message):
     np.testing.assert_array_equal(load(frame, label_column="kind", drop_column=["new"]).values, VALUES)
 
 
-def test_columns_that_are_read_as_values_with_a_doubt():
-    with pytest.warns(ConcapWarning, match="'kind' has categories in no order"):
-        np.testing.assert_array_equal(load(FRAME).values, np.c_[VALUES, KINDS])
-    for frame in (
-        pd.DataFrame({"n": range(5), "a": VALUES[:, 0]}),
-        pd.DataFrame({"n": range(5), "a": VALUES[:, 1] > 0}),
-    ):
-        with pytest.warns(ConcapWarning, match="--drop-column n"):
-            assert load(frame).shape == (5, 2)
+def test_categories_in_no_order_are_refused():
+    with pytest.raises(InputError, match="'kind' has categories in no order"):
+        load(FRAME)
+    np.testing.assert_array_equal(read(FRAME).values, np.c_[VALUES, KINDS])
 
 
 def test_only_tables_that_need_pyarrow_ask_for_it(tmp_path, monkeypatch):
@@ -186,8 +183,8 @@ def test_choosing_the_text_column(tmp_path):
     for source in (frame, tmp_path / "a.csv"):
         with pytest.raises(InputError, match=r"title, body.*--text-column"):
             load(source, encoder=WordLengths(), **({} if source is frame else {"header": True}))
-        with pytest.warns(ConcapWarning, match="left out: title.*pairs"):
-            assert load(source, encoder=WordLengths(), text_column="body").shape == (5, 5)
+        points = read(source, encoder=WordLengths(), text_column="body")
+        assert (points.shape, points.codes) == ((5, 5), []) and "left out: title" in points.said
     with pytest.raises(InputError, match=r"Row 1 .* None"):
         load(pd.DataFrame({"text": ["a b", None]}), encoder=WordLengths())
     (tmp_path / "a.csv").write_text("text,label\nGood, very good,1\nBad,0\nDull,0\n")
@@ -218,9 +215,10 @@ def test_subfolders_get_the_models_class_numbers(tmp_path, names, targets):
     assert (plain.files, plain.class_names) == ([f"{name}/a.png" for name in names[:2]], dict(enumerate(names)))
 
 
-def test_classes_that_the_model_does_not_name_once_are_doubted(tmp_path):
-    with pytest.warns(ConcapWarning, match="no single class of the model: cow, crane"):
-        assert load(folder_of(tmp_path, ["cow", "crane", "tench"]), encoder=Halved()).targets.tolist() == [0, 1, 2]
+def test_classes_that_the_model_does_not_name_once_are_suspect(tmp_path):
+    points = load(folder_of(tmp_path, ["cow", "crane", "tench"]), encoder=Halved())
+    (suspicion,) = points.classes.suspicions
+    assert suspicion.code == "class_names_unmatched" and "cow, crane match none" in suspicion
 
 
 def test_a_column_or_list_of_images():
@@ -276,7 +274,7 @@ def test_tokens_without_padding_are_padded_with_the_models_id():
         "attention_mask": [[1, 1, 0], [1, 1, 1], [1, 0, 0]],
     }
     for source in (tokens, dataset, pd.DataFrame(tokens), list(dataset), DataLoader(list(dataset), 1)):
-        points = load(source, padding_id=lambda: 1)
+        points = load(source, model=lambda: ModelTraits(padding_id=1))
         assert {name: rows.tolist() for name, rows in points.arrays.items()} == expected
         assert points.targets.tolist() == [0, 1, 0]
     assert "padded with 0" in read(tokens).said

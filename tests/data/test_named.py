@@ -8,14 +8,14 @@ import torch
 import zarr
 from torch.utils.data import DataLoader
 
-from concap_scale.data import Preprocessing, Selection, blocks, open_points
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.data import ModelTraits, Preprocessing, Selection, blocks, open_points
+from concap_scale.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")
 
 RNG = np.random.default_rng(0)
 IDS = RNG.integers(1, 2**40, (9, 4))
-MASK = RNG.integers(0, 2, (9, 4)).astype(bool)
+MASK = np.arange(4) < RNG.integers(1, 5, (9, 1))
 X = RNG.standard_normal((9, 4, 2)).astype(np.float32)
 Y = np.arange(9) % 3
 TOKENS = {"attention_mask": MASK, "input_ids": IDS, "labels": Y}
@@ -103,10 +103,10 @@ def test_a_lone_input_is_plain_data(tmp_path):
             assert points.scan() == fingerprint(X)
 
 
-def test_entries_that_the_model_does_not_get_are_named():
+def test_entries_are_passed_if_the_model_takes_them():
     data = samples({"image": X, "mask": MASK, "label": Y})
-    with pytest.warns(ConcapWarning, match="only 'image'.*mask"):
-        assert fingerprint(data) == fingerprint(X)
+    assert fingerprint(data) == fingerprint(X)
+    assert fingerprint(data, model=lambda: ModelTraits(["image", "mask"])) == fingerprint({"image": X, "mask": MASK})
     assert fingerprint(data, drop_column=["mask"]) == fingerprint(X)
     assert fingerprint(data, input_key="image") == fingerprint({"image": X, "mask": MASK})
 

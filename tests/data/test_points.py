@@ -1,5 +1,4 @@
 import json
-import random
 from dataclasses import asdict
 
 import numpy as np
@@ -8,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from concap_scale.data import Preprocessing, Selection, blocks, open_points
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")
 
@@ -165,40 +164,8 @@ def test_loaders_give_the_arrays_result(make, selection):
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
-class Noisy(Dataset):
-    def __len__(self):
-        return 23
-
-    def __getitem__(self, index):
-        return torch.rand(2) + random.random()
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: DataLoader(PAIRS, 5, shuffle=True), "shuffles"),
-        (lambda: DataLoader(PAIRS, 5, shuffle=True, generator=torch.default_generator), "shuffles"),
-        (Noisy, "augmentation"),
-        (lambda: DataLoader(Noisy(), 5), "augmentation"),
-        (lambda: (torch.rand(2) for _ in range(3)), "augmentation"),
-        (lambda: DataLoader(PAIRS, 5, drop_last=True), "20 of its 23"),
-    ],
-)
-def test_a_random_loader_is_frozen_with_a_warning(make, message):
-    passes = []
-    for seed in (1, 2):
-        before = torch.manual_seed(seed).get_state(), random.getstate()
-        with pytest.warns(ConcapWarning, match=message):
-            passes.append(load(make()))
-        assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
-    np.testing.assert_array_equal(passes[0][0], passes[1][0])
-    points, targets, _ = passes[0]
-    if targets is not None:
-        assert all(Y[(x == X).all(axis=(1, 2, 3))] == y for x, y in zip(points, targets, strict=True))
-
-
 def test_bad_loaders():
-    with pytest.warns(ConcapWarning), pytest.raises(InputError, match="line up"):
+    with pytest.raises(InputError, match="line up"):
         load(DataLoader(PAIRS, shuffle=True), Y)
     with pytest.raises(InputError, match="no samples"):
         load(iter([]))

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from concap_scale.data import open_array, open_points
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.errors import InputError
 from tests.data.support import read
 
 VALUES = [[1.5, -2, 1400.25], [0.125, 3, 17], [4, 5, 6]]
@@ -102,15 +102,11 @@ def test_decimal_commas_far_down_are_found(tmp_path):
     assert load(tmp_path, "1;2\n" * 300 + "1,250;0,5\n")[0][-1] == [1.25, 0.5]
 
 
-def test_guesses_are_warned_of(tmp_path):
-    with pytest.warns(ConcapWarning, match="column names"):
-        assert load(tmp_path, "0,1,2\n1.5,2.0,3.0\n")[0] == [[1.5, 2, 3]]
-    with pytest.warns(ConcapWarning, match="as data"):
-        assert load(tmp_path, "0,1,2,3\n3,2,1,0\n")[0] == [[0, 1, 2, 3], [3, 2, 1, 0]]
-    with pytest.warns(ConcapWarning, match="--label-column"):
-        assert load(tmp_path, "label,a\n1,2\n")[0] == [[1, 2]]
-    with pytest.warns(ConcapWarning, match="'Cat' and 'cat'"):
-        assert load(tmp_path, "1,cat\n2,Cat\n", -1)[1] == [1, 0]
+def test_pandas_header_is_clear_only_above_decimals(tmp_path):
+    assert load(tmp_path, "0,1,2\n1.5,2.0,3.0\n")[0] == [[1.5, 2, 3]]
+    for text in ("0,1,2,3\n3,2,1,0\n", "0,1\n5,7\n", "0\n0.5\n0.25\n"):
+        with pytest.raises(InputError, match="--header or --no-header"):
+            load(tmp_path, text)
 
 
 def test_a_numbered_header_with_a_label(tmp_path):
@@ -178,24 +174,20 @@ def test_row_names_headers_and_dropped_columns_are_not_values(tmp_path, text, op
         assert points.read(0, 9).tolist() == VALUES
 
 
-@pytest.mark.parametrize(("header", "flag"), [("No.,a\n", "--drop-column No."), ("", "--drop-column 0")])
-def test_a_first_column_that_counts_the_rows_is_doubted(tmp_path, header, flag):
-    with pytest.warns(ConcapWarning, match=flag):
-        assert len(load(tmp_path, header + "".join(f"{i + 1},0.{i}\n" for i in range(6)))[0][0]) == 2
-
-
 def test_a_header_of_wavelengths_is_no_point(tmp_path):
     rows = np.random.default_rng(0).random((6, 4)).round(3)
     body = "".join(",".join(map(str, row)) + "\n" for row in rows)
-    with pytest.warns(ConcapWarning, match="column names.*--no-header"):
-        np.testing.assert_allclose(load(tmp_path, "900.5,902.1,904,907\n" + body)[0], rows, rtol=1e-6)
+    for header in ("900.5,902.1,904,907\n", "7157,672,1956,348\n"):
+        with pytest.raises(InputError, match="--header or --no-header"):
+            load(tmp_path, header + body)
+        np.testing.assert_allclose(read(next(tmp_path.iterdir()), header=True).values, rows, rtol=1e-6)
 
 
 def test_a_label_matrix_may_begin_with_a_count(tmp_path):
     labels = np.vstack([np.arange(10), np.random.default_rng(0).integers(0, 3, (5, 10))])
     np.savetxt(path := tmp_path / "labels.csv", labels, "%d", ",")
-    with pytest.warns(ConcapWarning, match="as data.*--header"), open_array(path) as found:
-        np.testing.assert_array_equal(found.read(0, 9), labels)
+    with pytest.raises(InputError, match="--header or --no-header"), open_array(path):
+        pass
     for header in (False, True):
         with open_array(path, header=header) as found:
             np.testing.assert_array_equal(found.read(0, 9), labels[int(header) :])

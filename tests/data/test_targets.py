@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from concap_scale.data.targets import doubt_class_order, has_class
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.data.targets import has_class
+from concap_scale.errors import InputError
 from tests.data.support import read
 
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
@@ -54,7 +54,7 @@ def test_one_hot_targets_may_have_the_shape_of_the_data(tmp_path, dtype):
     assert read((X, X)).codes == ["pair_as_rows"]
 
 
-def test_an_input_that_is_only_named_like_a_mask_is_doubted():
+def test_an_input_that_is_only_named_like_a_mask_is_refused():
     assert read({"masked_image": X, "meta": X}).codes == ["input_guessed"]
     assert read({"mask": (X > 0) * 1.0, "x": X}).codes == []
 
@@ -69,10 +69,11 @@ def test_a_polars_frame_is_a_table():
         assert (points.values.tolist(), points.targets.tolist(), points.codes) == (X.tolist(), Y, [])
     assert read(X, frame["size"]).targets.tolist() == Y
     assert read(frame.drop("size"), label_column="name").targets.tolist() == [0, 2, 1, 0]
-    assert read(frame.select("a", label=pl.Series(Y))).codes == ["label_as_feature"]
+    vectors = pl.DataFrame({"e": X})["e"]
+    assert read(vectors).values.tolist() == read(vectors.arr.to_list()).values.tolist() == X.tolist()
 
 
-def test_an_order_of_categories_that_is_lost_or_never_chosen_is_doubted(tmp_path):
+def test_an_order_of_categories_that_is_lost_or_never_chosen_is_refused(tmp_path):
     frame = pd.DataFrame({"a": X[:, 0], "size": pd.Categorical(NAMES, SIZES, ordered=True)})
     frame.to_parquet(path := tmp_path / "a.parquet", row_group_size=2)
     points = read(path)
@@ -85,12 +86,6 @@ def test_an_order_of_categories_that_is_lost_or_never_chosen_is_doubted(tmp_path
     frame[:1].assign(size=frame["size"][:1].cat.remove_unused_categories()).to_parquet(folder / "0.parquet")
     frame[1:].to_parquet(folder / "1.parquet")
     assert read(folder).codes == ["unordered_categories"]
-
-
-def test_the_models_own_order_is_compared_with_the_datas():
-    doubt_class_order({0: "ant", 1: "bee"}, ["Ant", "Bee", "Cat"])
-    with pytest.warns(ConcapWarning, match="cat is 1, not 2"):
-        doubt_class_order({0: "ant", 1: "cat"}, ["Ant", "Bee", "Cat"])
 
 
 def test_a_data_set_names_its_classes_as_torchvision_does():

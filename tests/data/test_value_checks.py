@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from concap_scale.data import Selection, blocks, open_points
-from concap_scale.errors import ConcapWarning, InputError, collecting_remarks
+from concap_scale.errors import InputError
+from concap_scale.remarks import collecting_remarks
 
 pytestmark = pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")
 
@@ -26,15 +27,15 @@ def test_a_fill_value_is_named_by_row_and_column(monkeypatch, block, fill):
     x[:, 0] = 2000 + 10 * x[:, 0]
     rows = selection.indices(200)[[40, 41, 80]]
     x[rows, 5] = fill
-    with pytest.warns(ConcapWarning, match=f"row {rows[0]} .*column 5,.*fill value") as seen:
+    with pytest.raises(InputError, match=f"row {rows[0]} .*column 5,.*fill value") as seen:
         scan(x, selection=selection)
-    assert len(seen) == 1
+    assert seen.value.codes == ("fill_value",)
 
 
 def test_a_row_of_fill_values_in_images():
     x = normal(30, 2, 4, 4).astype(np.float32)
     x[7, 1] = 1e20
-    with pytest.warns(ConcapWarning, match=r"1e\+20 in row 7 .*position \(1, \d, \d\).*15 more"):
+    with pytest.raises(InputError, match=r"1e\+20 in row 7 .*position \(1, \d, \d\).*15 more"):
         scan(x)
 
 
@@ -43,7 +44,7 @@ def test_a_column_that_float32_collapses_is_named(tmp_path, dtype):
     x = 30 * normal(100, 3)
     x[:, 1] += 1.7e9
     np.savetxt(tmp_path / "x.csv", x.astype(dtype), delimiter=",", header="a,time,b", comments="")
-    with pytest.warns(ConcapWarning, match="float32.*column 'time'"):
+    with pytest.raises(InputError, match=r"float32.*column 'time'"):
         scan(tmp_path / "x.csv")
 
 
@@ -72,6 +73,21 @@ def test_ordinary_data_raises_no_doubt(name):
 def test_targets_that_look_like_a_regressions():
     with pytest.raises(InputError, match="regression"):
         scan(normal(40, 2), normal(40))
-    with pytest.warns(ConcapWarning, match="40 targets have 39 different values.*regression"):
-        scan(normal(40, 2), np.r_[0, np.arange(39)] * 1000)
     scan(normal(40, 2), np.arange(40) % 20)
+
+
+@pytest.mark.parametrize("fills", [(-9999, -999), (1e20, 9.96921e36), (999, -1e10)])
+def test_two_fill_values_do_not_hide_each_other(fills):
+    x = normal(200, 4)
+    x[[5, 50], 2] = fills
+    with pytest.raises(InputError, match=r"column 2,.*fill value"):
+        scan(x)
+
+
+def test_a_negative_code_stands_out_among_large_positive_values():
+    x = 500 + 100 * normal(200, 3)
+    x[9, 1] = 999
+    scan(x)
+    x[9, 1] = -999
+    with pytest.raises(InputError, match="-999 in row 9"):
+        scan(x)

@@ -15,15 +15,20 @@ from tests.interface import surface
 from tests.store.runs import work
 
 RELEASES = sorted(Path(__file__).with_name("released").glob("*.json"))
-# The two releases differ in these constructors, which no page documents. The later release's are kept.
-SUPERSEDED = {"9b137be": ["concap_scale.cluster.Installed.__init__", "concap_scale.data.Points.__init__"]}
+# The other packages are internal, although the descriptions of the releases list them.
+PUBLIC = ("analysis", "weightspace", "kernels.cuda.device", "kernels.torch.device")
+
+
+def is_public(name):
+    inner = name.removeprefix("concap_scale").removeprefix(".")
+    return inner.partition(".")[0] in ("", *cs.__all__) or inner.startswith(PUBLIC)
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.stem)
 def released(request):
     described = json.loads(request.param.read_text())
-    for name in SUPERSEDED.get(request.param.stem, []):
-        del described["parameters"][name]
+    for part in ("names", "parameters", "keywords", "attributes"):
+        described[part] = {name: found for name, found in described[part].items() if is_public(name)}
     return described
 
 

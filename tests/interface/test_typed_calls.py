@@ -43,15 +43,25 @@ def test_a_docstring_has_every_argument_and_an_example_that_runs(name, tmp_path,
 
 def test_every_setting_is_a_keyword_and_its_help_gives_its_default():
     settings = {f.name for kind in (Inputs, Selection, Preprocessing, Request, Resources) for f in fields(kind)}
-    named = {"model", "data", "labels", "matrix", "concepts", "embeddings", "selection", "preprocessing"}
+    named = {
+        "model",
+        "data",
+        "labels",
+        "matrix",
+        "concepts",
+        "embeddings",
+        "selection",
+        "preprocessing",
+        "is_scale_given",
+    }
     assert {*flags_of(CapacityOptions), *flags_of(EntropyOptions)} == settings - named
     assert f"tol: Half-width of the 95% numerical interval. Default: {Request().tol}." in cs.capacity.__doc__
 
 
 def test_mypy_accepts_the_readme_and_rejects_mistakes(tmp_path):
     examples = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
-    script = f"import numpy\nmodel, images = object(), numpy.zeros(3)\n{examples}"
-    mistakes = ["cs.capacity(model, images, tolerance=0.1)", "cs.resume('run', solver='fast')", "cs.capacty"]
+    script = f"import numpy\nmodel, points = object(), numpy.zeros(3)\n{examples}"
+    mistakes = ["cs.capacity(model, points, tolerance=0.1)", "cs.resume('run', solver='fast')", "cs.capacty"]
     (tmp_path / "script.py").write_text(script + "\n".join(mistakes))
     (tmp_path / "mypy.ini").write_text(MYPY_SETTINGS)
     command = [sys.executable, "-m", "mypy", "--config-file", tmp_path / "mypy.ini", tmp_path / "script.py"]

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from concap_scale import factories
-from concap_scale.errors import ConcapWarning, InputError, collecting_remarks
+from concap_scale.errors import InputError
 from concap_scale.models import open_model, saved_step
+from concap_scale.remarks import collecting_remarks
 from tests.models.support import NO_DOUBTS, assert_measures, perceptron
 
 pytestmark = NO_DOUBTS
@@ -38,9 +39,11 @@ def under(prefix, state):
 def test_other_state_dicts_are_named_and_a_key_picks_one(tmp_path, monkeypatch, saved, key):
     torch.save(saved, tmp_path / "last.pt")
     monkeypatch.chdir(tmp_path)
-    with collecting_remarks() as remarks, pytest.warns(ConcapWarning, match=f"FILE:{key}"):
+    with pytest.raises(InputError, match=f"FILE:{key}"):
+        open_model(perceptron, "last.pt")
+    with collecting_remarks() as remarks:
         assert_measures(open_model(perceptron, "last.pt"), perceptron(1))
-    assert [doubt.code for doubt in remarks.doubts] == ["several_state_dicts"]
+    assert [fault.code for fault in remarks.faults] == ["several_state_dicts"]
     recorded = str(Path(f"last.pt:{key}").expanduser().absolute())
     monkeypatch.chdir("/")
     model = open_model(perceptron, recorded)
@@ -68,10 +71,10 @@ def test_what_is_saved_beside_the_weights_is_named_but_not_doubted(saved, named)
 
 @pytest.mark.parametrize("prefix", ["", "model."])
 @pytest.mark.parametrize("name", ["geometric.weight", "gloss_norm.bias", "metric.weight"])
-def test_a_layer_whose_name_sounds_like_training_is_doubted(prefix, name):
+def test_a_layer_whose_name_sounds_like_training_is_refused(prefix, name):
     stray = torch.ones(4, 4) if name.endswith("weight") else torch.ones(4)
     for saved in (under(prefix, RAW | {name: stray}), under(prefix, RAW) | {name: stray}):
-        with pytest.warns(ConcapWarning, match=f"hold {name}"):
+        with pytest.raises(InputError, match=f"hold {name}"):
             open_model(perceptron, saved)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.errors import InputError
 from concap_scale.models import check_model, open_model
 from tests.models.support import NO_DOUBTS, X
 
@@ -92,9 +92,9 @@ def test_ordinary_networks_raise_no_doubt(build):
         lambda layers, h: 2 * layers(h).detach() - layers(h),
     ],
 )
-def test_a_branch_that_autograd_cannot_see_is_doubted(branch):
+def test_a_branch_that_autograd_cannot_see_is_refused(branch):
     for layer, amplitude in [(None, 1), (None, 128), ("first", 1)]:
-        with pytest.warns(ConcapWarning, match="finite differences"):
+        with pytest.raises(InputError, match="finite differences"):
             check_model(open_model(Residual(branch), layer=layer), amplitude * X)
 
 
@@ -103,8 +103,8 @@ def test_a_quantised_branch_is_named():
     module, quantise = Residual(lambda layers, h: layers(h)), torch.ao.quantization.quantize_dynamic
     with pytest.raises(InputError, match="before quantisation"):
         check_model(open_model(quantise(module, {"layers"}, dtype=torch.qint8)), X)
-    with pytest.warns(
-        ConcapWarning, match="finite differences.*quantisation"
+    with pytest.raises(
+        InputError, match=r"finite differences.*quantisation"
     ):  # This kind leaves no trace in the graph.
         check_model(open_model(quantise(module, {"layers"}, dtype=torch.float16)), X)
 

@@ -15,7 +15,7 @@ import concap_scale as cs
 from concap_scale.cluster.slurm import SlurmOptions
 from concap_scale.errors import ConcapWarning, InputError
 from concap_scale.launch import submit
-from concap_scale.models import check_model, open_encoder, open_model, padding_id
+from concap_scale.models import check_model, open_encoder, open_model, padding_of
 from tests.models.support import NO_DOUBTS, publish, save_image_classifier, save_text_classifier, sentences
 
 pytestmark = NO_DOUBTS
@@ -37,14 +37,14 @@ def test_a_text_classifier_with_its_tokenizer(text):
     model = open_model(f"hf:{folder}").taking(rows, None)
     info = check_model(model, rows)
     assert model.layer == "distilbert.embeddings.word_embeddings"
-    assert info.class_names == encoder.classes == ["bad", "fair", "good"]
+    assert info.class_names == ["bad", "fair", "good"]
     alone = [module(torch.tensor([tokenizer(one)["input_ids"]])).logits[0].tolist() for one in texts]
     np.testing.assert_allclose(info.probe_logits, alone, atol=1e-4)
     sent = pickle.loads(cloudpickle.dumps(model.recipe("cpu")))  # This is how it reaches a worker's process.
     np.testing.assert_allclose(sent(**{k: torch.tensor(v) for k, v in rows.items()}).logits, alone, atol=1e-4)
     with pytest.raises(InputError, match="'mask', which the model does not take"):
         model.taking({"input_ids": rows["input_ids"], "mask": rows["attention_mask"]}, None)
-    with pytest.warns(ConcapWarning, match="padded"):
+    with pytest.raises(InputError, match="padded"):
         assert open_model(module).taking(rows["input_ids"].astype(np.float32), None).layer == model.layer
 
 
@@ -66,7 +66,7 @@ def test_long_texts_are_cut_with_one_doubt(text):
     assert open_encoder(f"hf:{text[0]}", 9).longest(["a film"]) == 9
     with pytest.raises(InputError, match="takes 3 to 16 tokens"):
         open_encoder(f"hf:{text[0]}", 17)
-    assert [padding_id(model) for model in (f"hf:{text[0]}", text[1], "net.py:build")] == [0, 0, None]
+    assert [padding_of(model) for model in (text[1], torch.nn.Linear(2, 2))] == [0, None]
     assert open_encoder("net.py:build") is open_encoder(text[1]) is None
 
 
@@ -119,10 +119,12 @@ def test_models_that_are_not_trained_classifiers(text, tmp_path, monkeypatch):
         open_model(edited(text[0], tmp_path, architectures=["DistilBertForMaskedLM"]))
     with pytest.raises(InputError, match=r"no values .*layer\.1"):
         open_model(edited(text[0], tmp_path, n_layers=2))
-    with pytest.warns(ConcapWarning, match=r"hold distilbert\.transformer\.layer\.0.*no place"):
+    with pytest.raises(InputError, match=r"hold distilbert\.transformer\.layer\.0.*no place"):
         open_model(edited(text[0], tmp_path, n_layers=0))
-    with pytest.warns(ConcapWarning, match="multi label"):
-        open_model(edited(text[0], tmp_path, problem_type="multi_label_classification"))
+    for task, way_on in (("regression", "threshold"), ("multi_label_classification", "--outputs")):
+        with pytest.raises(InputError, match=f"{way_on}.*--accept not_single_label"):
+            cs.capacity(edited(text[0], tmp_path, problem_type=task), sentences(8))
+    assert cs.capacity(f"hf:{tmp_path}", sentences(8), outputs=[1], workers=1).outputs == (1,)
     for file in tmp_path.glob("tokenizer*"):
         file.unlink()
     with pytest.raises(InputError, match="tokenizer"):
@@ -165,9 +167,9 @@ def test_an_adapter_gives_the_logits_of_peft(text, tmp_path, base):
     saved = peft.load_peft_weights(str(tmp_path))
     safetensors.torch.save_file(saved | {"base_model.model.stray.weight": torch.ones(2)}, tmp_path / "more")
     safetensors.torch.save_file({k: v for k, v in saved.items() if "lora_B" not in k}, tmp_path / "fewer")
-    for name, kind, message in [("more", ConcapWarning, "stray"), ("fewer", InputError, "no values .*lora_B")]:
+    for name, message in [("more", "stray"), ("fewer", "no values .*lora_B")]:
         (tmp_path / name).replace(tmp_path / "adapter_model.safetensors")
-        with pytest.raises(kind, match=message):
+        with pytest.raises(InputError, match=message):
             open_model(f"hf:{tmp_path}")
 
 

@@ -10,8 +10,9 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.errors import InputError
 from concap_scale.models import check_model, open_model
+from concap_scale.remarks import collecting_remarks
 
 pytestmark = [
     pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning"),
@@ -101,11 +102,13 @@ def test_torchscript_files(tmp_path, trained):
     torch.jit.script(trained).save(tmp_path / "script.pt")
     torch.jit.trace(trained.eval(), torch.tensor(X)).save(tmp_path / "trace.pt")
     for name in ("script.pt", "trace.pt"):
-        assert_same(open_model(tmp_path / name), trained)
+        assert_same(open_model(tmp_path / name, allow_pickle=True), trained)
+        with pytest.raises(InputError, match="--allow-pickle"):
+            open_model(tmp_path / name)
     with pytest.raises(InputError, match="TorchScript"):
-        open_model(tmp_path / "script.pt", layer="0")
+        open_model(tmp_path / "script.pt", layer="0", allow_pickle=True)
     with pytest.raises(InputError, match="--input-shape"):
-        check_model(open_model(tmp_path / "script.pt"), X[:, :3])
+        check_model(open_model(tmp_path / "script.pt", allow_pickle=True), X[:, :3])
 
 
 @pytest.mark.parametrize("dynamic", [True, False])
@@ -113,9 +116,11 @@ def test_exported_programs(tmp_path, trained, dynamic):
     shapes = [{0: torch.export.Dim("batch")}] if dynamic else None
     program = torch.export.export(trained.eval(), (torch.tensor(X[:2]),), dynamic_shapes=shapes)
     torch.export.save(program, tmp_path / "m.pt2")
-    assert_same(open_model(tmp_path / "m.pt2" if dynamic else program), trained)
+    assert_same(open_model(tmp_path / "m.pt2" if dynamic else program, allow_pickle=dynamic), trained)
     with pytest.raises(InputError, match="--layer"):
-        open_model(tmp_path / "m.pt2", layer="0")
+        open_model(tmp_path / "m.pt2", layer="0", allow_pickle=True)
+    with pytest.raises(InputError, match="--allow-pickle"):
+        open_model(tmp_path / "m.pt2")
 
 
 @pytest.mark.parametrize("batch", [torch.export.Dim("b", min=3, max=4), 2 * torch.export.Dim("half")])
@@ -155,7 +160,7 @@ def test_files_that_do_not_fit(tmp_path, trained):
         ({key: value for key, value in state.items() if key != "4.bias"}, r"lack 4\.bias"),
         (state | {"5.bias": torch.ones(1)}, r"add 5\.bias"),
         (state | {"4.bias": torch.ones(9)}, r"size mismatch for 4\.bias"),
-        ({"teacher": state, "student": state}, "teacher, student"),
+        ({"teacher": state, "student": {key: value + 1 for key, value in state.items()}}, "teacher, student"),
     ]:
         torch.save(saved, path)
         with pytest.raises(InputError, match=message):
@@ -176,7 +181,9 @@ def test_every_build_of_a_random_factory_is_the_same():
         return module
 
     random = torch.get_rng_state()
-    with pytest.warns(ConcapWarning, match="untrained"):
+    with pytest.raises(InputError, match=r"untrained.*--weights"):
+        open_model(unseeded)
+    with collecting_remarks():
         model = open_model(unseeded)
     with ThreadPoolExecutor(4) as pool:
         found = set(pool.map(lambda _: model.build().tangents(X).weights.tobytes(), range(8)))

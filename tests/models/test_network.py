@@ -82,7 +82,7 @@ def test_tangents_at_a_layer():
     np.testing.assert_allclose(found.weights, naive_jacobians(module[4:], features), atol=1e-6)
     assert check_model(open_model(module, layer="3"), X).n_features == 48
     with pytest.raises(InputError, match=r"inner, inner\.0, inner\.1"):
-        open_model(Wrapped(None), layer="fc")
+        open_model(Wrapped(None), layer="fc").build()
     with pytest.raises(InputError, match="runs 2 times"):
         tangents(Wrapped(lambda f, x: f(x) + f(x)), layer="inner.1")
 
@@ -123,7 +123,7 @@ def test_output_forms(pack, outputs, rows):
         (lambda f, x: f(x).argmax(1), "not classes"),
         (lambda f, x: f(x).sum(), r"shape \(\)"),
         (lambda f, x: x.reshape(-1, 2, 3), r"shape \(3, 2, 3\)"),
-        (lambda f, x: {"a": x, "b": x}, "keys"),
+        (lambda f, x: {"a": x, "b": x}, "--output-key"),
     ],
 )
 def test_refusals(forward, message):

@@ -1,4 +1,4 @@
-"""Whatever squashes a model's outputs, the value is that of float64, or it is doubted."""
+"""Whatever squashes a model's outputs, the value is that of float64, or the model is refused."""
 
 import numpy as np
 import pytest
@@ -24,8 +24,11 @@ class Ending(nn.Module):
 
 
 def measure(model, points=POINTS):
-    result = cs.capacity(model, points, workers=1, context=False)
-    return result.bits, "saturated_outputs" in [doubt.code for doubt in result.doubts]
+    """The capacity of the model as it is, and whether that needs --accept."""
+    result = cs.capacity(
+        model, points, workers=1, context=False, accept=["saturated_outputs", "float32_resolution", "labels_differ"]
+    )
+    return result.bits, "saturated_outputs" in result.doubt_codes
 
 
 def float64_bits(module, points):
@@ -48,14 +51,19 @@ def float64_bits(module, points):
         Ending(lambda y: 100 * y.softmax(1), 1),
         Ending(torch.sigmoid, 1),
         Ending(torch.sigmoid, 1, outputs=1),
+        Ending(lambda y: y.tanh().squeeze(), 1, outputs=1),
+        Ending(lambda y: y.clamp(min=0), 1, outputs=1),
+        Ending(lambda y: torch.cat([1 - y.sigmoid(), y.sigmoid()], 1), 1, outputs=1),
+        *(Ending(last(), 1) for last in (nn.Tanh, nn.Softplus, nn.Softsign, nn.GELU, nn.SiLU, nn.ELU, nn.LeakyReLU)),
+        *(Ending(last(), 1) for last in (nn.PReLU, nn.Mish, nn.LogSigmoid, nn.Hardsigmoid, nn.ReLU6, nn.SELU)),
     ],
 )
-def test_squashed_outputs_are_doubted(module):
+def test_squashed_outputs_are_refused(module):
     assert measure(module)[1]
 
 
 def test_scripts_and_exports_are_judged_alike():
-    module, example = Ending(torch.tanh, 30).eval(), (torch.tensor(POINTS[:4]),)
+    module, example = Ending(nn.functional.softplus, 1).eval(), (torch.tensor(POINTS[:4]),)
     assert measure(torch.jit.trace(module, example))[1]
     assert measure(torch.export.export(module, example))[1]
 
@@ -63,13 +71,14 @@ def test_scripts_and_exports_are_judged_alike():
 def test_one_saturated_point_late_in_the_data_is_found():
     points = POINTS.copy()
     points[57] *= 1000
-    assert measure(Ending(torch.tanh, 1), points)[1]
+    assert measure(Ending(lambda y: y.where(y.abs() < 50, 50 * y.sign()), 1), points)[1]
 
 
 @pytest.mark.parametrize(
     "module",
     [
-        Ending(torch.tanh, 1),
+        Ending(lambda y: y / 0.07, 1),
+        Ending(lambda y: 30 * nn.functional.normalize(y + 1).clamp(-1, 1), 1),
         Ending(lambda y: y.log_softmax(1), 100),
         Ending(lambda y: y + 0.5, 0.01),
         Ending(lambda y: y.masked_fill(torch.arange(4) < 2, -1e9), 1),

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.errors import InputError
 from concap_scale.models import check_model, open_model
 from tests.models.support import NO_DOUBTS, X, perceptron
 
@@ -81,11 +81,11 @@ def test_tokens_are_measured_from_the_embedding_that_the_model_names(mask, key):
     assert (found.weights.reshape(3, 2, 4, 3).any(axis=(1, 3)) == MASK).all()
 
 
-def test_padding_without_a_mask_is_doubted():
+def test_padding_without_a_mask_is_refused():
     for rows in (IDS.astype(np.float32), {"input_ids": IDS}, {"input_ids": IDS[:, ::-1]}):
         for model in (open_model(NamingBag()), open_model(Bag(), layer="words")):
-            with pytest.warns(ConcapWarning, match="padded.*attention_mask"):
-                assert check_model(model.taking(rows, None), rows).n_features == 12
+            with pytest.raises(InputError, match=r"padded.*attention_mask"):
+                model.taking(rows, None)
     for unpadded in (IDS + (IDS == 0), IDS[:, :3] * [0, 1, 1] + [0, 0, 1]):  # The second has a start token of 0.
         assert open_model(NamingBag()).taking({"input_ids": unpadded}, None).layer == "words"
 

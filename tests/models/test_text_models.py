@@ -73,25 +73,32 @@ def test_the_value_does_not_depend_on_how_the_model_was_saved_to_pad(text, tmp_p
     assert bits(f"hf:{tmp_path}", TEXTS, max_length=14) == naive_bits(module, module.transformer.wte, text[2])
 
 
-@pytest.mark.parametrize(
-    ("side", "pad", "keys", "message"),
-    [
-        ("left", 0, ["input_ids", "attention_mask"], "padded on the left"),
-        ("right", 4, ["input_ids", "attention_mask"], "when its padding is removed"),
-        ("right", 0, ["input_ids"], "is given none"),
-    ],
-)
-@pytest.mark.parametrize("form", ["input_ids", "inputs_embeds", "eval_data"])
-def test_padding_that_matters_is_doubted_in_any_row(text, tmp_path, side, pad, keys, message, form):
-    module = saved(tmp_path, gpt2(pad_token_id=pad), text[2])
-    tokens = text[2](["a fine film"] * 260 + ["dull"], padding=True, padding_side=side, return_tensors="np")
-    rows, options = {key: tokens[key] for key in keys}, {}
-    if form == "inputs_embeds":
-        rows[form] = module.transformer.wte(torch.tensor(rows.pop("input_ids"))).detach().numpy()
-    elif form == "eval_data":
-        rows, options = {key: values[:20] for key, values in rows.items()}, {form: rows}
-    with pytest.raises(ConcapWarning, match=message):
-        bits(module, rows, **options)
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("form", ["masked", "another id", "no mask", "one array", "eval_data", "inputs_embeds"])
+def test_any_padding_gives_the_value_of_the_texts(text, tmp_path, side, form):
+    module = saved(tmp_path, gpt2(pad_token_id=0), text[2])
+    usual, tokens = (text[2](TEXTS, padding=True, padding_side=own, return_tensors="np") for own in ("right", side))
+    ids, mask = tokens["input_ids"], tokens["attention_mask"]
+    usual = {key: usual[key] for key in ("input_ids", "attention_mask")}
+    data, options = {
+        "masked": ({"input_ids": ids, "attention_mask": mask}, {}),
+        "another id": ({"input_ids": np.where(mask, ids, 4), "attention_mask": mask}, {}),
+        "no mask": ({"input_ids": ids}, {}),
+        "one array": (ids, {}),
+        "eval_data": (usual, {"eval_data": {"input_ids": ids}}),
+        "inputs_embeds": ({"inputs_embeds": module.transformer.wte.weight[ids].detach(), "attention_mask": mask}, {}),
+    }[form]
+    if form == "inputs_embeds":  # Without ids the model pools at the last position, which is padding.
+        with pytest.raises(InputError, match="when its padding is removed"):
+            bits(module, data)
+    else:
+        assert bits(module, data, **options) == pytest.approx(bits(module, usual), abs=1e-9)
+
+
+def test_padding_with_an_id_that_nothing_names_is_refused(text):
+    ids = text[2](TEXTS, padding="max_length", max_length=12, return_tensors="np")["input_ids"]
+    with pytest.raises(InputError, match=r"padded with 4.*--accept padding_without_mask"):
+        bits(text[1], {"input_ids": np.where(ids, ids, 4)})
 
 
 @pytest.mark.parametrize("where", ["data", "eval_data"])
@@ -112,7 +119,7 @@ def test_texts_are_cut_to_the_positions_that_roberta_has(text, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["bart", "t5"])
-def test_an_encoder_decoder_is_measured_from_its_encoder(text, tmp_path, kind):
+def test_an_encoder_decoder_is_measured_from_its_encoder_only_if_that_is_accepted(text, tmp_path, kind):
     options = COMMON | {"d_model": 8, "eos_token_id": 3, "decoder_start_token_id": 0}
     if kind == "bart":
         sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
@@ -124,14 +131,15 @@ def test_an_encoder_decoder_is_measured_from_its_encoder(text, tmp_path, kind):
     expected = naive_bits(
         module, (module.model if kind == "bart" else module.transformer).encoder.embed_tokens, text[2]
     )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*the same class")
-        assert bits(f"hf:{tmp_path}", TEXTS, max_length=14) == expected
+    with pytest.raises(InputError, match="goes around"):  # The decoder reads the text too.
+        bits(f"hf:{tmp_path}", TEXTS)
+    with warnings.catch_warnings(action="ignore", category=ConcapWarning):
+        assert bits(f"hf:{tmp_path}", TEXTS, max_length=14, accept="bypassed_layer") == expected
 
 
-def test_xlnet_is_refused_for_its_layout(text, tmp_path):
+def test_xlnet_is_refused_since_it_pools_at_the_padding(text, tmp_path):
     saved(tmp_path, transformers.XLNetConfig(d_model=8, n_layer=1, n_head=2, d_inner=8, **COMMON), text[2])
-    with pytest.raises(InputError, match="puts the batch second"):
+    with pytest.raises(InputError, match="when its padding is removed"):
         bits(f"hf:{tmp_path}", TEXTS)
 
 
@@ -141,12 +149,12 @@ def test_texts_with_labels_in_any_container(text, selection):
 
     labels, encoder = np.arange(len(TEXTS)) % 3, open_encoder(text[0])
     pairs = list(zip(TEXTS, labels.tolist(), strict=True))
-    dicts = [{"idx": i, "sentence": one, "label": encoder.classes[k]} for i, (one, k) in enumerate(pairs)]
+    dicts = [{"idx": i, "sentence": one, "label": text[1].config.id2label[k]} for i, (one, k) in enumerate(pairs)]
     stream = datasets.Dataset.from_list(dicts).to_iterable_dataset()
     n = selection.limit or len(TEXTS)
     expected = text[2](TEXTS[:n], padding=True)["input_ids"]
     loaders = [DataLoader(pairs, 5), DataLoader(dicts, 5), iter(pairs), stream]
     for source in [(TEXTS, labels), (TEXTS, list(labels)), pairs, dicts, *loaders]:
-        with open_points(source, selection=selection, encoder=encoder) as points:
+        with open_points(source, selection=selection, encoder=encoder, classes=["bad", "fair", "good"]) as points:
             np.testing.assert_array_equal(points.read_named(0, n)["input_ids"], expected)
             np.testing.assert_array_equal(points.targets, labels[:n])

@@ -63,7 +63,9 @@ def test_the_error_is_that_of_a_brute_force_jackknife(tmp_path, options):
 
 def test_the_points_influences_average_to_the_capacity(tmp_path):
     result = cs.capacity(network(), X[:N], tmp_path, eval_data=X[-70:], **FAST)
-    assert Context(RunStore.open(tmp_path), Request()).influence().of_evaluated.sum() == pytest.approx(result.bits)
+    assert Context(RunStore.open(tmp_path), Request()).influence().evaluated.of_sample.sum() == pytest.approx(
+        result.bits
+    )
 
 
 def test_probes_give_the_dense_error_after_every_solver_and_from_a_sample_of_the_points(tmp_path, monkeypatch):
@@ -168,9 +170,9 @@ def test_test_data_that_fails_or_is_unlike_the_data(tmp_path):
     assert cs.open_run(tmp_path).status()["state"] == "stopped"
     assert cs.open_run(tmp_path).result.gap == tested().gap == 0
     assert cs.open_run(tmp_path).status()["state"] == "finished"
-    with warnings.catch_warnings(action="ignore"):
-        unlike = tested(test_data=np.ones((3, 5), np.uint8), test_targets=[4, 4, 4])
-    assert unlike.doubt_codes == ("test_data_differs", "test_data_differs")
+    with pytest.raises(cs.InputError) as refusal:
+        tested(test_data=np.full((3, 5), 200, np.uint8), test_targets=[4, 4, 4])
+    assert set(refusal.value.codes) == {"ranges_differ", "class_numbers"}
 
 
 def test_the_plan_counts_the_test_data():

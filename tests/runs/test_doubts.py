@@ -32,13 +32,24 @@ def with_fill_value():
     return data
 
 
+FILLED = {"accept": ["fill_value", "float32_resolution"]}
 CASES = {
     "accuracy": (lambda: (network(), X, {"targets": np.arange(40) % 5}), "chance is"),
     "one class": (lambda: (with_bias(network(), [0.0, 0, 99, 0, 0]), X, {}), "every point the same class, 2"),
-    "regression": (lambda: (network(outputs=1), X, {"targets": np.arange(40) % 7}), "as in a regression"),
+    "regression": (
+        lambda: (network(outputs=1), X, {"targets": np.arange(40) % 7, "accept": "regression_targets"}),
+        "as in a regression",
+    ),
     "constant concepts": (lambda: (Steps(), X, {}), "only the entropy of the predictions"),
-    "a fill value": (lambda: (network(), with_fill_value(), {}), "float32 cannot resolve the concept at row 3"),
-    "an untrained factory": (lambda: (lambda: nn.Sequential(nn.Linear(4, 3)), X, {}), "untrained"),
+    "a fill value": (lambda: (network(), with_fill_value(), FILLED), "float32 cannot resolve the concept at row 3"),
+    "an untrained factory": (
+        lambda: (
+            lambda: nn.Sequential(nn.Linear(4, 9), nn.ReLU(), nn.Linear(9, 3)),
+            X,
+            {"accept": "untrained_weights"},
+        ),
+        "untrained",
+    ),
 }
 
 
@@ -80,11 +91,16 @@ def faulty_kernel(monkeypatch):
     monkeypatch.setattr(CpuBackend, "label", wrong)
 
 
-def test_the_share_of_wrong_labels_is_stored_and_reported(faulty_kernel, tmp_path):
-    with pytest.warns(cs.ConcapWarning) as warned:
-        cs.capacity(network(), X, tmp_path, **FAST)
-    assert any("differ from the definition" in str(warning.message) for warning in warned)
-    assert cs.open_run(tmp_path).result.labels_differing == pytest.approx(0.25, abs=0.05)
+def test_wrong_labels_are_refused_after_stage_1_and_a_resume_can_accept_them(faulty_kernel, tmp_path):
+    for call in (lambda: cs.capacity(network(), X, tmp_path, **FAST), lambda: cs.resume(tmp_path)):
+        with pytest.raises(cs.InputError, match="differ from the definition") as refusal:
+            call()
+        assert cs.open_run(tmp_path).result is None
+    with pytest.warns(cs.ConcapWarning):
+        cs.resume(tmp_path, accept=refusal.value.codes)
+    result = cs.open_run(tmp_path).result
+    assert result.labels_differing == pytest.approx(0.25, abs=0.05)
+    assert "labels_differ" in result.accepted and "labels_differ" in result.doubt_codes
 
 
 def test_a_run_of_format_1_keeps_the_guards_doubt_too(faulty_kernel, tmp_path):
@@ -102,7 +118,7 @@ def warned_of(call):
 
 @pytest.mark.filterwarnings("ignore::concap_scale.ConcapWarning")
 def test_analyses_repeat_the_doubts_of_their_runs_by_name(tmp_path):
-    runs = [cs.capacity(network(), with_fill_value(), tmp_path / name, **FAST) for name in "ab"]
+    runs = [cs.capacity(network(), with_fill_value(), tmp_path / name, **FILLED, **FAST) for name in "ab"]
     compared, (said,) = warned_of(lambda: cs.analysis.compare(runs, workers=1))
     swept, (again,) = warned_of(lambda: cs.analysis.sweep(runs, [20], repeats=1, workers=1))
     assert compared.notes == swept.notes == tuple(f"a, b: {message}" for message in runs[0].doubts)
@@ -114,13 +130,13 @@ def test_analyses_repeat_the_doubts_of_their_runs_by_name(tmp_path):
 
 def test_a_history_names_the_doubts_of_its_measurements(tmp_path):
     torch.save(network().state_dict(), tmp_path / "step1.pt")
-    tracker = cs.Tracker(with_fill_value(), tmp_path / "loop", **FAST)
+    tracker = cs.Tracker(with_fill_value(), tmp_path / "loop", **FILLED, **FAST)
     for name, folder, call in [
         ("step 1", "loop", lambda: tracker.measure(network(), 1)),
         (
             "step1.pt",
             "out",
-            lambda: cs.analysis.track(network(), tmp_path, with_fill_value(), tmp_path / "out", **FAST),
+            lambda: cs.analysis.track(network(), tmp_path, with_fill_value(), tmp_path / "out", **FILLED, **FAST),
         ),
     ]:
         _, (said,) = warned_of(call)
@@ -133,7 +149,9 @@ def test_a_history_names_the_doubts_of_its_measurements(tmp_path):
 def test_choosing_the_state_dict_settles_that_doubt_alone(tmp_path):
     state, file, out = network().state_dict(), tmp_path / "c.pt", tmp_path / "run"
     torch.save({"model": state, "ema": {name: 2 * value for name, value in state.items()}}, file)
-    measure = functools.partial(cs.capacity, network(), with_fill_value(), out, **FAST)
+    measure = functools.partial(
+        cs.capacity, network(), with_fill_value(), out, accept=[*FILLED["accept"], "several_state_dicts"], **FAST
+    )
     choice, *others = first = measure(weights=file).doubts
     assert "FILE:KEY" in choice
     assert others

@@ -112,13 +112,13 @@ def test_points_of_8_bits_are_stored_in_8_bits_and_read_as_the_model_gets_them(t
     np.testing.assert_array_equal(cs.open_run(tmp_path / "small").array("points")[:], read[1])
 
 
-@pytest.mark.filterwarnings("ignore:The model's accuracy")
+@pytest.mark.filterwarnings("ignore::concap_scale.ConcapWarning")
 def test_the_names_of_classes_and_files_are_kept(tmp_path):
     names = [f"{animal}/é{k}.png" for animal in ("ant", "bee") for k in (1, 10)]
     for k, name in enumerate(names):
         (tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.uint8(X[k].reshape(2, 2) * 30 + 100)).save(tmp_path / "images" / name)
-    cs.capacity(network(), tmp_path / "images", tmp_path / "run", **FAST)
+    cs.capacity(network(), tmp_path / "images", tmp_path / "run", scale=1 / 255, accept="class_order", **FAST)
     result = cs.open_run(tmp_path / "run").result
     assert result.class_names == {0: "ant", 1: "bee"} == {entry.target: entry.name for entry in result.per_class}
     assert RunStore.open(tmp_path / "run").file_names() == names

@@ -39,15 +39,6 @@ def calm(tmp_path_factory, files):
     return runs.finished(tmp_path_factory.mktemp("calm") / "run", **files.options())
 
 
-@pytest.fixture(scope="module")
-def client():
-    from concap_scale.cluster import Topology
-    from concap_scale.cluster.local import local_client
-
-    with local_client(Topology("cpu", 1, 1 << 32)) as client:
-        yield client
-
-
 def assert_resumes_like(calm, run, **options):
     """Doing exactly the blocks that it lacks."""
     lacking = markers(calm) - markers(run)
@@ -123,39 +114,39 @@ def journal_of(run):
     return json.loads(file.read_text())["attributes"]["concap"] if file.exists() else {}
 
 
-def test_a_kill_between_any_two_writes_of_a_new_run(files, client, tmp_path, monkeypatch):
+def test_a_kill_between_any_two_writes_of_a_new_run(files, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "choose_blocks", lambda *_: FEW)
-    run, command = tmp_path / "run", functools.partial(cs.capacity, **files.options(client=client))
+    run, command = tmp_path / "run", functools.partial(cs.capacity, **files.options())
     states = states_during(lambda: command(out=run), run, monkeypatch)
     assert len(states) > 40
     for state in states:
         lacking = markers(run) - markers(state)
         assert not (state / "zarr.json").exists() or faults(state) == []
         with work() as done:
-            result = cs.resume(state, client=client) if journal_of(state) else command(out=state)
+            result = cs.resume(state) if journal_of(state) else command(out=state)
         assert sorted(set(done) - {"exact/result", *runs.CONTEXT}) == sorted(lacking)
         assert result.bits == cs.open_run(run).result.bits
         assert contents(state, journal=False) == contents(run, journal=False)
         assert cs.open_run(state).status()["state"] == "finished"
 
 
-def test_a_kill_between_any_two_writes_of_a_repair(files, client, tmp_path, monkeypatch):
+def test_a_kill_between_any_two_writes_of_a_repair(files, tmp_path, monkeypatch):
     run = runs.finished(tmp_path / "run", FEW, **files.options())
     sound, bits = chunks(run), cs.open_run(run).result.bits
     for file in ("points/c/0/0", "concepts/weights/c/1/0/0"):
         runs.flip(run / file)
-    states = states_during(lambda: api.repair(run, api.verify(run), client=client), run, monkeypatch)
+    states = states_during(lambda: api.repair(run, api.verify(run)), run, monkeypatch)
     assert len(states) > 15
     for state in states:
         if "labels 1" not in markers(state):  # nothing that came from a block outlives it
             assert not markers(state) & {"similarity 1", "similarity 2"}
             assert not (state / "spectrum/exact").exists()
-        assert api.repair(state, api.verify(state), client=client).bits == bits
+        assert api.repair(state, api.verify(state)).bits == bits
         assert chunks(state) == sound
 
 
-def test_a_kill_between_any_two_writes_while_targets_join(files, calm, client, tmp_path, monkeypatch):
-    run, options = shutil.copytree(calm, tmp_path / "run"), files.options(targets=files.targets, client=client)
+def test_a_kill_between_any_two_writes_while_targets_join(files, calm, tmp_path, monkeypatch):
+    run, options = shutil.copytree(calm, tmp_path / "run"), files.options(targets=files.targets)
     with work() as done:
         states = states_during(lambda: cs.capacity(out=run, **options), run, monkeypatch)
     assert done == ["targets 0", "exact-classes/result"]

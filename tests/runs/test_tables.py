@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image
 from torch import nn
 
 import concap_scale as cs
-from concap_scale.data import open_array, open_points
+from concap_scale.data import ModelTraits, open_array, open_points
 from concap_scale.ingest.points import PointsSource
 from concap_scale.settings.inputs import Inputs
 from tests.runs.test_inputs import OTHERS, X, judged_on, labels_of, network
@@ -72,8 +71,10 @@ def test_evaluation_data_that_cannot_be_matched_is_named():
         cs.capacity(network(), TRAIN, eval_data=TEST.set_axis(list("bced"), axis=1), **OPTIONS)
     with pytest.raises(cs.InputError, match="category 'huge', which the training data lacks"):
         cs.capacity(network(), TRAIN, eval_data=TEST.assign(d=pd.Categorical(["huge"] * 50)), **OPTIONS)
-    with pytest.warns(cs.ConcapWarning, match="matched by position: A as a"):
-        cs.capacity(network(), TRAIN, eval_data=TEST.rename(columns={"a": "A"}), **OPTIONS)
+    with pytest.raises(cs.InputError, match="would be read so: first as a"):
+        cs.capacity(network(), TRAIN, eval_data=TEST.rename(columns={"a": "first"}), **OPTIONS)
+    capitals = TEST[list("dcba")].rename(columns=str.upper)
+    assert len({cs.capacity(network(), TRAIN, eval_data=table, **OPTIONS).bits for table in (TEST, capitals)}) == 1
 
 
 def test_the_parts_of_a_table_follow_their_numbers(tmp_path):
@@ -97,8 +98,8 @@ def test_bins_periods_numbered_columns_and_counts_from_any_start():
     with pytest.raises(cs.InputError, match="column 'year'"):
         cs.capacity(network(), table.assign(year=pd.period_range("2000", periods=40, freq="Y")))
     counted = TEST.assign(a=range(101, 151))
-    with pytest.warns(cs.ConcapWarning, match="'a' seems only to number the rows"), open_points(counted):
-        pass
+    with pytest.raises(cs.InputError, match=r"'a' of the embeddings seems only to number the rows"):
+        cs.entropy(embeddings=counted)
 
 
 class Shifted(nn.Module):
@@ -123,9 +124,8 @@ def test_a_fill_value_is_named_with_its_input():
         ({"data": X, "eval_data": filled}, "evaluation data"),
         ({"data": {"x": X, "y": filled}, "input_key": "x", "targets": np.arange(40) % 5}, "input 'y' of the data"),
     ):
-        with pytest.warns(cs.ConcapWarning):
-            doubts = cs.capacity(Shifted(), **options, workers=1).doubts
-        assert any(text.startswith(f"The {name} has 9.97e+36 in row 7") for text in doubts), doubts
+        with pytest.raises(cs.InputError, match=rf"The {name} has 9.97e\+36 in row 7"):
+            cs.capacity(Shifted(), **options, workers=1)
 
 
 def test_a_target_of_minus_one_is_the_other_side_or_no_class():
@@ -138,22 +138,13 @@ def test_a_target_of_minus_one_is_the_other_side_or_no_class():
     assert cs.capacity(network(), X, targets=partly, workers=1).accuracy == 1
 
 
-def test_folders_that_are_not_in_the_models_numbers_raise_a_doubt(tmp_path):
-    images = np.random.default_rng(0).integers(0, 256, (9, 2, 2), np.uint8)
-    for row, image in enumerate(images):
-        (folder := tmp_path / "034"[row % 3]).mkdir(exist_ok=True)
-        Image.fromarray(image).save(folder / f"{row}.png")
-    with pytest.warns(cs.ConcapWarning, match="over the 3 of 9 points whose target is among --outputs"):
-        cs.capacity(network(), tmp_path, outputs=[0, 3, 4], workers=1)
-
-
 @pytest.mark.parametrize("swap", [False, True])
 def test_tokens_of_the_data_and_the_evaluation_data_get_one_length(swap):
     model = nn.Sequential(nn.Embedding(9, 2, padding_idx=1))
     sets = [{"input_ids": [[5, 6], [7]]}, {"input_ids": [[2, 3, 4]]}]
     data, eval_data = reversed(sets) if swap else sets
     with ExitStack() as stack:
-        source = PointsSource(Inputs(model, data=data, eval_data=eval_data), stack)
+        source = PointsSource(Inputs(model, data=data, eval_data=eval_data), stack, lambda: ModelTraits(padding_id=1))
         short, long = (source.others, source.points) if swap else (source.points, source.others)
         expected = {"input_ids": [[5, 6, 1], [7, 1, 1]], "attention_mask": [[1, 1, 0], [1, 0, 0]]}
         np.testing.assert_equal(short.model_rows(0, 2), expected)

@@ -3,29 +3,33 @@
 import base64
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import TypeVar
 
 import jinja2
 import numpy as np
 
 from concap_scale.analysis.comparison import Comparison
 from concap_scale.analysis.differences import between_groups, separations
-from concap_scale.analysis.given_runs import are_embeddings, cautions, finished_result, mismatch
+from concap_scale.analysis.given_runs import are_embeddings, cautions, finished_result, mismatch, why_unlike
 from concap_scale.analysis.history import History
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.reporting import points, sections
-from concap_scale.analysis.reporting.content import UNFINISHED, Section, Subject
+from concap_scale.analysis.reporting.content import UNFINISHED, Panel, Section, Subject
 from concap_scale.analysis.reporting.finding import Finding, finding
 from concap_scale.analysis.scores import ExampleScores
 from concap_scale.analysis.sweeps import Sweep
 from concap_scale.errors import ConcapError
 from concap_scale.output.figures import COLOURS, render
-from concap_scale.output.files import write_output
+from concap_scale.output.files import write_folder_of_files, write_output
 from concap_scale.output.tables import printable
+from concap_scale.remarks import without_paths
+from concap_scale.runs.control import ControlRecord
 from concap_scale.store import Damaged, RunStore
 
+Noted = TypeVar("Noted", Finding, Section, Panel)
 LARGEST_DOWNLOAD = 300_000  # A table of more bytes than this is only exported, so that the page stays small.
 
 
@@ -50,7 +54,9 @@ def subjects(stores: Sequence[RunStore], names: Sequence[str], groups: Sequence[
 
 def _doubts(runs: Sequence[Subject], analyses: Analyses) -> Iterator[str]:
     """Yield what casts doubt on the page, apart from the notes of the runs themselves."""
-    if reason := mismatch([run.store for run in runs], [run.name for run in runs]):
+    if unlike := why_unlike([run.store for run in runs]):
+        yield f"{unlike} So this page does not rank them."
+    elif reason := mismatch([run.store for run in runs], [run.name for run in runs]):
         yield f"{reason} A difference in capacity may come from that, and not from the networks."
     else:
         yield from cautions([run.store for run in runs])
@@ -69,7 +75,10 @@ def assemble(runs: Sequence[Subject], analyses: Analyses, given_notes: Sequence[
     comparison, sweep, notes = analyses.comparison, analyses.sweep, [*given_notes, *_doubts(runs, analyses)]
     bits, half_width = np.array([(run.result.bits, run.result.spectrum.entropy.half_width) for run in runs]).T
     separation = separations([run.result for run in runs])
-    differences = between_groups(analyses.groups or (), bits, half_width, analyses.paired, separation)
+    are_alike = why_unlike([run.store for run in runs]) is None
+    differences = between_groups(
+        (analyses.groups or ()) if are_alike else (), bits, half_width, analyses.paired, separation
+    )
     content = [sections.results(runs, differences)]
     if analyses.scoring is not None and not any(are_embeddings(run.store) for run in runs):
         try:
@@ -89,7 +98,14 @@ def assemble(runs: Sequence[Subject], analyses: Analyses, given_notes: Sequence[
         sections.provenance(runs),
         sections.timings(runs),
     ]
-    return finding(runs, differences, comparison, notes), content
+    recorded = filter(None, (ControlRecord(run.store).inputs for run in runs))
+    files = [*(run.store.path for run in runs), *(file for inputs in recorded for file in inputs.files().values())]
+
+    def shareable(part: Noted) -> Noted:
+        return replace(part, notes=[without_paths(note, files) for note in part.notes])
+
+    content = [replace(shareable(section), panels=list(map(shareable, section.panels))) for section in content]
+    return shareable(finding(runs, differences, comparison, notes, are_alike=are_alike)), content
 
 
 def _data_url(content: bytes, kind: str) -> str:
@@ -114,10 +130,10 @@ def write(
     environment.filters |= {"data_url": _data_url, "printable": printable}
     environment.globals |= {"images": images, "csv": small, "colours": COLOURS, "version": version("concap-scale")}
     page = environment.get_template("report.html.jinja").render(title=title, finding=lead, sections=content)
-    write_output(out, page.lstrip().encode())
     if export is not None:
+        files = {f"{name}.csv": text for name, text in tables.items()}
         for picture in pictures:
             drawn = images[picture.name] if figure_format == "png" else render(picture.figure, figure_format)
-            write_output(Path(export, f"{picture.name}.{figure_format}"), drawn)
-        for name, text in tables.items():
-            write_output(Path(export, f"{name}.csv"), text)
+            files[f"{picture.name}.{figure_format}"] = drawn
+        write_folder_of_files(Path(export).expanduser(), files)
+    write_output(out, page.lstrip().encode())

@@ -176,10 +176,20 @@ def capacity_by_group(groups: list[list[Subject]]) -> Figure:
 
 
 def finding(
-    runs: Sequence[Subject], differences: Sequence[Difference], comparison: Comparison | None, notes: Sequence[str]
+    runs: Sequence[Subject],
+    differences: Sequence[Difference],
+    comparison: Comparison | None,
+    notes: Sequence[str],
+    *,
+    are_alike: bool = True,
 ) -> Finding:
     groups = _groups(runs)
-    if len(groups) > 1:
+    if not are_alike:
+        headline, sentences = (
+            f"These {len(runs)} runs measure different quantities, so they are not ranked.",
+            list[str](),
+        )
+    elif len(groups) > 1:
         headline, sentences = _of_several(groups, differences)
     else:
         headline, sentences = _of_replicates(runs) if len(runs) > 1 else _of_one(runs[0])

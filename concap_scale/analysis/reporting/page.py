@@ -14,7 +14,7 @@ from concap_scale.analysis.history import Histories, grouped
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.sweeps import Sweep
 from concap_scale.errors import InputError
-from concap_scale.output.files import FIGURE_SUFFIXES, check_output
+from concap_scale.output.files import FIGURE_SUFFIXES, check_default_page, check_output
 from concap_scale.progress import OnProgress
 from concap_scale.settings.analyses import FIGURE_FORMAT, REPORT_FILE, REPORT_TITLE
 from concap_scale.settings.keywords import listing_options, split_solving
@@ -24,22 +24,26 @@ from concap_scale.solving.work_folder import refuse_inside_runs
 Folder = str | os.PathLike[str]
 
 
-def check_report(runs: RunLike | Sequence[RunLike], out: Folder, export: Folder | None, figure_format: str) -> None:
-    """Refuse, before any analysis is made for it, a report that could not be written."""
+def check_report(
+    runs: RunLike | Sequence[RunLike], out: Folder | None, export: Folder | None, figure_format: str
+) -> Path:
+    """Return the page's path. Refuse, before any analysis is made for it, a report that could not be written."""
     stores = open_stores(runs)
     for store in stores:
         finished_result(store)
     if f".{figure_format}" not in FIGURE_SUFFIXES:
         raise InputError(f"--format is png, pdf or svg, not {figure_format!r}.")
-    refuse_inside_runs(check_output(out, (".html", ".htm")), stores)
+    page = check_default_page(Path(REPORT_FILE)) if out is None else check_output(out, (".html", ".htm"))
+    refuse_inside_runs(page, stores)
     if export is not None:
         refuse_inside_runs(check_output(Path(export, "capacity.csv")), stores)
+    return page
 
 
 @listing_options
 def report(
     runs: RunLike | Sequence[RunLike],
-    out: Folder = REPORT_FILE,
+    out: Folder | None = None,
     *,
     names: Sequence[str] | None = None,
     groups: Groups | None = None,
@@ -62,7 +66,7 @@ def report(
 
     Args:
         runs: One finished run or several.
-        out: The file to write.
+        out: The file to write. By default it is `report.html`, unless that exists and is not a report.
         names: A name for each run. By default they are named after their folders.
         groups: The groups of replicates, as in `compare`. By default they are those of `comparison`.
         paired: Whether differences between the groups are paired, as in `compare`.
@@ -87,7 +91,7 @@ def report(
     from concap_scale.analysis.reporting.assembly import Analyses, assemble, subjects, write
 
     split_solving(options)
-    check_report(runs, out, export, figure_format)
+    page = check_report(runs, out, export, figure_format)
     stores = open_stores(runs)
     names = names_of(stores, names)
     if groups is None and comparison and len(comparison.names) == len(stores):
@@ -98,5 +102,5 @@ def report(
         check_pairing(groups)
     scoring = functools.partial(scores.examples, progress=progress, **options) if examples else None
     analyses = Analyses(groups, paired, comparison, sweep, grouped(history or ()), patterns, scoring)
-    write(title, *assemble(subjects(stores, names, groups), analyses, notes), out, export, figure_format)
-    return Path(out).expanduser()
+    write(title, *assemble(subjects(stores, names, groups), analyses, notes), page, export, figure_format)
+    return page

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -213,15 +214,20 @@ def _listed(settings: Mapping[str, object]) -> str:
     return ", ".join(f"{name} {value}" for name, value in settings.items() if value is not None)
 
 
+def _last_name(spec: str) -> str:
+    """Cut an input's path down to the name of its file, with any key. A name on the Hub is no path."""
+    path, _, key = spec.removeprefix("hf:").partition(":")
+    return ":".join(filter(None, [Path(path).name, key])) if Path(path).is_absolute() else spec
+
+
 def _origin(store: RunStore, result: Result) -> Iterator[tuple[str, str]]:
     manifest, control = store.manifest, ControlRecord(store)
-    yield "folder", str(store.path)
+    yield "folder", store.path.name
     yield "made by", f"{manifest.created_by}, run format {manifest.format}"
     if inputs := control.inputs:
         for name in SOURCES:
             if (source := getattr(inputs, name)) is not None:
-                yield name, "an object in memory" if inputs.in_memory(name) else str(source)
-        yield "model arguments", _listed(inputs.model_args or {})
+                yield name, "an object in memory" if inputs.in_memory(name) else _last_name(str(source))
         if inputs.data is not None:
             yield "selection", _listed(asdict(inputs.selection) | {"eval_points": inputs.eval_points})
     for name, value in manifest.fingerprints.items():
@@ -232,7 +238,8 @@ def _origin(store: RunStore, result: Result) -> Iterator[tuple[str, str]]:
     yield "decision rule", result.decision_rule or ""
     if result.labels_differing is not None:
         yield "checked labels that differ from float64", f"{result.labels_differing:.3%}"
-    yield "solver", _listed(asdict(control.answered) | {"similarity": control.route})
+    yield "solver", _listed(asdict(control.answered) | {"similarity": control.route, "accept": None})
+    yield "accepted", ", ".join(result.accepted)
 
 
 def provenance(runs: Runs) -> Section:

@@ -2,23 +2,26 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from concap_scale.data.arrays import SlicedArray
+import numpy as np
+
+from concap_scale.data.arrays import SlicedArray, is_a
+from concap_scale.data.blocks import blocks
 from concap_scale.data.container import Contents, ReadOptions
 from concap_scale.data.dataset import Dataset
 from concap_scale.data.formats import matlab
-from concap_scale.data.named import open_members
-from concap_scale.errors import InputError, doubt, note
+from concap_scale.data.named import TARGET_KEYS, open_members
+from concap_scale.data.selection import Selection
+from concap_scale.errors import InputError
+from concap_scale.remarks import note, refuse
 
 if TYPE_CHECKING:
-    import h5py
     import zarr
 
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
-# Both formats read what was never written as a fill value, and zarr leaves out chunks that hold nothing
-# else. That is normal for some chunks, but not for nearly all of a large array.
+# An array that is this large, and this empty, is refused without being read.
 _LARGE_BYTES = 1 << 30
 _LEAST_WRITTEN_SHARE = 1e-3
 
@@ -33,16 +36,7 @@ def open_hdf5(path: Path, key: str | None, options: ReadOptions) -> Contents:
     file.visititems(lambda name, node: shapes.update({name: node.shape} if hasattr(node, "shape") else {}))
     if key and isinstance(file.get(key), h5py.Dataset):  # It may be a link, which is not visited.
         shapes[key.strip("/")] = file[key].shape
-    return open_members(path, key, shapes, lambda name: _hdf5_array(file[name], path, options), options)
-
-
-def _hdf5_array(array: "h5py.Dataset", path: Path, options: ReadOptions) -> Dataset:
-    name = f"{path}:{array.name}"
-    if array.chunks:
-        _check_written(array, array.id.get_num_chunks(), array.chunks, name, options)
-    elif not array.is_virtual and not array.external and array.size:
-        _check_written(array, int(array.id.get_storage_size() > 0), array.shape, name, options)
-    return SlicedArray(array, name)
+    return open_members(path, key, shapes, lambda name: open_chunked(file[name], f"{path}:/{name}", options), options)
 
 
 def open_zarr(path: Path, key: str | None, options: ReadOptions) -> Contents:
@@ -50,32 +44,77 @@ def open_zarr(path: Path, key: str | None, options: ReadOptions) -> Contents:
 
     node = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")
     if isinstance(node, zarr.Group):
-        arrays = {name: a for name, a in sorted(node.members(max_depth=None)) if isinstance(a, zarr.Array)}
+        arrays = {
+            name: a for name, a in sorted(as_it_is_now(node).members(max_depth=None)) if isinstance(a, zarr.Array)
+        }
         shapes = {name: array.shape for name, array in arrays.items()}
-        return open_members(path, key, shapes, lambda name: _zarr_array(arrays[name], path / name, options), options)
+        return open_members(path, key, shapes, lambda name: open_chunked(arrays[name], path / name, options), options)
     if key is not None:
         raise InputError(f"{path} is a single zarr array and has no {key!r}. Leave the key out.")
-    return Contents(_zarr_array(node, path, options))
+    return Contents(open_chunked(node, path, options))
 
 
-def _zarr_array(array: "zarr.Array", path: Path, options: ReadOptions) -> Dataset:
-    n_files = sum(p.is_file() and p.name[0] != "." and p.name not in ZARR_MARKERS for p in path.rglob("*"))
-    _check_written(array, n_files, array.shards or array.chunks, path, options)
-    return SlicedArray(array, path)
+def as_it_is_now(group: "zarr.Group") -> "zarr.Group":
+    """Open the group without its consolidated metadata, which does not follow an array that has grown since."""
+    import zarr
+
+    return zarr.open_group(group.store, path=group.path, mode="r", use_consolidated=False)
 
 
-def _check_written(
-    array: "h5py.Dataset | zarr.Array", n_written: int, chunk: tuple[int, ...], name: object, options: ReadOptions
-) -> None:
+def is_chunked(value: object) -> bool:
+    return is_a(value, "h5py", "Dataset") or is_a(value, "zarr", "Array")
+
+
+def _written_chunks(array: Any) -> tuple[int | None, int]:
+    """Count the files or chunks that the array has, if that can be known, and those that it should have."""
+    chunk = getattr(array, "shards", None) or array.chunks or array.shape
     n_chunks = math.prod(-(-length // max(1, step)) for length, step in zip(array.shape, chunk, strict=True))
-    found = f"{n_written:,} of its {n_chunks:,} chunks were written"
-    if math.prod(array.shape) * array.dtype.itemsize > _LARGE_BYTES and n_written < _LEAST_WRITTEN_SHARE * n_chunks:
+    if is_a(array, "h5py", "Dataset"):
+        if array.is_virtual or array.external or not array.size:
+            return n_chunks, n_chunks
+        return array.id.get_num_chunks() if array.chunks else int(array.id.get_storage_size() > 0), n_chunks
+    if not is_a(array.store, "zarr.storage", "LocalStore"):
+        return None, n_chunks
+    files = Path(array.store.root, array.path).rglob("*")
+    return sum(p.is_file() and p.name[0] != "." and p.name not in ZARR_MARKERS for p in files), n_chunks
+
+
+def _first_blank_rows(dataset: Dataset, fill: object, height: int, n_rows: int) -> int | None:
+    """Return the first row of the first band of `height` rows that holds nothing but the fill value."""
+    is_blank = np.zeros(n_rows, bool)
+    for start, block in blocks(dataset):
+        if start >= n_rows:
+            break
+        is_blank[start : start + len(block)] = (block == fill).reshape(len(block), -1).all(axis=1)[: n_rows - start]
+    return next((start for start in range(0, n_rows, height) if is_blank[start : start + height].all()), None)
+
+
+def open_chunked(array: Any, name: object, options: ReadOptions) -> Dataset:
+    """Open an array of HDF5 or zarr, and refuse it if parts were never written, since they read as the fill value.
+
+    Zarr also leaves out a chunk that holds only zeros, as those of targets, masks and label matrices often do.
+    """
+    dataset = SlicedArray(array, name)
+    if not dataset.shape or not math.prod(dataset.shape):
+        return dataset
+    n_written, n_chunks = _written_chunks(array)
+    lacks_chunks = n_written is not None and n_written < n_chunks
+    found = f"{n_written or 0:,} of its {n_chunks:,} chunks were written"
+    if lacks_chunks and array.nbytes > _LARGE_BYTES and (n_written or 0) < _LEAST_WRITTEN_SHARE * n_chunks:
         raise InputError(
             f"The header of {name} describes shape {array.shape}, but only {found}. Write or copy it again."
         )
-    if n_written < n_chunks:
-        text = f"In {name}, {found}. The others read as the fill value, which is right only if they held nothing else."
-        if options.points:
-            doubt("missing_parts", text)
-        else:  # Classes and labels often have whole chunks of zeros.
-            note(text)
+    is_zarr, own_name = is_a(array, "zarr", "Array"), array.name.rpartition("/")[2].lower()
+    may_be_zeros = options.classes or own_name in (*TARGET_KEYS, "token_type_ids") or "mask" in own_name
+    advice = "Write or copy it again, or take the rows that it has with --limit."
+    if lacks_chunks and options.selection.limit is None and (not is_zarr or (options.points and not may_be_zeros)):
+        refuse("missing_parts", f"In {name}, only {found}, and the others would read as the fill value. {advice}")
+        return dataset
+    if (lacks_chunks or n_written is None or getattr(array, "shards", None)) and not may_be_zeros:
+        fill, height = array.fill_value or 0 if is_zarr else array.fillvalue, (array.chunks or array.shape)[0]
+        blank = _first_blank_rows(dataset, fill, height, Selection(options.selection.limit).count(dataset.shape[0]))
+        if blank is not None:
+            refuse("missing_parts", f"In {name}, the chunks that begin at row {blank:,} were not written. {advice}")
+    if lacks_chunks:
+        note(f"In {name}, {found}. The others read as the fill value.")
+    return dataset

@@ -16,7 +16,6 @@ from concap_scale.data.columns import (
     TARGET_NAMES,
     TEXT_NAMES,
     column_index,
-    doubt_features,
     is_row_names,
     split_columns,
     text_columns,
@@ -31,7 +30,8 @@ from concap_scale.data.named import from_inputs, spooled
 from concap_scale.data.raw import ByteLayout, RawArray, Spool
 from concap_scale.data.targets import NamedClasses, from_categories
 from concap_scale.data.tokens import spooled_tokens
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import InputError
+from concap_scale.remarks import refuse
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -133,16 +133,12 @@ def _features(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarra
     for column in columns:
         if column.kind == "category" and not column.ordered and options.like is None:
             codes = listing(f"{code} = {name}" for name, code in column.categories.items())
-            doubt(
+            refuse(
                 "unordered_categories",
-                f"In {table.name}, column {column.name!r} has categories in no order, and the model gets "
-                f"their codes ({codes}). If it is the class, add --label-column {column.name}; if the model was "
-                "trained on other codes, give those.",
+                f"In {table.name}, column {column.name!r} has categories in no order, and would be read as "
+                f"the codes {codes}. If it is the class, add --label-column {column.name}. Otherwise give the codes "
+                "that the model was trained on, or an ordered categorical.",
             )
-    if not options.classes:
-        leading = next(_selected(table, names[:1], np.arange(min(100, indices[-1] + 1)), 100))
-        complete = not leading[0].column(0).null_count
-        doubt_features(names, columns[0].values(*leading) if complete else [], table.name)
     shape, dtype = (len(indices), len(names)), np.result_type(*{part.dtype for part in parts})
     data = Computed(shape, dtype, lambda start, stop: np.hstack([part.read(start, stop) for part in parts]))
     return Contents(data, columns=names, categories={column.name: list(column.categories) for column in columns})

@@ -1,11 +1,14 @@
 """Folders that hold one data set: a table in parts, CIFAR's batches, or images with a class per subfolder."""
 
 import json
+import math
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -14,14 +17,22 @@ from concap_scale.data.formats import arrow_sources, images
 from concap_scale.data.formats.arrow_tables import open_arrow_table
 from concap_scale.data.formats.cifar import open_cifar
 from concap_scale.data.targets import NamedClasses
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import InputError
+from concap_scale.remarks import note, refuse
 
 _HIDDEN = re.compile(r"(^|/)(\.|__MACOSX(/|$)|__pycache__(/|$))")
 # What is known to hold no points: notes, the caches of `datasets`, Spark's markers, and CIFAR's test split.
 _NOT_POINTS = re.compile(r"\.(md|txt|html|json|db|ini)$|^(LICENSE|README|cache-|_[^/]*$|test(_batch)?\.bin$)")
-_SPLIT = re.compile(r"(?<![a-z])(?:train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev|eval|holdout)(?:set)?(?![a-z])")
+_BESIDE_ANY_DATA = re.compile(r"\.(py|sh|ipynb|log|ya?ml|toml|cfg|pdf|crc|md5|sha256|lock)$|(^|/)metadata\.\w+$")
+# Beside images these are annotations, lists or the archive that the images came in.
+_BESIDE_IMAGES = re.compile(
+    r"\.(csv|tsv|xlsx?|xml|jsonl|cache|xmp|aae)$|^[^/]*\.(zip|tar|t?gz|np[yz]|pt|pkl|mat|parquet)$"
+)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval|holdout)(?:ing|id|idation)?(?:set)?(?![a-z])")
 _NUMBER = re.compile(r"[0-9a-f]{8}[0-9a-f-]*|\d+")  # or a hash
 _SHARD = re.compile(r"(.*?)(\d+)-of-(\d+)")
+_PART = re.compile(r"(part|shard|chunk)\D?\d")
+_LEAST_DATE, _LEAST_OFFSET = 10_000, 10  # Files may be numbered by their date, or by their first row.
 _CIFAR_BATCHES = [f"data_batch_{number}.bin" for number in range(1, 6)]
 
 
@@ -37,17 +48,28 @@ def open_folder(folder: Path, key: str | None, options: ReadOptions) -> Contents
         raise InputError(f"{folder} holds no named arrays, so it has no {key!r}. Leave the key out.")
     elif batches:
         if batches[0] in _CIFAR_BATCHES and batches != _CIFAR_BATCHES:
-            doubt("missing_parts", f"Of CIFAR-10's five training batches, {folder} has only {listing(batches)}.")
+            text = f"Of CIFAR-10's five training batches, {folder} has only {listing(batches)}."
+            refuse("missing_parts", f"{text} Copy the others there, or name one file.")
         used, contents = batches, open_cifar([folder / name for name in batches], options)
     elif pictures:
         contents = _open_images(folder, files, pictures, options)
         used = list(contents.files or ())
     else:
         raise InputError(_nothing_to_read(folder))
-    harmless = dict.fromkeys(name for name in files if _HIDDEN.search(name) or _NOT_POINTS.search(name))
+    patterns = [
+        _HIDDEN,
+        _NOT_POINTS,
+        _BESIDE_ANY_DATA,
+        *([_BESIDE_IMAGES] if contents.files and used[0] in pictures else []),
+    ]
+    harmless = dict.fromkeys(name for name in files if any(pattern.search(name) for pattern in patterns))
+    if used[0] in parts:  # A saved data set lists its shards, and any others are stale.
+        harmless |= dict.fromkeys(parts)
     account(harmless, set(used), "file", folder)
-    advice = "Check that no points or targets are missed, and then move such files out of the folder."
-    account(files, {*used, *harmless}, "file", folder, advice)
+    strays = sorted(set(files) - {*used, *harmless})
+    kinds = listing(sorted({Path(name).suffix or "no suffix" for name in strays}))
+    advice = f"Such files ({kinds}) may be points. Save them as the others are, or move them out of the folder."
+    account(strays, (), "file", folder, advice)
     return contents
 
 
@@ -89,25 +111,22 @@ def _whole_table(folder: Path, parts: list[str]) -> list[str]:
             raise InputError(f"{folder} lacks {listing(missing)}, which its state.json lists. Copy it again.")
         return listed
     parts = sorted(parts, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
-    splits = sorted({"train", "validation", "test"} & {Path(name).stem.partition("-")[0] for name in parts})
-    if len(splits) > 1:
-        raise InputError(f"{folder} holds the splits {listing(splits)}. Name one file, or a folder with one split.")
+    # `datasets` names the shards of each split after it, whatever the split is called.
+    by_split = {shard[1] if (shard := _SHARD.match(name)) else _split_of(name): name for name in parts}
+    if len(by_split) > 1:
+        _refuse_splits(folder, by_split.values())
     series = defaultdict(list)  # The parts of one table differ only in their numbers.
     for name in parts:
         series[_NUMBER.sub("#", name)].append(name)
     for names in series.values():
         _check_numbering(folder, names)
     if len(series) > 1:
-        doubt(
-            "splits_joined",
-            f"The files of {folder} are joined into one table, but are named as different splits or tables would "
-            f"be: {listing(names[0] for names in series.values())}. To measure one, name its file or move the others.",
-        )
+        note(f"The {len(parts):,} files of {folder} are joined into one table: {listing(parts)}.")
     return parts
 
 
 def _check_numbering(folder: Path, names: list[str]) -> None:
-    """Refuse a series of files that belies its own count, as in 00002-of-00005. Without a count, doubt a gap."""
+    """Refuse a series of files that belies its own count, as in 00002-of-00005. Without a count, refuse a gap."""
     shards = defaultdict(list)
     for match in filter(None, map(_SHARD.match, names)):
         shards[match[1]].append((int(match[2]), int(match[3])))
@@ -119,9 +138,14 @@ def _check_numbering(folder: Path, names: list[str]) -> None:
                 "those that are missing and remove those that are stale, or name one file."
             )
     numbers = {int(digits) for name in names for digits in re.findall(r"^\D*(\d{1,6})(?![0-9a-f])", name)}
-    gaps = sorted(set(range(min(numbers, default=0), max(numbers, default=0))) - numbers)
-    if gaps:
-        doubt("missing_parts", f"The numbers of the files in {folder} skip {listing(map(str, gaps))}. Is one missing?")
+    first, step = min(numbers, default=0), math.gcd(*numbers)
+    if first >= _LEAST_DATE or (step >= _LEAST_OFFSET and len(numbers) > 2):
+        return
+    if _PART.match(names[0]):  # Such files count from 0 or from 1.
+        first = min(first, 1)
+    if gaps := sorted(set(range(first, max(numbers, default=0))) - numbers):
+        text = f"The numbers of the files in {folder} skip {listing(map(str, gaps))}."
+        refuse("missing_parts", f"{text} Copy the missing parts there, or name one file.")
 
 
 def _open_images(folder: Path, files: list[str], pictures: list[str], options: ReadOptions) -> Contents:
@@ -133,32 +157,36 @@ def _open_images(folder: Path, files: list[str], pictures: list[str], options: R
         )
     used = in_classes or pictures
     paths = [str(folder / name) for name in used]
-    contents = replace(images.open_image_files(paths, paths.__getitem__, options, folder), files=used)
+
+    def file_at(at: int) -> IO[bytes]:
+        return Path(paths[at]).open("rb")
+
+    contents = replace(images.open_image_files(paths, file_at, options, folder), files=used)
     classes = sorted(p.name for p in folder.iterdir() if p.is_dir() and not _HIDDEN.match(p.name)) if in_classes else []
-    _doubt_splits(folder, used, classes)
+    if _are_of_splits(used, classes):
+        _refuse_splits(folder, {_split_of(name): name for name in used}.values())
     if not classes:
         return contents
     tops = [name.partition("/")[0] for name in used]
-    if not contents.encoded:  # Otherwise the model numbers the classes by their names.
-        if empty := sorted(set(classes) - set(tops)):
-            doubt("empty_class", f"Subfolders of {folder} hold no images but keep a class number: {listing(empty)}.")
-        if hidden := [name for name in files if re.match(r"\.[^/]*/[^.]", name) and images.is_image_file(name)]:
-            doubt(
-                "class_order",
-                f"{folder} has images in a hidden subfolder, such as {hidden[0]}. It is no class here, but is one to "
-                "torchvision, whose class numbers are then higher. Remove it, or give the numbers with --targets.",
-            )
     numbers = {name: number for number, name in enumerate(classes)}
     return replace(contents, targets=NamedClasses(np.array([numbers[top] for top in tops]), classes))
 
 
-def _doubt_splits(folder: Path, used: list[str], classes: list[str]) -> None:
-    """A class may be called "train" too, so most of the paths must name a split."""
-    found = [match[0] for match in map(_SPLIT.search, map(str.lower, used)) if match]
-    are_classes = bool(classes) and all(_SPLIT.fullmatch(name.lower()) for name in classes)
-    if 2 * len(found) > len(used) and (len(set(found)) > 1 or are_classes):
-        doubt(
-            "splits_joined",
-            f"The images of {folder} seem to be of the splits {listing(sorted(set(found)))}. They are measured "
-            "together, and each subfolder counts as a class. To measure one split, give a folder of it alone.",
-        )
+def _split_of(name: str) -> str | None:
+    found = _SPLIT.search(name.lower())
+    return found[1] if found else None
+
+
+def _are_of_splits(images: list[str], subfolders: list[str]) -> bool:
+    """Whether the images are of several splits, or their subfolders are splits. One class may be called "train" too."""
+    n_named = sum(_SPLIT.fullmatch(name.lower()) is not None for name in subfolders)
+    found = list(filter(None, map(_split_of, images)))
+    return n_named > 1 or n_named == len(subfolders) > 0 or (2 * len(found) > len(images) and len(set(found)) > 1)
+
+
+def _refuse_splits(folder: Path, examples: Iterable[str]) -> None:
+    refuse(
+        "splits_joined",
+        f"{folder} seems to hold splits of a data set, such as {listing(examples)}, which would be measured "
+        "as one. Give the file or the folder of one split.",
+    )

@@ -14,7 +14,8 @@ from concap_scale.data.container import Contents, ReadOptions, listing, reading
 from concap_scale.data.dataset import Dataset
 from concap_scale.data.named import from_inputs
 from concap_scale.data.preprocessing import resize_images
-from concap_scale.errors import InputError, doubt, note
+from concap_scale.errors import InputError
+from concap_scale.remarks import note, refuse
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -54,7 +55,7 @@ def pixels(image: "Image", *, colour: bool) -> np.ndarray:
 
 def open_image_files(
     names: Sequence[str],
-    file_at: Callable[[int], str | IO[bytes]],
+    file_at: Callable[[int], IO[bytes]],
     options: ReadOptions,
     where: object,
     *,
@@ -73,10 +74,11 @@ def open_image_files(
     @contextmanager
     def opened(at: int) -> Iterator[Image.Image]:
         """The image, of which only the header is read unless it must be turned or converted."""
-        with reading(names[at]), Image.open(file_at(at)) as stored:
+        # Given a path, Pillow would map an uncompressed TIFF with its width and height already turned.
+        with reading(names[at]), file_at(at) as file, Image.open(file) as stored:
             if _loses_depth(stored) or (encoder is not None and stored.mode in _DEEP_MODES):
                 remarks["reduced"][at] = names[at]
-            if getattr(stored, "is_animated", False):
+            if getattr(stored, "is_animated", False) and stored.format != "MPO":  # A photo's other frames are previews.
                 remarks["animated"][at] = names[at]
             image: Image.Image = stored
             if Image.Image.getexif(stored).get(_ORIENTATION_TAG) in range(2, 9):  # PNG's own method decodes the pixels.
@@ -86,12 +88,13 @@ def open_image_files(
 
     sizes: dict[tuple[int, ...], str] = {}
     depths: dict[bool, str] = {}
-    colour = options.rgb
+    colour, are_floats = options.rgb, False
     for at, name in enumerate(names):
         with opened(at) as image:
             sizes.setdefault((image.height, image.width), name)
             depths.setdefault(image.mode in _DEEP_MODES, name)
             colour |= has_colour(image)
+            are_floats |= image.mode == "F"
     _remark(*(list(found.values()) for found in remarks.values()))
 
     if encoder is not None:  # Its arrays are computed as they are read, being up to a hundred times the files' size.
@@ -121,7 +124,7 @@ def open_image_files(
             values = pixels(image, colour=colour)
         return values if size is None else resize_images(values.astype(np.float32, order="C"), size)
 
-    return Contents(_by_file(names, decoded))
+    return Contents(_by_file(names, decoded), are_pixels=not are_floats)
 
 
 def _loses_depth(image: "ImageFile") -> bool:
@@ -137,11 +140,15 @@ def _remark(turned: list[str], animated: list[str], reduced: list[str]) -> None:
     if turned:
         note(f"{len(turned):,} of the images are turned upright by their EXIF orientation, such as {turned[0]}.")
     if animated:
-        doubt("left_out", f"Only the first frame is read of {len(animated):,} of the images: {listing(animated)}.")
+        refuse(
+            "left_out",
+            f"{len(animated):,} of the images have several frames, of which only the first would be read: "
+            f"{listing(animated)}. Save each frame as a file, or all as one .npy array.",
+        )
     if reduced:
-        doubt(
+        refuse(
             "image_depth",
-            f"{reduced[0]} has 16 bits a value or more, but is read as RGB from 0 to 255, as are {len(reduced) - 1:,} "
+            f"{reduced[0]} has 16 bits a value or more, but would be cut to 8, as would {len(reduced) - 1:,} "
             "more. Save the images at 8 bits or, to keep their depth, as one .npy array.",
         )
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from concap_scale.data.columns import ID_NAMES, LABEL_LIKE_NAMES, TEXT_NAMES
-from concap_scale.data.container import account, listing
+from concap_scale.data.container import account, listing, reading
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.binary import open_stream
-from concap_scale.errors import InputError, note
+from concap_scale.errors import InputError
+from concap_scale.remarks import note
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -37,8 +38,8 @@ class TextTable:
         sample: The first rows, from which a reader works out the layout.
     """
 
-    def __init__(self, path: Path, *, prose: bool = False) -> None:
-        self.path, self._encoding = path, _encoding(path)
+    def __init__(self, path: Path, encoding: str | None = None, *, prose: bool = False) -> None:
+        self.path, self._encoding = path, encoding or _encoding(path)
         self._skipped: dict[int, str] = {}
         self._broken: set[int] = set()  # the rows that have a line break within quotes
         lines = _first_lines(self._lines())
@@ -55,7 +56,7 @@ class TextTable:
         self.sample = list(takewhile(lambda row: row[0] <= len(lines), self.rows())) or list(islice(self.rows(), 2))
 
     def _lines(self) -> Iterator[str]:
-        with ExitStack() as stack:
+        with ExitStack() as stack, reading(self.path, "Give its own encoding with --encoding."):
             for line in io.TextIOWrapper(open_stream(self.path, stack)[0], self._encoding):
                 yield line.lstrip("\ufeff").rstrip("\x1a")
 
@@ -90,14 +91,11 @@ class TextTable:
     def account_for_lines(self, header: list[str]) -> None:
         """Name the lines that `data_rows` has passed over, apart from the header, and those that it has joined."""
         account(self._skipped.values(), (), "line", f"{self.path} (headed {listing(header)})" if header else self.path)
+        if self._encoding.lower() in ("cp1252", "windows-1252"):
+            note(f"{self.path} is read as Windows-1252. If it has another encoding, give --encoding.")
         if self._broken:
             lines = listing(map(str, sorted(self._broken)))
             note(f"In {self.path}, quotes join several lines into each of the rows that end on these lines: {lines}.")
-
-
-def read_cells(path: Path) -> list[list[str]]:
-    """All the rows of a small table, its header included."""
-    return [cells for _, cells in TextTable(path).rows()]
 
 
 def _encoding(path: Path) -> str:
@@ -107,7 +105,9 @@ def _encoding(path: Path) -> str:
         content = open_stream(path, stack)[0].read().rstrip(b"\x1a")  # without the mark that ends a DOS file
     encoding = chardet.detect(content, max_bytes=len(content) or 1, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
-        raise InputError(f"{path} is not a text table in UTF-8, UTF-16 or Windows-1252. Export it as CSV in UTF-8.")
+        raise InputError(
+            f"{path} is not a text table in UTF-8, UTF-16 or Windows-1252. Give --encoding, or save it in UTF-8."
+        )
     return encoding
 
 

@@ -1,12 +1,9 @@
 """torch Datasets, DataLoaders and other iterables, frozen to disk in one pass."""
 
 import itertools
-import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from random import getstate
 from typing import Any
 
 import numpy as np
@@ -14,16 +11,21 @@ import numpy as np
 from concap_scale.data.arrays import SlicedArray, is_a, is_array, one_hot_rows, to_numpy
 from concap_scale.data.blocks import mapped
 from concap_scale.data.container import Contents, ReadOptions, reading
+from concap_scale.data.formats.randomness import (
+    Trace,
+    generators_restored,
+    in_a_fixed_order,
+    only_shuffles,
+    refuse_copies_of_workers,
+)
 from concap_scale.data.formats.samples import PLAIN, Batch, SampleSplitter, is_image
 from concap_scale.data.formats.texts import open_texts
 from concap_scale.data.named import from_inputs, spooled
 from concap_scale.data.selection import Selection
 from concap_scale.data.targets import NamedClasses
 from concap_scale.data.tokens import spooled_tokens
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import InputError
 from concap_scale.factories import seeded
-
-_N_COMPARED = 16  # a flip with probability 1/2 then goes unseen once in 65,536 times
 
 
 def is_loader(source: object) -> bool:
@@ -42,44 +44,42 @@ def holds_samples(items: Sequence[Any]) -> bool:
 
 
 def open_loader(source: Any, options: ReadOptions) -> Contents:
-    """Copy the loader's samples to a temporary file in one pass.
+    """Copy the loader's samples to a temporary file, and refuse a loader that would give others the next time.
 
     Random generators are seeded for the pass, so that the same call freezes the same rows again.
     """
-    selection, splitter = options.selection, SampleSplitter(options)
+    selection, splitter, names = options.selection, SampleSplitter(options), _class_names(source)
     advice = "Check that a plain loop over it works."
-    with reading(f"the {type(source).__name__}", advice), seeded(0), _generators_restored(source):
-        shuffled, random = _shuffles(source), _augments(source, SampleSplitter(options))
-        batch_list = isinstance(source, list | tuple) and splitter.is_batch(source[0])
-        if _is_indexed(source) and not batch_list:
-            n_rows: int | None = len(source)
-            indices = selection.indices(len(source))
-            items = (splitter.split(source[int(i)], batched=False) for i in indices)
-            contents = _freeze(items, None, splitter, options)
-        else:
-            indices, before = None, _random_state(source)
-            contents = _freeze(_batches(source, splitter), selection.limit, splitter, options)
-            random |= _random_state(source) != before
-            n_rows = None if contents.data.shape[0] == selection.limit else contents.data.shape[0]
-    if indices is None and n_rows is None:
-        indices = np.arange(contents.data.shape[0], dtype=np.int64)
-    # Evaluation and test data give the same values in any order.
-    found = {"shuffles": shuffled and options.like is None, "draws random numbers, as augmentation does": random}
-    if faults := [fault for fault, present in found.items() if present]:
-        doubt(
-            "random_loader",
-            f"The data {' and '.join(faults)}. One seeded pass over it is frozen and measured; "
-            "turn shuffling and augmentation off to measure the data set itself.",
-        )
-    drops = _is_torch(source, "DataLoader") and source.drop_last and _is_indexed(source.dataset)
-    if drops and n_rows is not None and n_rows < len(source.dataset):
-        loader = "The loader" if options.like is None else "The loader of the evaluation or test data"
-        doubt("left_out", f"{loader} has drop_last=True and gave {n_rows:,} of its {len(source.dataset):,} samples.")
+    with reading(f"the {type(source).__name__}", advice), seeded(0), generators_restored(source):
+        source, shuffled = in_a_fixed_order(source)
+        is_indexed = _is_indexed(source) and not (isinstance(source, list | tuple) and splitter.is_batch(source[0]))
+        indices = selection.indices(len(source)) if is_indexed else None
+        trace = Trace()
+        batches = trace.recording(_batches(source, indices, splitter))
+        contents = _freeze(batches, None if is_indexed else selection.limit, splitter, options)
+        n_rows = len(source) if is_indexed else contents.data.shape[0]
+        is_cut = not is_indexed and n_rows == selection.limit
+        if isinstance(source, Iterator):
+            trace.refuse_drawn_numbers()
+        elif not isinstance(source, list | tuple):
+            with seeded(1):
+                again = _batches(source, indices, SampleSplitter(options))
+                shuffled |= only_shuffles(trace.hashes, again, is_cut=is_cut)
+    refuse_copies_of_workers(source, trace.hashes)
     splitter.account_for_entries()
-    targets, names = contents.targets, _class_names(source)
+    targets = contents.targets
     if names and targets is not None and targets.dtype.kind in "iu":
         contents = replace(contents, targets=NamedClasses(targets.read(0, targets.shape[0]), names, stored=True))
-    return replace(contents, indices=indices, n_source_rows=n_rows, shuffled=shuffled)
+    if is_cut:
+        indices = np.arange(n_rows, dtype=np.int64)
+    may_be_batches = not is_indexed and targets is None and not _is_torch(source, "DataLoader")
+    return replace(
+        contents,
+        indices=indices,
+        n_source_rows=None if is_cut else n_rows,
+        shuffled=shuffled,
+        may_be_batches=may_be_batches,
+    )
 
 
 def _freeze(batches: Iterable[Batch], limit: int | None, splitter: SampleSplitter, options: ReadOptions) -> Contents:
@@ -127,14 +127,16 @@ def _freeze(batches: Iterable[Batch], limit: int | None, splitter: SampleSplitte
     return replace(contents, targets=targets, has_columns=splitter.saw_mapping)
 
 
-def _batches(source: Any, splitter: SampleSplitter) -> Iterator[Batch]:
+def _batches(source: Any, indices: np.ndarray | None, splitter: SampleSplitter) -> Iterator[Batch]:
+    """Yield the samples at `indices`, or without those all that the source gives."""
+    if indices is not None:
+        yield from (splitter.split(source[int(i)], batched=False) for i in indices)
+        return
     batched = True if _is_torch(source, "DataLoader") and source.batch_sampler is not None else None
     collated = batched and source.collate_fn is sys.modules["torch.utils.data"].default_collate
-    if _is_torch(source, "IterableDataset"):
-        batched = False
     for item in source:
         if batched is None:
-            batched = splitter.is_batch(item)
+            batched = splitter.is_batch(item, unless_one_hot=_is_torch(source, "IterableDataset"))
         if collated and isinstance(item, Mapping):
             item = {key: _restacked(value) for key, value in item.items()}
         yield splitter.split(item, batched=batched)
@@ -148,52 +150,6 @@ def _restacked(value: object) -> object:
         if len(shapes) == 1 and None not in shapes:
             return np.stack(list(map(to_numpy, parts)), axis=1)
     return value
-
-
-def _shuffles(source: Any) -> bool:
-    if not _is_torch(source, "DataLoader") or _is_torch(source.dataset, "IterableDataset"):
-        return False
-    if isinstance(sampler := source.batch_sampler or source.sampler, Iterator):
-        return False  # Looking at the order would use the sampler up.
-    with _generators_restored(source):
-        order = np.hstack([[-1], *itertools.islice(sampler, 64)])
-    return bool((np.diff(order) < 0).any())
-
-
-def _augments(source: Any, splitter: SampleSplitter) -> bool:
-    """Whether any of the first few samples changes when it is read again under another seed."""
-    source = source.dataset if _is_torch(source, "DataLoader") else source
-    if not _is_indexed(source):
-        return False
-
-    def sample(index: int, seed: int) -> bytes:
-        with seeded(seed):
-            return b"".join(x.tobytes() for x in splitter.split(source[index], batched=False)[0].values())
-
-    try:
-        return any(sample(i, 2 * i) != sample(i, 2 * i + 1) for i in range(min(len(source), _N_COMPARED)))
-    except (ValueError, InputError):  # samples that only the loader's collate_fn turns into arrays
-        return False
-
-
-def _random_state(source: object) -> bytes:
-    """The state of the global generators. A change in it reveals randomness in a stream that is read only once.
-
-    torch's is left out for a DataLoader, which always draws one seed from it.
-    """
-    torch = None if _is_torch(source, "DataLoader") else sys.modules.get("torch")
-    of_torch = b"" if torch is None else torch.get_rng_state().numpy().tobytes()
-    return pickle.dumps((getstate(), np.random.get_state(), of_torch))  # noqa: NPY002
-
-
-@contextmanager
-def _generators_restored(source: object) -> Iterator[None]:
-    with ExitStack() as restore:
-        for owner in (source, getattr(source, "sampler", None)):
-            generator = getattr(owner, "generator", None)
-            if generator is not None and hasattr(generator, "get_state"):
-                restore.callback(generator.set_state, generator.get_state())
-        yield
 
 
 def _is_indexed(source: object) -> bool:

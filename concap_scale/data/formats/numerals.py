@@ -1,6 +1,7 @@
 """Numbers as people and spreadsheets write them."""
 
 import re
+from collections.abc import Iterable
 
 _GROUPING = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f\u2009](?=\d{3}(?!\d))")
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
@@ -43,3 +44,14 @@ def is_missing(cell: str) -> bool:
 def marks(cell: str) -> list[str]:
     """The decimal marks under which `cell` is a number: both for 1,234 and 1.234."""
     return [mark for mark in _FORMS if parse(cell, mark) is not None]
+
+
+def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
+    """Return the mark of the first number that can be read in only one way, or None if it matters and none shows it."""
+    is_doubtful = False
+    for cell in cells:
+        found = marks(cell) if "." in cell or "," in cell else []
+        if len(found) == 1:
+            return found[0]
+        is_doubtful |= bool(found) and ("," in cell or delimiter == ";")
+    return None if is_doubtful else "."

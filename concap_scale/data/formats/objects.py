@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from concap_scale.data.arrays import SlicedArray, is_a, is_array, is_pair, to_numpy
-from concap_scale.data.columns import doubt_features, is_row_names, split_columns, text_columns
+from concap_scale.data.columns import is_row_names, split_columns, text_columns
 from concap_scale.data.container import Contents, ReadOptions, account, listing, reading
 from concap_scale.data.dataset import Dataset
 from concap_scale.data.formats import arrow_sources, loaders
+from concap_scale.data.formats.array_trees import as_it_is_now, is_chunked, open_chunked
 from concap_scale.data.formats.arrow_tables import open_arrow_table
 from concap_scale.data.formats.texts import holds_texts, open_texts
 from concap_scale.data.named import TARGET_KEYS, open_named
 from concap_scale.data.targets import from_categories
 from concap_scale.data.tokens import TOKEN_KEYS, spooled_tokens
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import InputError
+from concap_scale.remarks import refuse
 
 
 def open_object(source: Any, options: ReadOptions) -> Contents:
@@ -28,10 +30,13 @@ def open_object(source: Any, options: ReadOptions) -> Contents:
         return open_arrow_table(arrow_sources.from_dataset(source), None, options)
     if is_a(source, "pyarrow", "Array") or is_a(source, "pyarrow", "ChunkedArray"):
         source = sys.modules["pyarrow"].table({"column": source})
+    if is_a(source, "polars", "Series") and source.dtype.is_nested():
+        source = source.to_frame()
     is_series = hasattr(source, "dtype") and not hasattr(source, "columns")
     if is_a(source, "pandas", "DataFrame") or (hasattr(type(source), "__arrow_c_stream__") and not is_series):
         return _open_table(source, options)
     if is_a(source, "zarr", "Group"):
+        source = as_it_is_now(source)
         account(sorted(source.group_keys()), (), "subgroup", "the zarr group")
         source = dict(sorted(source.arrays()))
     if isinstance(source, Mapping):
@@ -43,14 +48,20 @@ def open_object(source: Any, options: ReadOptions) -> Contents:
         return _with_targets(open_object(source[0], options), _array(source[1], "the targets"))
     if encoder and isinstance(source, list | tuple) and source and holds_texts(source[0]):
         return loaders.open_loader(source, options)
+    if is_chunked(source):
+        return Contents(open_chunked(source, "the array", options))
     if is_array(source):
         return Contents(_array(source, "the array") if options.classes else SlicedArray(source))
     if hasattr(source, "read") and hasattr(source, "shape"):
         return Contents(source)
     if isinstance(source, list | tuple | range) and not loaders.holds_samples(source):
         if options.points and isinstance(source, tuple) and len(source) == 2 and is_array(source[0]):
-            doubt("pair_as_rows", "The data is two arrays, and is read as two points. Give any classes as `targets`.")
-        return Contents(_array(source, "the list"))
+            refuse(
+                "pair_as_rows",
+                "The data is a tuple of two arrays that are not (points, targets), and would be read as two points. "
+                "Give one array with a row for each point, and any classes as `targets`.",
+            )
+        return Contents(_array(source, "the list"), may_be_batches=True)
     if options.classes and holds_texts(source):
         return Contents(_array(list(source), "the list"))
     if loaders.is_loader(source):
@@ -93,7 +104,9 @@ def _array(value: Any, name: str) -> Dataset:
     try:
         return SlicedArray(np.array([to_numpy(row) for row in value]))
     except ValueError as error:
-        raise InputError(f"The rows of {name} differ in length. Pad or cut them to one shape.") from error
+        raise InputError(
+            f"The rows of {name} differ in length. Pad or cut them to one shape, or join them if they are batches."
+        ) from error
 
 
 def _open_table(frame: Any, options: ReadOptions) -> Contents:
@@ -110,10 +123,7 @@ def _open_table(frame: Any, options: ReadOptions) -> Contents:
         with reading("the table"):
             table = arrow_sources.from_frame(frame) if is_pandas else arrow_sources.from_stream(frame)
         return open_arrow_table(table, None, options)
-    array = SlicedArray(frame)
-    if not options.classes and array.dtype.kind in "biuf":
-        doubt_features(names, array.read(0, 100)[:, 0], "the DataFrame")
-    return Contents(array, columns=names)
+    return Contents(SlicedArray(frame), columns=names)
 
 
 def _open_mapping(mapping: Mapping[object, Any], options: ReadOptions) -> Contents:
@@ -130,7 +140,7 @@ def _open_mapping(mapping: Mapping[object, Any], options: ReadOptions) -> Conten
                 f"In the mapping, {name!r} is a {type(value).__name__}, where an array with a row per point was "
                 f"expected. If the keys {listing(names)} are splits, give one of them."
             )
-        return _array(value, repr(name))
+        return open_chunked(value, repr(name), options) if is_chunked(value) else _array(value, repr(name))
 
     if encoder := options.encoder_of("text"):
         kept, label = split_columns(names, options, "the mapping", TARGET_KEYS)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from concap_scale.data.arrays import is_a, is_array, is_pair, to_numpy
+from concap_scale.data.arrays import is_a, is_array, is_pair, one_hot_rows, to_numpy
 from concap_scale.data.columns import ID_NAMES, split_columns, text_columns
-from concap_scale.data.container import ReadOptions, account, listing
+from concap_scale.data.container import ReadOptions, account
 from concap_scale.data.formats.images import as_rgb, has_colour, pixels
 from concap_scale.data.formats.texts import holds_texts
 from concap_scale.data.named import TARGET_KEYS
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import InputError
 
 Batch = tuple[dict[str, np.ndarray], np.ndarray | None]  # rows of each input, and their targets
 
@@ -35,7 +35,6 @@ class SampleSplitter:
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
         self._roles: dict[tuple[Hashable, ...], Roles] = {}
-        self._unused: tuple[str, list[str]] | None = None  # the lone input, and the entries left out beside it
         self._left_out: dict[str, None] = {}
         self.grey: dict[str, bool] = {}  # for each input of images, which are given as RGB, whether all were grey
         self.encoded = False
@@ -44,9 +43,12 @@ class SampleSplitter:
     def saw_mapping(self) -> bool:
         return bool(self._roles)
 
-    def is_batch(self, item: object) -> bool:
+    def is_batch(self, item: object, *, unless_one_hot: bool = False) -> bool:
+        """Whether the item is a pair with the same first axis. A sample with a one-hot target may be one by chance."""
         inputs, y = self._parts(item)
-        return is_pair((next(iter(inputs.values())), y))
+        if not is_pair((next(iter(inputs.values())), y)):
+            return False
+        return not (unless_one_hot and y.ndim == 1 and len(y) > 2 and one_hot_rows(to_numpy(y)[None])[0])
 
     def split(self, item: object, *, batched: bool) -> Batch:
         """An item's rows and their targets. A target that is not a class, such as a mask or a box, is left out."""
@@ -73,13 +75,6 @@ class SampleSplitter:
 
     def account_for_entries(self) -> None:
         account(self._left_out, (), "item", "each sample")
-        if self._unused and self._options.points:
-            key, others = self._unused
-            doubt(
-                "left_out",
-                f"The model gets only {key!r} of each sample, and not {listing(others)}. To pass them all by keyword, "
-                f"add --input-key {key}. If they are not inputs, name them with --drop-column.",
-            )
 
     def _parts(self, item: Any, *, batched: bool = False) -> tuple[dict[str, Any], Any]:
         x, y = item, None
@@ -113,7 +108,8 @@ class SampleSplitter:
         # Beside an image, a mask is more often a segmentation to be predicted than an input.
         masked = any("mask" in name.lower() or name.endswith("_ids") for name in others)
         if len(known) == 1 and others and input_key is None and (known[0] in _IMAGE_KEYS or not masked):
-            self._unused, others = (known[0], others), []
+            model = self._options.model()
+            others = [name for name in others if name in model.keywords or model.takes_any_keyword]
         inputs = known + others or names
         if not inputs:
             raise InputError(f"A sample is a dict with the keys {list(sample)}, and none is an input. Add one.")

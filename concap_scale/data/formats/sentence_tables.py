@@ -13,12 +13,13 @@ from concap_scale.data.encoders import Encoder
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.lines import MOST_TITLE_ROWS, USUAL_NAMES, Row, TextTable, class_name, is_dashes
 from concap_scale.data.formats.texts import open_texts
-from concap_scale.errors import InputError, doubt
+from concap_scale.errors import InputError
+from concap_scale.remarks import refuse
 
 
 def open_sentences(path: Path, encoder: Encoder, options: ReadOptions) -> Contents | None:
     """Tokenize the table's text. If it has none, give None: it is then a table of numbers."""
-    table = TextTable(path, prose=True)
+    table = TextTable(path, options.encoding, prose=True)
     rows = table.sample
     if not rows:
         return None
@@ -97,10 +98,10 @@ def _looks_like_header(line: int, cells: list[str], columns: list[list[str]], is
     above_numbers = [cell for cell, below, text in zip(cells, columns, is_text, strict=True) if not text and any(below)]
     if any(map(numerals.is_text, above_numbers)):
         return True
-    if any(map(numerals.is_number, cells)) or any(" " in cell for cell in cells):
-        return False
-    doubt(
-        "header_guessed",
-        f"Line {line} of {path} is read as column names. Say whether it is with --header or --no-header.",
-    )
-    return True
+    recurs = any(cell in below for cell, below in zip(cells, columns, strict=True))  # as a class does
+    if not (recurs or any(map(numerals.is_number, cells)) or any(" " in cell for cell in cells)):
+        refuse(
+            "header_guessed",
+            f"Line {line} of {path} could be a header or a first text. Say which it is with --header or --no-header.",
+        )
+    return False

@@ -6,11 +6,9 @@ from concap_scale.data.columns import LABEL_LIKE_NAMES
 from concap_scale.data.container import ReadOptions
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.lines import Row, is_comment, is_dashes
-from concap_scale.errors import doubt
+from concap_scale.remarks import refuse
 
 _CLASS_HEADINGS = (*LABEL_LIKE_NAMES, "y")
-_LEAST_COUNTED_COLUMNS = 8
-_MOST_CREDIBLE_CLASSES = 100  # that one concept of a label matrix might give, in order, to as many points
 
 
 def first_data_row(
@@ -43,7 +41,8 @@ def first_data_row(
             return 1 + next(i for i in range(at + 1) if i == at or not _is_title(rows[i][1], width - 1, numbers))
         if _names_a_column(cells, rows[at + 1 :], label, numbers):
             return at + 1
-        if (width > 2 or last_header < 0) and _is_numeric_header(rows[at:], numbers, name, not options.points):
+        # Targets have no flag for a header, and their number shows whether a row was misread.
+        if (width > 2 or last_header < 0) and not options.classes and _is_numeric_header(rows[at:], numbers, name):
             return at + 1
     for earlier in range(last_header + 1, at):
         cells = rows[earlier][1]
@@ -92,42 +91,43 @@ def _names_a_column(cells: list[str], below: list[Row], label: str | int | None,
     return bool(values and others) and all(is_heading(c, cell) for c, cell in others)
 
 
-def _is_numeric_header(rows: list[Row], numbers: list[int], name: object, is_matrix: bool) -> bool:
-    """Whether a first row of numbers names the columns, as 0, 1, 2 or wavelengths do. A guess raises a doubt."""
+def _is_numeric_header(rows: list[Row], numbers: list[int], name: object) -> bool:
+    """Whether a first row of numbers is pandas' header 0, 1, 2 above decimals. Any other odd first row is refused."""
     line, cells = rows[0]
     full = [row for _, row in rows if len(row) == len(cells) and all(numerals.is_number(row[c]) for c in numbers)]
-    if len(full) < 2 or len(numbers) < 2:
+    if len(full) < 2:
         return False
     table = np.array([[numerals.value(row[c]) for c in numbers] for row in full])
-    if not np.isfinite(table).all():
-        return False
-    first, below = table[0], table[1:]
-    if counts_up([cells[c] for c in numbers]) and first[0] == 0:
-        whole = all(row[c].lstrip("-").isdecimal() for row in full[1:] for c in numbers)
-        header = not whole or _outruns(below, is_matrix=is_matrix)
-        unsure = header or len(first) > 3
+    is_whole = np.array([[row[c].lstrip("-").isdecimal() for c in numbers] for row in full])
+    counts_columns = counts_up([cells[c] for c in numbers]) and table[0, 0] == 0
+    if counts_columns and len(numbers) > 1 and (~is_whole[1:]).mean(axis=0).max() > 0.9:
+        return True
+    if len(numbers) == 1:
+        could_be_names = counts_columns and not is_whole[1:].any()
     else:
-        steps = np.diff(table)
-        if len(first) < 3 or len(below) < 3 or not _is_monotonic(first):
-            return False
-        even = np.isclose(steps, steps[:, :1], rtol=1e-2, atol=0).all(axis=1) & (steps[:, 0] != 0)
-        unlike = even[0] and not even[1:].any()
-        low, high = below.min(axis=0), below.max(axis=0)
-        apart = (high > low).any() and (np.maximum(first - high, low - first) > 3 * (high - low)).all()
-        header = apart or (unlike and len(first) > 3 and (first % 1 == 0).all() and (below % 1 != 0).mean() > 0.9)
-        unsure = header or (unlike and len(first) > 4)
-    if unsure:
-        doubt(
+        could_be_names = counts_columns or (np.isfinite(table).all() and _is_unlike_the_rest(table, is_whole))
+    if could_be_names:
+        refuse(
             "header_guessed",
-            f"Line {line} of {name} runs {', '.join(cells[c] for c in numbers[:3])}, ... and is read as "
-            f"{'column names' if header else 'data'}. Say which it is with --header or --no-header.",
+            f"Line {line} of {name} runs {', '.join(cells[c] for c in numbers[:3])}, ... and could be a header or "
+            "data. Say which it is with --header or --no-header.",
         )
-    return bool(header)
+    return False
 
 
-def _outruns(below: np.ndarray, *, is_matrix: bool) -> bool:
-    """Whether 0, 1, 2, ... above these whole numbers is too long a run to be one of their rows."""
-    width = below.shape[1]
-    if width < _LEAST_COUNTED_COLUMNS or below.max() >= width - 1:
+def _is_unlike_the_rest(table: np.ndarray, is_whole: np.ndarray) -> bool:
+    """Whether the first row could name the columns, as wavelengths, years or the ids of genes do."""
+    first, below = table[0], table[1:]
+    if len(below) < 3 or len(set(first)) < len(first):
         return False
-    return not is_matrix or width > _MOST_CREDIBLE_CLASSES or np.array_equal(below, below.T)
+    if is_whole[0].all() and is_whole[1:].mean() < 0.1 and not is_whole[1:].all(axis=1).any():
+        return True
+    if len(first) < 3 or not _is_monotonic(first):
+        return False
+    low, high = below.min(axis=0), below.max(axis=0)
+    is_far_outside = (high > low).any() and (np.maximum(first - high, low - first) > 3 * (high - low)).all()
+    steps = np.diff(table)
+    is_even = np.isclose(steps, steps[:, :1], rtol=1e-2, atol=0).all(axis=1) & (steps[:, 0] != 0)
+    is_alone_even = len(first) > 4 and is_even[0] and not is_even[1:].any()
+    is_alone_monotonic = len(first) > 7 and not any(map(_is_monotonic, below))
+    return bool(is_far_outside or is_alone_even or is_alone_monotonic)

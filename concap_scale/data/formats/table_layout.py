@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import takewhile
 
-from concap_scale.data.columns import column_index, doubt_features, dropped_columns, is_row_names
+from concap_scale.data.columns import column_index, dropped_columns, is_row_names
 from concap_scale.data.container import ReadOptions
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.lines import Row, is_comment
@@ -89,8 +89,6 @@ def find_layout(
             f"{name} has several columns. Name the one with the classes, as in {name}:{layout.name(values[-1])}."
         )
     _check_values(layout, body, text, name)
-    if not options.classes:
-        doubt_features(list(map(layout.name, values)), [numerals.value(cells[values[0]]) for cells in body], name)
     return layout
 
 

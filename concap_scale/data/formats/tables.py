@@ -32,7 +32,7 @@ def open_table(path: Path, key: str | None, options: ReadOptions) -> Contents:
     sentences = open_sentences(path, encoder, options) if encoder else None
     if sentences is not None:
         return sentences
-    table = TextTable(path)
+    table = TextTable(path, options.encoding)
     label = key if options.classes else options.label_column
     one_column = key is not None or (options.classes and _has_one_column(table.sample))
     layout = find_layout(table.sample, label, path, options, only_label=one_column)
@@ -80,24 +80,20 @@ def _data_rows(table: TextTable, layout: TableLayout) -> Iterator[Row]:
 
 
 def _decimal_mark(table: TextTable, layout: TableLayout) -> str:
-    """The file's decimal mark, as shown by the first number that can be read in only one way."""
-    doubtful = None
-    for line, cells in _data_rows(table, layout):
-        joined = "".join(cells)
-        if "." not in joined and "," not in joined:
-            continue
-        for cell in (cells[c] for c in layout.values if "." in cells[c] or "," in cells[c]):
-            marks = numerals.marks(cell)
-            if len(marks) == 1:
-                return marks[0]
-            if marks and ("," in cell or table.delimiter == ";"):
-                doubtful = doubtful or (line, cell.strip())
-    if doubtful:
+    def marked_cells() -> Iterator[tuple[int, str]]:
+        for line, cells in _data_rows(table, layout):
+            joined = "".join(cells)
+            if "." in joined or "," in joined:
+                yield from ((line, cells[c].strip()) for c in layout.values if "." in cells[c] or "," in cells[c])
+
+    mark = numerals.decimal_mark((cell for _, cell in marked_cells()), table.delimiter)
+    if mark is None:
+        line, cell = next((line, cell) for line, cell in marked_cells() if numerals.is_number(cell))
         raise InputError(
-            f"Line {doubtful[0]} of {table.path} has {doubtful[1]!r}, and nothing in the file shows whether that mark "
-            "is a decimal one or groups thousands. Save it comma-separated, with decimal points and no grouping."
+            f"Line {line} of {table.path} has {cell!r}, and nothing in the file shows whether that mark is a decimal "
+            "one or groups thousands. Save it comma-separated, with decimal points and no grouping."
         )
-    return "."
+    return mark
 
 
 def _numbers(cells: list[str], mark: str, line: int, layout: TableLayout, path: Path) -> list[float]:
