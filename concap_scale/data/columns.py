@@ -20,6 +20,7 @@ _ROW_NAMES = re.compile(r"|unnamed: 0(\.\d+)?|row[._ ]?names?|\.\.\.1|__index_le
 _ID_NAME = re.compile(r"(?i:(.*[_ .-])?(id|idx|index|uid|no)|id[_ .-].*)|.*[a-z](Id|ID)")
 _LEAST_COUNTED_ROWS = 5
 _LEAST_SAMPLE_ROWS = 16
+_LEAST_WIDE_COLUMNS = 32
 
 
 def column_index(column: str | int, headers: Sequence[Sequence[str]], width: int, table: object) -> int:
@@ -94,29 +95,34 @@ def suspect_columns(
 ) -> Iterator[tuple[Doubt, bool]]:
     """Yield a fault for each column that looks like an id or a class, and whether both its name and its values say so.
 
-    `sample` holds the (n, D) values at the table's `rows`. Without a telling name, only the first and the last column
-    are suspected.
+    `sample` holds the (n, D) values at the table's `rows`.
     """
     if sample.ndim != 2 or sample.shape[1] < 2:
         return
     n_rows, width = sample.shape
-    is_whole = (sample == np.round(sample.astype(float))).all(axis=0) & (sample != sample[0]).any(axis=0)
-    is_among_decimals = (
-        n_rows >= _LEAST_SAMPLE_ROWS and width > 4 and (sample[:, 1:-1] % 1 != 0).any(axis=0).mean() > 0.9
-    )
-    for c in range(width) if names else (0, width - 1):
+    has_decimals = (sample % 1 != 0).any(axis=0) if sample.dtype.kind == "f" else np.zeros(width, bool)
+    is_whole = ~has_decimals & (sample != sample[0]).any(axis=0)
+    decimal = np.flatnonzero(has_decimals)
+    # A few whole columns stand out beside many decimal ones. A table of measurements has a larger share of them.
+    are_few = n_rows >= _LEAST_SAMPLE_ROWS and len(decimal) >= 4 * np.count_nonzero(is_whole)
+    is_wide = len(decimal) >= _LEAST_WIDE_COLUMNS
+    for c in range(width) if names or are_few else (0, width - 1):
         name, values = names[c] if names else str(c), sample[:, c]
         is_at_an_end = c in (0, width - 1)
         n_distinct = len(np.unique(values)) if is_whole[c] else 0
-        stands_out = is_whole[c] and is_at_an_end and is_among_decimals
+        stands_out = are_few and is_whole[c] and (is_wide or not decimal[0] < c < decimal[-1])
         counts_rows = n_distinct >= _LEAST_COUNTED_ROWS and is_at_an_end and np.ptp(values - rows) == 0
-        is_unique_id = n_distinct == n_rows and _ID_NAME.fullmatch(name) is not None
+        is_named_id = name.lower() in ID_NAMES or bool(is_whole[c] and _ID_NAME.fullmatch(name))
         is_lone_y = name.lower() == "y" and is_whole[c] and "x" not in map(str.lower, names or ())
-        if is_unique_id or name.lower() in ID_NAMES or counts_rows or (stands_out and n_distinct == n_rows):
+        if is_named_id or counts_rows or (stands_out and n_distinct == n_rows):
             way_on = f"add --drop-column {name}" if names else "remove it"
-            text = f"Column {name!r} of {table} seems only to number the rows. If it is not a feature, {way_on}."
-            yield Doubt("id_as_feature", text), is_unique_id
-        elif name.lower() in LABEL_LIKE_NAMES or is_lone_y or (stands_out and np.ptp(values) < 4 * n_distinct):
+            text = f"Column {name!r} of {table} seems to be an id. If it is not a feature, {way_on}."
+            yield Doubt("id_as_feature", text), is_named_id and n_distinct == n_rows
+        elif (
+            name.lower() in LABEL_LIKE_NAMES
+            or is_lone_y
+            or (stands_out and (is_wide or np.ptp(values) < 4 * n_distinct))
+        ):
             way_on = f"add --label-column {name} or --drop-column {name}" if names else "remove it"
             text = f"Column {name!r} of {table} seems to hold the classes. If it is not a feature, {way_on}."
             yield Doubt("label_as_feature", text), name.lower() in TARGET_NAMES

@@ -97,9 +97,11 @@ def _mask_from_ids(ids: Dataset, model: ModelTraits, options: ReadOptions) -> di
 
 def _refuse_other_padding(ids: np.ndarray) -> None:
     """Refuse an id that comes only in long runs at the ends of rows, yet is not the model's padding id."""
-    for candidate in (int(np.median(ids[:, end])) for end in (0, -1)):
+    doubled = [pair[pair[:, 0] == pair[:, -1], 0] for pair in (ids[:, :2], ids[:, -2:])]
+    values, counts = np.unique(np.concatenate(doubled), return_counts=True)
+    for candidate in values[counts > max(1, len(ids) / 20)].tolist():
         at_the_ends = np.logical_or(*_padding_at_the_ends(ids, candidate))
-        if np.array_equal(at_the_ends, ids == candidate) and np.median(at_the_ends.sum(axis=1)) > 1:
+        if np.array_equal(at_the_ends, ids == candidate) and ids.shape[1] > 2:
             refuse(
                 "padding_without_mask",
                 f"The tokens seem to be padded with {candidate}, which is not the model's padding id, and have no "

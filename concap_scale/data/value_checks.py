@@ -13,9 +13,11 @@ _MAX_ROUNDING_SHARE = 2e-4
 _CONSTANT_SHARE = 1e-12
 # The largest of n values from a tail as heavy as Cauchy's is this many times the next once in a million columns.
 _ABSURD_RATIO = 1e6
-_USUAL_FILL_VALUES = np.array([999, 999.9, 9999, 9999.9, 32767, 32768, 99999, 999999, 9999999], np.float32)
+_USUAL_FILL_VALUES = np.array(
+    [999, 999.25, 999.9, 999.99, 9999, 9999.9, 9999.99, 32767, 32768, 65535, 99999, 999999, 9999999], np.float32
+)
 _ALWAYS_A_CODE = 1e15  # such as 1e20, or netCDF's 9.97e36
-_FILL_RATIO = 30
+_FILL_RATIO = 10
 
 
 class ValueChecks:

@@ -130,7 +130,7 @@ class OpenInputs(ExitStack):
         from concap_scale.models import join_rows
 
         assert isinstance(self._source, PointsSource)
-        points, model = self._source.points, replace(self._load(), key=self._source.points.key)
+        points, model = self._source.points, self._load()
         _ = self._scan, self.test_fingerprint()
         return model, join_rows(
             [points.model_rows(rows.start, rows.stop) for rows in spread(points.shape[0], PROBE_ROWS)]

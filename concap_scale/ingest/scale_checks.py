@@ -7,21 +7,21 @@ import numpy as np
 from concap_scale.data import Points
 from concap_scale.remarks import refuse
 
-_LEAST_FLAT_PIXELS = 64
+_LEAST_PIXELS = 64
 _RANGE_RATIO = 16
 
 
 def _are_stored_pixels(points: Points, *, may_be_tokens: bool) -> bool:
     """Whether the rows hold images in the whole numbers of their files. Masks, counts and codes are smaller."""
-    values, _ = points.sample
+    values = points.sample[0] + 0  # Booleans become numbers.
     is_flat = values.ndim <= 2
     if points.contents.are_pixels:
         return bool(values.max() > 1)
-    if values.dtype.kind not in "iu" or (is_flat and may_be_tokens):
+    if (is_flat and may_be_tokens) or values.min() < 0 or values.max() > 255 or (values % 1).any():
         return False
     if values.dtype == np.uint8:
         return bool(values.max() > (127 if is_flat else 32))
-    return bool(values.min() >= 0 and values.max() == 255 and math.prod(values.shape[1:]) >= _LEAST_FLAT_PIXELS)
+    return bool(values.max() > (254 if is_flat else 127) and math.prod(values.shape[1:]) >= _LEAST_PIXELS)
 
 
 def check_scaled(points: Points, *, may_be_tokens: bool) -> None:
@@ -44,6 +44,6 @@ def check_same_range(points: Points, others: Points, flag: str) -> None:
         if is_scaled and _are_stored_pixels(images, may_be_tokens=False):
             refuse(
                 "ranges_differ",
-                f"Of --data and {flag}, one holds bytes up to {largest:g} and the other floats up to "
+                f"Of --data and {flag}, one holds pixels up to {largest:g} and the other floats up to "
                 f"{other_largest:.3g}, yet both get the same --scale. Store both in the same range.",
             )

@@ -17,7 +17,7 @@ from concap_scale.models.layers import find_parts, is_bypassed, refuse_bypassed
 from concap_scale.models.model import Model
 from concap_scale.models.network import MODEL_FAILURES, Network, graph_nodes
 from concap_scale.models.outputs import class_names, find_logits
-from concap_scale.models.padding import check_padding, has_masked_tokens
+from concap_scale.models.padding import check_left_padding, check_padding, has_masked_tokens
 from concap_scale.models.probes import take_probes
 from concap_scale.models.saturation import affordable_rows, check_saturation, outputs_at
 from concap_scale.models.signature import EMBEDDINGS, Rows, count, join_rows, take
@@ -69,6 +69,7 @@ def check_model(
     fingerprint = footprint.weights_fingerprint(network.module)
     rows = rows if isinstance(rows, dict) else np.asarray(rows, np.float32)
     batch = take(rows, slice(_BATCH_ROWS) if count(rows) > 1 else [0, 0])
+    has_embedding = any(isinstance(part, EMBEDDINGS) for part in network.module.modules())
     _check_task(network)
     with seeded(0), _rejections(network, rows, source_dtype):
         with network.running(gradients=False):
@@ -79,7 +80,7 @@ def check_model(
             if is_bypassed(network, join_rows(scattered)):
                 refuse_bypassed(model.layer)
         with network.running(gradients=True):
-            logits, features = network.evaluate_all(batch)
+            logits, _ = network.evaluate_all(batch)
         _require_gradients(logits)
         n_all_outputs = logits.shape[1]
         del logits  # Its graph holds as much memory as that of the next pass.
@@ -94,11 +95,15 @@ def check_model(
                 "The model's gradient is zero at each of the first points, so its concepts there are constants. "
                 "Check the preprocessing, and look for rounding or a step function in the model.",
             )
-        check_slopes(network, batch, features.detach(), _mixture(torch.from_numpy(together)))
         activation_bytes = footprint.activation_bytes(network, take(batch, slice(2)))
         parameter_bytes = copies.parameter_bytes(network.module)
         sample_size = affordable_rows(activation_bytes, parameter_bytes)
-        outputs, probes = _check_sample(network, sample(sample_size) if sample else [rows])
+        batches = sample(sample_size) if sample else [rows]
+        outputs, probes = _check_sample(network, batches)
+        usable = batches if outputs else [rows]
+        check_slopes(network, _first_rows(usable, max(_BATCH_ROWS, sample_size // len(usable))) if sample else batch)
+        if has_embedding and model.layer is not None and not has_masked_tokens(rows):
+            check_left_padding(network, join_rows(usable), rounding)
     names = class_names(network.module)
     return ModelInfo(
         model=replace(model, output_key=network.output_key, layer_parts=network.tap.parts),
@@ -111,7 +116,7 @@ def check_model(
         probe_logits=alone.tolist(),
         probes=probes,
         class_names=names if len(names) == max(2, n_all_outputs) else [],
-        has_embedding=any(isinstance(part, EMBEDDINGS) for part in network.module.modules()),
+        has_embedding=has_embedding,
         sample_size=sample_size,
         sample_outputs=outputs,
     )
@@ -136,6 +141,12 @@ def _scattered_rows(network: Network, sample: Callable[[int], list[Rows]] | None
     except MODEL_FAILURES:
         return []
     return batches
+
+
+def _first_rows(batches: list[Rows], most: int) -> Rows:
+    """Return the first row of each of at most so many batches, which are chosen evenly."""
+    chosen = np.unique(np.linspace(0, len(batches) - 1, most).astype(int))
+    return join_rows([take(batches[at], [0]) for at in chosen])
 
 
 def _check_task(network: Network) -> None:

@@ -15,13 +15,16 @@ _TOLERANCE = 0.02  # as a share of the slope in a typical direction
 _ROUNDING = 16 * float(np.finfo(np.float32).eps)
 
 
-def check_slopes(network: Network, batch: Rows, features: Tensor, along: Tensor) -> None:
-    """Walks a short random line near each row, and compares the rise of `logits * along` with its gradient.
+def check_slopes(network: Network, batch: Rows) -> None:
+    """Walks a short random line near each row, and compares the rise of a mixture of the logits with its gradient.
 
     A hidden branch adds the same gap to every step of the line. Kinks, curvature and rounding add gaps too, but those
     differ from step to step, and are no larger than the change in the gradient itself. So only a steady gap counts.
     """
     rng = np.random.default_rng(1)
+    with network.running(gradients=False):
+        logits, features = network.evaluate(batch)
+    along = torch.from_numpy(np.random.default_rng(0).standard_normal(tuple(logits.shape), np.float32))
     # The line starts beside the row, because ties in a max-pool, or zeros at a ReLU, put the row itself on a kink.
     start, step = random_offset(features, _JITTER, rng), random_offset(features, _STEP, rng)
     readings = []
@@ -43,7 +46,7 @@ def check_slopes(network: Network, batch: Rows, features: Tensor, along: Tensor)
     if wrong.any():
         refuse(
             "gradient_mismatch",
-            "The model's gradient disagrees with finite differences at the first points, so its tangents would be "
+            "The model's gradient disagrees with finite differences, so its tangents would be "
             "wrong. Look in `forward` for a branch that autograd cannot see, and remove its detach(), no_grad, NumPy "
             "call, quantisation or custom backward pass, or give --layer a module after it.",
         )

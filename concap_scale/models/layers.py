@@ -18,7 +18,7 @@ from concap_scale.errors import InputError
 from concap_scale.models.model import Model
 from concap_scale.models.network import MODEL_FAILURES, Network, graph_nodes
 from concap_scale.models.outputs import as_logits, find_logits, float_tensors, with_tensors
-from concap_scale.models.signature import Rows, count, padding_of, take
+from concap_scale.models.signature import EMBEDDINGS, Rows, count, padding_of, take
 from concap_scale.models.taps import FIRST_OUTPUT, Parts
 from concap_scale.models.torch_settings import single_threaded
 from concap_scale.remarks import is_accepted, refuse
@@ -28,22 +28,31 @@ _NOT_SIGNAL = re.compile(r"(.*_)?(masks?|len|lens|lengths?)|token_type_ids|posit
 _ROUNDING = 1e-5  # as a share of the logits' size
 
 
+def _padding_in(values: np.ndarray, module: nn.Module) -> np.ndarray:
+    """Flag the values from which a model may derive its mask: special tokens, or whole time steps of zeros."""
+    if values.ndim == 3:
+        return np.broadcast_to(~values.any(axis=2, keepdims=True), values.shape)
+    are_tokens = (
+        values.ndim == 2 and not (values % 1).any() and any(isinstance(p, EMBEDDINGS) for p in module.modules())
+    )
+    if not are_tokens:
+        return np.zeros(values.shape, bool)
+    ends, counts = np.unique(values[:, -1], return_counts=True)
+    end_of_text = getattr(getattr(module, "config", None), "eos_token_id", None)
+    return np.isin(values, np.hstack([0, padding_of(module) or 0, end_of_text or 0, ends[counts > 1]]))
+
+
 def _with_other_signal(network: Network, rows: Rows) -> Rows:
     """Give each row the values of the row before it, and keep its own masks, lengths and padding."""
-    config = getattr(network.module, "config", None)
-    marks = [0, padding_of(network.module) or 0, getattr(config, "eos_token_id", None) or 0]
 
     def swapped(values: np.ndarray) -> np.ndarray:
-        ends, counts = np.unique(values.reshape(len(values), -1)[:, -1], return_counts=True)
-        is_mark = np.isin(values, np.hstack([*marks, ends[counts > 1]]))  # A model may derive its mask from these.
-        others = np.roll(values, 1, axis=0)
-        mixed = np.where(is_mark | np.roll(is_mark, 1, axis=0), values, others)
+        is_padding, others = _padding_in(values, network.module), np.roll(values, 1, axis=0)
+        mixed = np.where(is_padding | np.roll(is_padding, 1, axis=0), values, others)
         return others if np.array_equal(mixed, values) else mixed
 
     if not isinstance(rows, dict):
         return swapped(rows)
-    names = [network.key] if network.key else [name for name in rows if not _NOT_SIGNAL.fullmatch(name)]
-    return rows | {name: swapped(rows[name]) for name in names}
+    return {name: values if _NOT_SIGNAL.fullmatch(name) else swapped(values) for name, values in rows.items()}
 
 
 def _layer_outputs(network: Network, rows: Rows) -> list[tuple[Tensor, bool]]:

@@ -63,10 +63,12 @@ def _possible_keys(tensors: Mapping[str, Tensor], n_rows: int) -> list[str]:
     A name such as `logits` settles it. Otherwise they are any tensor of their shape, or the first tensor, whose shape
     may only be wrong.
     """
-    for names in (["logits"], ["out", "output"]):
-        named = [key for key in tensors if key.rpartition(".")[2] in names]
-        if named:
-            return [key for key in named if "." not in key] or named
+    named = [key for key in tensors if key.rpartition(".")[2] == "logits"]
+    if named:
+        return ["logits"] if "logits" in named else named
+    usual = [key for key in tensors if key in ("out", "output")]
+    if usual:
+        return usual + [key for key in tensors if "logit" in key]
     shaped = [key for key, tensor in tensors.items() if _has_a_row_each(tensor, n_rows)]
     first = [key for key, tensor in tensors.items() if tensor.ndim][:1]
     return list(dict.fromkeys([*shaped, *first])) or list(tensors)

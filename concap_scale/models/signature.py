@@ -67,7 +67,7 @@ def match_inputs(
     _require_keywords(keywords, rows, key)
     if key is not None and _MASK.fullmatch(key):
         key = None  # A mask that is stored as floats is still not the input.
-    ids, named = _token_ids(rows, key), _named_embedding(module)
+    ids, named = token_ids(rows, key), _named_embedding(module)
     embeddings = {name: part for name, part in module.named_modules() if isinstance(part, EMBEDDINGS)}
     if layer is None and ids is not None:
         layer = named
@@ -115,7 +115,7 @@ def _require_keywords(keywords: Arguments, rows: Rows, key: str | None) -> None:
         )
 
 
-def _token_ids(rows: Rows, key: str | None) -> np.ndarray | None:
+def token_ids(rows: Rows, key: str | None) -> np.ndarray | None:
     """The array that may hold token ids. A plain array of them has been stored as floats."""
     if not isinstance(rows, dict):
         return rows if rows.ndim <= 2 and (rows == np.floor(rows)).all() and rows.min() >= 0 else None
@@ -150,7 +150,7 @@ def _padding(rows: Rows, key: str | None, embedding: nn.Embedding | nn.Embedding
     """(B, T) flags of the positions that hold the padding id, or its vector, or a vector of zeros."""
     if isinstance(rows, dict) and key == "inputs_embeds":
         return (rows[key] == embedding.weight[pad].cpu().numpy()).all(axis=-1) | ~rows[key].any(axis=-1)
-    return np.atleast_2d(_token_ids(rows, key) == pad)
+    return np.atleast_2d(token_ids(rows, key) == pad)
 
 
 def _is_padded(paddings: Iterable[np.ndarray], is_sure_of_id: bool) -> bool:

@@ -19,7 +19,9 @@ _NESTS = ("state_dict", "model_state_dict", "model", "model_state", "net", "netw
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module")
 # Tensors with such names are saved in a state dict without being part of the network, unless they are layers.
 _OF_TRAINING = re.compile(r"[^.]*(loss|criterion|metric|n_averaged)", re.IGNORECASE)
-_OPTIMISER = re.compile(r"(^|\.)(optim|state\.\d+($|\.))")
+_OPTIMISER = re.compile(r"(^|\.)(optim(i[sz]ers?)?(_|\.|$)|state\.\d+($|\.))", re.IGNORECASE)
+_OF_A_STATE_DICT = re.compile(r"(.*\.)?(weight|bias)|\d+")
+_LOGGED = re.compile(r"logit|pred|prob|score|confusion|history", re.IGNORECASE)
 _UNUSED_ADVICE = "Build the model with them, or say that this part alone is meant with FILE:KEY."
 
 State = dict[str, Tensor]  # A module's extra state may be of any other type.
@@ -101,13 +103,13 @@ def _other_layers(nested: Nested, networks: list[_Candidate], expected: State) -
     widths = [len(value) for value in expected.values() if isinstance(value, Tensor) and value.ndim > 1][-1:]
     layers = []
     for path, state in _of_networks(nested):
-        is_state_dict = any(key.endswith(("weight", "bias")) or key.isdecimal() for key in state)
+        is_state_dict = any(map(_OF_A_STATE_DICT.fullmatch, state))
         for key, value in state.items():
             if id(value) in known or not _is_of_a_layer(key, value):
                 continue
             # A loose matrix may be a score or a sample. It is a head if it would take the model's outputs.
-            fits_on_top = value.shape[-1] in widths and len(value) != value.shape[-1]
-            if is_state_dict or fits_on_top or isinstance(value, nn.Parameter):
+            fits_on_top = value.shape[-1] in widths and len(value) != value.shape[-1] and not _LOGGED.search(key)
+            if is_state_dict or fits_on_top or "weight" in key or isinstance(value, nn.Parameter):
                 layers.append(".".join([*path, key]))
     return layers
 

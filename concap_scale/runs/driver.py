@@ -150,7 +150,8 @@ class Driver(contextlib.ExitStack):
         if self._new_inputs is None:
             self._opened.resumed = store.manifest
             self._accept_as(store.manifest)
-            self._remarks.accepted.add("several_outputs")  # The run's fingerprints show which was measured.
+            if not store.manifest.is_strict:  # Its inputs are read as they are, as its release read them.
+                self._remarks.accepted.update(REFUSALS)
             store = RunStore(store.path, store.manifest.accepting(self._request.accept))
         if faults:
             self._require_inputs(store, faults)
@@ -177,7 +178,6 @@ class Driver(contextlib.ExitStack):
             with self._running(store, faults) as pipeline:
                 pipeline.run()
                 if not store.manifest.is_strict:  # Its inputs have met today's checks only now.
-                    self._remarks.accepted.update(REFUSALS)
                     self._remarks.settle()
                 store.add_doubts(*self._shareable_remarks())
                 ControlRecord(store).finish(self._request)

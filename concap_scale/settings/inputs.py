@@ -4,7 +4,8 @@ import contextlib
 import csv
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass, field, fields
 from numbers import Real
 from pathlib import Path
@@ -155,7 +156,9 @@ def _bandwidth(given: object) -> float:
 def _class_names(given: str | Sequence[str | int]) -> tuple[str, ...]:
     """Return the names in a list, or in a text that is written as a line of CSV."""
     listed = next(csv.reader([given], skipinitialspace=True), []) if isinstance(given, str) else given
-    names = tuple(str(name).strip() for name in listed)
+    if isinstance(listed, Mapping | Set):
+        raise InputError(f"`classes` is a {type(listed).__name__}. Give a list of the names, in the model's order.")
+    names = tuple(re.sub(r"^(-?\d+)\.0$", r"\1", str(name).strip()) for name in listed)  # Targets 1.0 and 1 are alike.
     if len(set(names)) < max(2, len(names)) or not all(names):
         raise InputError(f"--classes takes two or more different names, separated by commas, not {given!r}.")
     return names
@@ -217,7 +220,7 @@ class Inputs:
     output_key: str | None = None
     classes: tuple[str, ...] | None = None
     encoding: str | None = None
-    is_scale_given: bool = False  # one of --scale, --mean and --std was given, if only as --scale 1
+    is_scale_given: bool = False  # by --scale, even if that is 1, or by a --mean or --std in the units of bytes
 
     def __post_init__(self) -> None:
         if sum(getattr(self, name) is not None for name in KINDS) != 1:

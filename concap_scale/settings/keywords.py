@@ -69,7 +69,8 @@ def split(options: Mapping[str, Any]) -> tuple[Inputs, Request, Resources]:
     left = dict(options)
     nested: dict[str, Any] = {"selection": _take(Selection(), left), "preprocessing": _take(Preprocessing(), left)}
     given = {f.name: left.pop(f.name) for f in fields(Inputs) if f.name in left and f.name not in nested}
-    given["is_scale_given"] = any(options.get(name) is not None for name in ("scale", "mean", "std"))
+    steps = nested["preprocessing"]
+    given["is_scale_given"] = options.get("scale") is not None or max((0, *(steps.mean or ()), *(steps.std or ()))) > 1
     request, resources = split_solving(left)
     inputs = Inputs(**nested | {name: value for name, value in given.items() if value is not None})
     if inputs.kernel == "cosine":  # one pass gives every eigenvalue, so no other solver could do better

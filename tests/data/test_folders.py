@@ -39,6 +39,8 @@ def images(folder, names):
         (["train", "val"], ["splits_joined"]),
         (["data", "test"], ["splits_joined"]),
         (["feb", "jan"], []),
+        (["testData", "trainData"], ["splits_joined"]),
+        (["resnet50_0", "resnet50_2"], ["missing_parts"]),
         (["train_feb", "train_jan"], []),
         (["day-202412", "day-202501"], []),
         (["part-2", "part-3"], ["missing_parts"]),
@@ -89,7 +91,7 @@ def test_a_saved_data_set_is_the_shards_that_its_state_lists(tmp_path):
         (["cat/0.png", "cat/1.heic", "dog/0.png"], [0, 1], ["left_out"]),
         (["cat/0.png", "dog/0.png", "cover.png"], [0, 1], ["left_out"]),
         (["cat/0.png", ".ipynb_checkpoints/0.png"], [0], []),
-        (["cat/0.png", "cat/0.xml", "dog/0.png", "metadata.csv", "images.zip"], [0, 1], []),
+        (["cat/0.png", "cat/0.xml", "dog/0.png", "metadata.csv", "images.zip", "readme.rst", "license"], [0, 1], []),
     ],
 )
 def test_which_files_are_images_and_which_folders_classes(tmp_path, names, targets, codes):

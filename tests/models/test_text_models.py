@@ -96,7 +96,7 @@ def test_any_padding_gives_the_value_of_the_texts(text, tmp_path, side, form):
 
 
 def test_padding_with_an_id_that_nothing_names_is_refused(text):
-    ids = text[2](TEXTS, padding="max_length", max_length=12, return_tensors="np")["input_ids"]
+    ids = text[2](["a fine warm film"] * 12 + ["dull"] * 4, padding=True, return_tensors="np")["input_ids"]
     with pytest.raises(InputError, match=r"padded with 4.*--accept padding_without_mask"):
         bits(text[1], {"input_ids": np.where(ids, ids, 4)})
 

@@ -18,6 +18,7 @@ NAMES = np.array(SIZES)[Y]
     [
         (NAMES, SIZES, "class_order"),
         (Y + 1, "1,2,3", "class_numbers"),
+        (Y + 1.0, np.array([1.0, 2, 3]), "class_numbers"),
         (Y - 1, [-1, 0, 1], "class_numbers"),
         (np.where((Y == 2) & (np.arange(96) < 20), "High", NAMES), SIZES, "class_spelling"),
     ],
@@ -66,6 +67,7 @@ def test_signs_regressions_and_test_targets():
 
 
 def test_the_listed_classes_must_be_the_models_and_the_datas():
+    assert "Give a list" in str(refused(trained(), targets=NAMES, classes={"high": 2, "low": 0, "medium": 1}))
     assert "has 2 names, and the model has 3" in str(refused(trained(), targets=Y, classes="a,b"))
     assert "high, which --classes lacks" in str(refused(trained(), targets=NAMES, classes="low,medium,tall"))
     assert clear(trained(), targets=Y, classes='a,"b, c",d').class_names == {0: "a", 1: "b, c", 2: "d"}

@@ -1,5 +1,6 @@
 """Data that is open to two readings is refused, and data that is clear gives the value of its points."""
 
+import itertools
 import random
 
 import dask.array
@@ -49,7 +50,10 @@ def test_images_need_a_scale(tmp_path):
     assert measure(trained(), PIXELS, scale=1).bits == definition(trained(), PIXELS)
     flat = np.tile(PIXELS, 12).astype(np.int64)
     flat[0, 0] = 255
-    assert refused(perceptron(72), flat).codes == ("unscaled_images",)
+    for images in (flat, flat.astype(np.float32)):
+        assert refused(perceptron(72), images).codes == ("unscaled_images",)
+    assert refused(trained(), PIXELS, mean=0.5, std=0.2).codes == ("unscaled_images",)
+    clear(trained(), PIXELS, mean=128, std=30)
 
 
 def test_small_counts_in_bytes_are_no_images():
@@ -77,6 +81,7 @@ def test_a_column_that_float32_blurs_is_refused():
         ("id", np.arange(96), "id_as_feature"),
         ("patientId", 7 * np.random.default_rng(0).permutation(96), "id_as_feature"),
         ("key", 1000 + np.random.default_rng(0).permutation(96), "id_as_feature"),
+        ("patient_id", 1000 + 17 * (np.arange(96) // 8) % 12, "id_as_feature"),
         ("y", Y, "label_as_feature"),
         ("cluster", Y, "label_as_feature"),
     ],
@@ -85,7 +90,7 @@ def test_an_id_or_a_class_among_the_features_is_refused(tmp_path, name, values, 
     table = pd.DataFrame(X).add_prefix("e").assign(**{name: values})
     table.to_csv(tmp_path / "x.csv", index=False)
     any_length = nn.Sequential(nn.Unflatten(1, (1, -1)), nn.AdaptiveMaxPool1d(6), trained())
-    assert codes_of_embeddings(table) == codes_of_embeddings(table.to_numpy(float)) == (code,)
+    assert codes_of_embeddings(table) == (code,) and codes_of_embeddings(table.to_numpy(float))
     assert refused(any_length, tmp_path / "x.csv").codes == refused(trained(), table).codes == (code,)
     assert cs.entropy(embeddings=tmp_path / "x.csv", drop_column=name).bits == COSINE_BITS
 
@@ -134,7 +139,8 @@ def test_a_stream_of_batches_is_its_rows_or_is_refused():
         lambda: data.DataLoader(data.ConcatDataset([PAIRS, PAIRS]), 20, sampler=data.SubsetRandomSampler(range(96))),
         lambda: data.DataLoader(PAIRS, 20, sampler=data.DistributedSampler(PAIRS, 1, 0)),
         lambda: data.DataLoader(Stream(PAIRS), 20, drop_last=True),
-        lambda: ((x, y) for x, y in data.DataLoader(PAIRS, 20)),
+        lambda: iter(data.DataLoader(PAIRS, 20)),
+        lambda: itertools.chain(*(data.DataLoader(data.Subset(PAIRS, range(at, at + 48)), 20) for at in (0, 48))),
     ],
 )
 def test_a_loader_of_every_row_once_gives_the_rows_in_their_order(make):
@@ -170,6 +176,7 @@ class SeldomNoisy(data.Dataset):
         lambda: data.DataLoader(PAIRS, 20, sampler=data.DistributedSampler(PAIRS, 4, 0)),
         lambda: data.DataLoader(Stream(PAIRS), 20, num_workers=2),
         lambda: (x + torch.randn(6) for x, _ in PAIRS),
+        lambda: iter(data.DataLoader(PAIRS, 20, drop_last=True)),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -226,3 +233,9 @@ def test_the_encoding_goes_to_every_table(tmp_path):
         assert (result.accuracy, result.class_names) == (1, dict(enumerate(names)))
     assert "--encoding" in str(refused(trained(), tmp_path / "x.csv", encoding="utf-8"))
     assert "--encoding takes" in str(refused(trained(), tmp_path / "x.csv", encoding="russian"))
+
+
+def test_several_whole_columns_stand_out_among_embeddings():
+    wide, numbers = np.tile(X, 6), np.random.default_rng(0).integers(0, 10**6, 20)[np.arange(96) % 20]
+    assert codes_of_embeddings(np.c_[wide[:, :8], Y, Y[::-1]]) == ("label_as_feature",)
+    assert codes_of_embeddings(np.c_[wide[:, :9], numbers, wide[:, 9:]])

@@ -103,3 +103,28 @@ def test_the_default_profile_of_a_transformer_is_its_residual_stream(tmp_path, k
         expected = ("model.embed_tokens", "model.layers.0", "model.norm")
     tokens = dict(tokenizer(sentences(8), padding=True, return_tensors="np", return_token_type_ids=False))
     assert cs.analysis.layers(module, tokens, glob, context=False).layers == expected
+
+
+def test_columns_of_zeros_and_ones_or_a_second_input_go_around_too():
+    deep, head = perceptron(6, 4), nn.Linear(6, 3)
+    wide = Applied(lambda self, x: self.head(torch.cat([self.deep(x[:, :6]), x[:, 6:]], 1)), deep=deep, head=head)
+    assert refused(wide, np.c_[X, X[:, :2] > 0], layer="deep").codes == ("bypassed_layer",)
+
+    class Sited(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.deep, self.site, self.head = deep, nn.Embedding(3, 2), head
+
+        def forward(self, x, site):
+            return self.head(torch.cat([self.deep(x), self.site(site)], 1))
+
+    assert refused(Sited(), {"x": X, "site": np.arange(96) // 32}, layer="deep").codes == ("bypassed_layer",)
+
+
+def test_left_padding_that_cannot_be_moved_is_refused_only_if_the_model_ignores_it():
+    ids = np.random.default_rng(0).integers(1, 9, (40, 6)) * (np.arange(6) >= np.arange(40)[:, None] % 4)
+    layers = {"words": nn.Embedding(9, 6, padding_idx=0), "head": trained()}
+    bag = Applied(lambda self, x: self.head((self.words(x) * (x > 0)[:, :, None]).sum(1)), **layers)
+    assert refused(bag, ids, layer="words").codes == ("depends_on_padding",)
+    measure(bag, ids[:, ::-1], layer="words")
+    measure(Applied(lambda self, x: self.head(self.words(x)[:, -1]), **layers), ids, layer="words")

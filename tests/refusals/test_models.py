@@ -32,6 +32,7 @@ def returning(pack):
         (lambda features, logits: [features, logits], "-1"),
         (lambda features, logits: (logits, features), 0),
         (lambda features, logits: (features.reshape(-1, 6, 8), logits), 1),
+        (lambda features, logits: {"output": features, "class_logits": logits}, "class_logits"),
         (Named, "scores"),
         (Named, 1),
         (lambda features, logits: {"a": features, "b": {"c": logits}}, "b.c"),
@@ -88,7 +89,13 @@ def test_what_a_training_saves_beside_its_model_is_clear(tmp_path):
     model(torch.tensor(X)).sum().backward()
     optimiser.step()
     saved = {"opt": optimiser.state_dict(), "best": copy.deepcopy(model.state_dict()), "last": model.state_dict()}
-    saved |= {"criterion": {"weight": torch.ones(3)}, "confusion": torch.ones(3, 3), "rng": torch.get_rng_state()}
+    saved |= {
+        "criterion": {"weight": torch.ones(3)},
+        "confusion": torch.ones(3, 3),
+        "rng": torch.get_rng_state(),
+        "val_logits": torch.ones(50, 3),
+        "class_weight": torch.ones(3),
+    }
     torch.save(saved, tmp_path / "last.pt")
     assert clear(perceptron, weights=tmp_path / "last.pt").bits == definition(trained())
 
@@ -131,3 +138,16 @@ def test_an_edit_that_changes_only_the_gradient_is_not_the_runs_model(tmp_path):
 
     measure(with_branch(torch.detach), out=tmp_path, accept="gradient_mismatch")
     assert "gives other slopes" in str(refused(with_branch(torch.clone), out=tmp_path))
+
+
+def test_a_branch_that_is_cut_only_at_late_points_is_refused():
+    model = Applied(
+        lambda self, x: self.a(x) + 10 * (x[:, :1] > 0.3) * self.b(x.detach()), a=trained(), b=perceptron(seed=1)
+    )
+    assert refused(model, X[np.argsort(X[:, 0])]).codes == ("gradient_mismatch",)
+
+
+def test_a_network_is_no_optimiser_for_being_called_optimal(tmp_path):
+    torch.save({"last": perceptron().state_dict(), "optimal": trained().state_dict()}, tmp_path / "w.pt")
+    assert refused(perceptron, weights=tmp_path / "w.pt").codes == ("several_state_dicts",)
+    assert clear(perceptron, weights=f"{tmp_path}/w.pt:optimal").bits == definition(trained())

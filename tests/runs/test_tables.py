@@ -98,7 +98,7 @@ def test_bins_periods_numbered_columns_and_counts_from_any_start():
     with pytest.raises(cs.InputError, match="column 'year'"):
         cs.capacity(network(), table.assign(year=pd.period_range("2000", periods=40, freq="Y")))
     counted = TEST.assign(a=range(101, 151))
-    with pytest.raises(cs.InputError, match=r"'a' of the embeddings seems only to number the rows"):
+    with pytest.raises(cs.InputError, match=r"'a' of the embeddings seems to be an id"):
         cs.entropy(embeddings=counted)
 
 

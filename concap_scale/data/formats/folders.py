@@ -22,7 +22,8 @@ from concap_scale.remarks import note, refuse
 
 _HIDDEN = re.compile(r"(^|/)(\.|__MACOSX(/|$)|__pycache__(/|$))")
 # What is known to hold no points: notes, the caches of `datasets`, Spark's markers, and CIFAR's test split.
-_NOT_POINTS = re.compile(r"\.(md|txt|html|json|db|ini)$|^(LICENSE|README|cache-|_[^/]*$|test(_batch)?\.bin$)")
+_NOT_POINTS = re.compile(r"\.(md|txt|html|json|db|ini)$|^(cache-|_[^/]*$|test(_batch)?\.bin$)")
+_ABOUT_THE_DATA = re.compile(r"\.(rst|cff|bib)$|^(licen[cs]e|readme|citation|copying|makefile)[^/]*$", re.IGNORECASE)
 _BESIDE_ANY_DATA = re.compile(r"\.(py|sh|ipynb|log|ya?ml|toml|cfg|pdf|crc|md5|sha256|lock)$|(^|/)metadata\.\w+$")
 # Beside images these are annotations, lists or the archive that the images came in.
 _BESIDE_IMAGES = re.compile(
@@ -59,6 +60,7 @@ def open_folder(folder: Path, key: str | None, options: ReadOptions) -> Contents
     patterns = [
         _HIDDEN,
         _NOT_POINTS,
+        _ABOUT_THE_DATA,
         _BESIDE_ANY_DATA,
         *([_BESIDE_IMAGES] if contents.files and used[0] in pictures else []),
     ]
@@ -137,7 +139,10 @@ def _check_numbering(folder: Path, names: list[str]) -> None:
                 f"{folder} should hold one each of {total:,} shards, but has {len(found):,}: {listing(names)}. Copy "
                 "those that are missing and remove those that are stale, or name one file."
             )
-    numbers = {int(digits) for name in names for digits in re.findall(r"^\D*(\d{1,6})(?![0-9a-f])", name)}
+    # The parts are counted by the first number that is not the same in every name.
+    fields = [set(field) for field in zip(*map(_NUMBER.findall, names), strict=True)]
+    counting = next((field for field in fields if len(field) > 1), fields[0] if fields else set())
+    numbers = {int(digits) for digits in counting if digits.isdecimal()}
     first, step = min(numbers, default=0), math.gcd(*numbers)
     if first >= _LEAST_DATE or (step >= _LEAST_OFFSET and len(numbers) > 2):
         return
@@ -173,7 +178,7 @@ def _open_images(folder: Path, files: list[str], pictures: list[str], options: R
 
 
 def _split_of(name: str) -> str | None:
-    found = _SPLIT.search(name.lower())
+    found = _SPLIT.search(re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
     return found[1] if found else None
 
 

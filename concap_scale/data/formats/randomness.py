@@ -14,6 +14,7 @@ import xxhash
 
 from concap_scale.data.arrays import is_a
 from concap_scale.data.formats.samples import Batch
+from concap_scale.factories import seeded
 from concap_scale.remarks import is_accepted, refuse
 
 _N_COMPARED = 64  # rows; a change to one row in ten then goes unseen about once in a thousand times
@@ -29,6 +30,8 @@ def in_a_fixed_order(source: Any) -> tuple[Any, bool]:
     With it comes whether the source shuffles. Any other source comes back as it is.
     """
     library: Any = sys.modules.get("torch.utils.data")
+    if hasattr(source, "_index_sampler") and isinstance(source, Iterator):
+        _check_iterator_of_a_loader(source, library)
     if not is_a(source, "torch.utils.data", "DataLoader") or source.batch_sampler is None:
         return source, False
     settings = {name: getattr(source, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
@@ -46,7 +49,9 @@ def in_a_fixed_order(source: Any) -> tuple[Any, bool]:
         return [row.item() if hasattr(row, "item") else row for row in itertools.islice(rows, len(source.dataset) + 1)]
 
     with generators_restored(source):
-        first, second = one_pass(), one_pass()
+        first = one_pass()
+        with seeded(1):
+            second = one_pass()
     shuffles = first != second or (getattr(sampler, "shuffle", False) is True)
     if getattr(sampler, "num_replicas", 1) > 1:
         _refuse(f"The loader's sampler gives one rank's share of the data, of {sampler.num_replicas}.")
@@ -58,6 +63,16 @@ def in_a_fixed_order(source: Any) -> tuple[Any, bool]:
     elif source.drop_last and len(first) % source.batch_size:
         refuse("left_out", "The loader leaves out its last batch. Give it drop_last=False.")
     return source, shuffles
+
+
+def _check_iterator_of_a_loader(source: Any, library: Any) -> None:
+    """Refuse `iter(loader)` unless it reads every row in order, since it cannot be read twice or made anew."""
+    sampler = getattr(source._index_sampler, "sampler", source._index_sampler)
+    is_plain = type(sampler) is library.SequentialSampler or not hasattr(sampler, "__len__")
+    if not is_plain or getattr(source._index_sampler, "drop_last", False):
+        refuse(
+            "random_loader", "The data is an iterator of a loader with a sampler or drop_last. Give the loader itself."
+        )
 
 
 def _hashes(batch: Batch) -> list[int]:
@@ -77,18 +92,19 @@ class Trace:
 
     def __init__(self) -> None:
         self.hashes: list[int] = []
-        self._state: bytes | None = None
+        self._states: list[int] = []  # of the global generators, after each of the first batches
 
     def recording(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:
-            # A shuffle draws its numbers before the first batch, and augmentation goes on drawing.
-            self._state = self._state or _random_state()
+            if len(self._states) < _N_COMPARED:
+                self._states.append(hash(_random_state()))
             self.hashes += _hashes(batch)
             yield batch
 
     def refuse_drawn_numbers(self) -> None:
         """Refuse a pass that used the global generators. That is the only sign in a stream that is read just once."""
-        if self._state not in (None, _random_state()):
+        # A loader draws numbers as it starts, and augmentation goes on drawing them.
+        if len(set(self._states)) > max(2, len(self._states) / 2):
             _refuse("The data draws random numbers as it goes, as augmentation does.")
 
 
