@@ -24,7 +24,7 @@ cpu = get_backend("cpu")
 
 
 class Labels:
-    """The implicit product as a run computes it, without the store and Dask around it."""
+    """The implicit product as a run computes it, without the store and the pool around it."""
 
     def __init__(self, labels):
         self.size, self._trace, self._labels = len(labels), labels.size, labels

@@ -45,7 +45,7 @@ def peak_bytes():
 
 
 def measure():
-    from distributed import Client, LocalCluster
+    from distributed import Client, LocalCluster, Security
 
     folder = WORK / "large_model"
     shutil.rmtree(folder, ignore_errors=True)
@@ -53,7 +53,8 @@ def measure():
     torch.manual_seed(0)
     torch.save(Deep().state_dict(), folder / "weights.pt")
     points = 3 * np.random.default_rng(0).standard_normal((POINTS, 8), np.float32)
-    with LocalCluster(n_workers=WORKERS, threads_per_worker=1, **LOOPBACK) as cluster, Client(cluster) as client:
+    cluster = LocalCluster(n_workers=WORKERS, threads_per_worker=1, security=Security.temporary(), **LOOPBACK)
+    with cluster, Client(cluster) as client:
         options = {"client": client, "device": "cpu", "memory": MEMORY}
         with Pool(Resources(**options)) as pool:
             budget = Budget(pool.topology)

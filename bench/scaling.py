@@ -17,7 +17,7 @@ from testkit.naive import MemoryCheckpoint
 
 
 def one_size(store, pool, n):
-    """Through Dask and with the labels cached, beside NumPy's product with as many float32 entries."""
+    """Time a pass with the labels cached, beside NumPy's product with as many float32 entries."""
     view, vectors = LabelView(store, np.arange(n), np.arange(n)), np.ones((n, 64), np.float32)
     band = np.ones((n // 10, n), np.float32)  # a tenth of the rows: the whole matrix would not fit
     (tenth,) = best_seconds(lambda: band @ vectors)  # first: while an operator is open, BLAS has one thread
