@@ -49,6 +49,17 @@ def _is_affine(node: Node) -> bool:
     return bool(_AFFINE.fullmatch(operation))
 
 
+def _constants(nodes: list[Node]) -> set[tuple[str, torch.Size]]:
+    """Return the operation and the shape of each tensor that the graph takes for a constant."""
+    found = set()
+    for node in filter(_is_affine, nodes):
+        for name in dir(node):
+            saved = getattr(node, name) if name.startswith("_saved_") else None
+            if isinstance(saved, Tensor) and not saved.requires_grad:
+                found.add((_operation(node), saved.shape))
+    return found
+
+
 def _is_on(node: Node) -> Tensor | None:
     """The side of its kink that each unit is on, as the gradient sees it. None if this is not a ReLU."""
     operation = _operation(node)
@@ -87,14 +98,18 @@ class ReluStates:
         gates = _gates(nodes)
         self.names = list(_names(list(gates), makers))
         self.units = [on.numel() // 2 for on in gates.values()]
-        self.other_nonlinearities = sorted({_operation(n) for n in nodes if n not in gates and not _is_affine(n)})
+        nodes_of_three = self._graph(take(one, [0, 0, 0]))
+        bends = {_operation(node) for node in nodes if node not in gates and not _is_affine(node)}
+        # A constant that grows with the batch is made from the points, as the mask in `x * (x > 0)` is.
+        masked = {operation for operation, _ in _constants(nodes) ^ _constants(nodes_of_three)}
+        self.other_nonlinearities = sorted(bends | masked)
         if not gates:
             raise InputError(
                 f"Found no ReLU between the model's {'input' if network.layer is None else 'layer'} and its outputs, "
                 f"so it has no activation patterns. It bends by: {', '.join(self.other_nonlinearities) or 'nothing'}."
             )
         self._shapes = [on.shape for on in gates.values()]
-        self._batch_axes = self._find_batch_axes(self._masks(take(one, [0, 0, 0])))
+        self._batch_axes = self._find_batch_axes(list(_gates(nodes_of_three).values()))
 
     def read(self, points: Rows) -> list[np.ndarray]:
         """For each layer, (B, bytes) with one bit per unit."""

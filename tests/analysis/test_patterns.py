@@ -98,6 +98,9 @@ def test_every_way_of_writing_a_relu_is_read(form):
     [
         (lambda z: z.relu().tanh(), ["Tanh"]),
         (lambda z: z.relu() * z, ["Mul"]),
+        (lambda z: z.relu() + z * (z > 1), ["Mul"]),
+        (lambda z: z.relu() / (2 + z.sign().detach()), ["Div"]),
+        (lambda z: z.relu() * torch.arange(10.0) / 3, []),
         (lambda z: 1 + z.relu() / (z + 9), ["Div"]),
         (lambda z: z.relu().clamp(0, 1), ["Clamp"]),
         (nn.Sequential(nn.ReLU(), nn.LayerNorm(10)), ["NativeLayerNorm"]),
