@@ -18,5 +18,5 @@ def _unpacked():
 
 
 def frozen_folder(name):
-    """One of `format-1`, `format-1-analyses`, `format-2`, `format-3` and `format-3-doubted`. Copy it to write to it."""
+    """Return a folder at the top of an archive, such as `format-2`. Copy it to write to it."""
     return Path(_unpacked().name, name)
