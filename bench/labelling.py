@@ -17,13 +17,14 @@ from threadpoolctl import threadpool_limits
 from torch import nn
 
 from bench.harness import IMAGES, WORK, best_seconds, machine
-from concap_scale.concepts import LabelBands, WriteConcepts
-from concap_scale.concepts.guard import CHECKED, DIFFERED
 from concap_scale.kernels.cpu.simd import has
 from concap_scale.models import open_model
+from concap_scale.options import split
 from concap_scale.runs.driver import Driver
-from concap_scale.settings.keywords import split
-from concap_scale.tasks import Allowance
+from concap_scale.stages.jobs import Allowance
+from concap_scale.stages.stage1_guard import CHECKED, DIFFERED
+from concap_scale.stages.stage1_labels import LabelBands
+from concap_scale.stages.stage1_tangents import WriteConcepts
 
 MASKED = ("avx512vnni", "avxvnni", "amx-int8")
 SGEMM_SIDE = 2048

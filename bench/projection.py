@@ -4,12 +4,12 @@ from pathlib import Path
 from unittest import mock
 
 from concap_scale.cluster.resources import gpu_topology
+from concap_scale.options import Request
 from concap_scale.planning.advice import Disk
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.budget import Budget
 from concap_scale.planning.deadline import within
 from concap_scale.planning.plan import Planner
-from concap_scale.settings.request import Request
 from concap_scale.store import Problem
 from concap_scale.store.manifest import Scaling
 

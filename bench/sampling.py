@@ -14,7 +14,7 @@ from bench import networks
 from bench.harness import WORK, Network
 from concap_scale.analysis.given_runs import paired_error
 from concap_scale.solving import engine, sampling
-from concap_scale.store import RunStore
+from concap_scale.stages import open_store
 
 SHUFFLES = {300: 1, 1200: 3}  # by sample size: how often the training set is cut into disjoint samples
 LANCZOS_SIZE = 4000
@@ -50,7 +50,7 @@ def one_sample(modules, points, others):
         }
         found = {name: (run.bits, run.sampling_error) for name, run in runs.items()}
         for a, b in itertools.combinations(modules, 2):
-            error = paired_error(RunStore.open(runs[a].path), RunStore.open(runs[b].path))
+            error = paired_error(open_store(runs[a].path), open_store(runs[b].path))
             found[f"{a} less {b}"] = (runs[a].bits - runs[b].bits, error)
     return found
 

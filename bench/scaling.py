@@ -10,9 +10,10 @@ from bench.harness import CORES, WORK, best_seconds
 from bench.whole import RUN
 from concap_scale import spectrum
 from concap_scale.cluster import Pool, Resources
-from concap_scale.similarity import Implicit, LabelView
-from concap_scale.store import RunStore
-from concap_scale.tasks import Allowance
+from concap_scale.stages import open_store
+from concap_scale.stages.jobs import Allowance
+from concap_scale.stages.stage2_operators import Implicit
+from concap_scale.stages.stage2_tiles import LabelView
 from testkit.naive import MemoryCheckpoint
 
 
@@ -39,6 +40,6 @@ def one_size(store, pool, n):
 
 def measure():
     with Pool(Resources(device="cpu")) as pool:
-        sizes = [one_size(RunStore.open(RUN), pool, n) for n in (15_000, 30_000, 60_000)]
+        sizes = [one_size(open_store(RUN), pool, n) for n in (15_000, 30_000, 60_000)]
     exponent = np.polyfit(*np.log([[size["n"], size["seconds_per_pass"]] for size in sizes]).T, 1)[0]
     return {"passes": sizes, "exponent": float(exponent)}

@@ -10,7 +10,7 @@ import zarr
 
 import concap_scale as cs
 from bench.harness import WORK, concap
-from concap_scale.store import RunStore
+from concap_scale.stages import open_store
 from testkit.mounts import bindfs
 
 KILL_AFTER_BANDS = 20
@@ -31,7 +31,7 @@ def measure(network):
             while driver.poll() is None and len(list(disk.glob("*/finished/labels/c/*"))) < KILL_AFTER_BANDS:
                 time.sleep(0.5)
             driver.kill()
-        bands = len(RunStore.open(run).finished("labels"))
+        bands = len(open_store(run).finished("labels"))
         result = concap("resume", run)
         damaged = subprocess.run([sys.executable, "-m", "concap_scale", "verify", run]).returncode
         ours, plain = cs.open_run(run).array("labels"), zarr.open(run, mode="r")["labels"]

@@ -8,7 +8,7 @@ import torch
 import concap_scale as cs
 from bench import networks
 from bench.harness import WORK, best_seconds, timed
-from concap_scale.launch.plan import plan
+from concap_scale.submit import plan
 from testkit import naive
 
 N, CLASSES = 5000, 1000

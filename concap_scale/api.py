@@ -5,6 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Unpack
 
+from concap_scale.options import (
+    CapacityOptions,
+    EntropyOptions,
+    ResumeOptions,
+    TimeLimit,
+    listing_options,
+    split,
+    split_solving,
+)
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.remarks import note
 from concap_scale.runs.control import ControlRecord
@@ -13,15 +22,7 @@ from concap_scale.runs.result import Result
 from concap_scale.runs.run import Run
 from concap_scale.runs.verify import Fault, find_faults
 from concap_scale.runs.within import changes_within, planned_folder
-from concap_scale.settings.keywords import (
-    CapacityOptions,
-    EntropyOptions,
-    ResumeOptions,
-    listing_options,
-    split,
-    split_solving,
-)
-from concap_scale.settings.resources import TimeLimit
+from concap_scale.stages import find_store, open_store
 from concap_scale.store import RunStore
 from concap_scale.store.scratch import folder_or_scratch
 
@@ -105,7 +106,7 @@ def _measure(
     changes = {} if within is None else changes_within(within, planned_folder(out), options)
     inputs, request, resources = split({**options, **changes})
     with folder_or_scratch(out, resources) as folder, Driver(inputs, request, resources, progress) as driver:
-        if changes and RunStore.find(folder) is None:
+        if changes and find_store(folder) is None:
             chosen = ", ".join(f"{name}={value!r}" for name, value in changes.items() if value is not None)
             note(f"To fit its time limit, the run was made with {chosen}.")
         result = driver.complete(driver.open(folder))
@@ -129,7 +130,7 @@ def resume(
         >>> cs.resume("pair.zarr", workers=1).bits == first.bits
         True
     """
-    return _resume(RunStore.open(run), [], model, progress, options)
+    return _resume(open_store(run), [], model, progress, options)
 
 
 def _resume(
@@ -159,8 +160,8 @@ def open_run(path: Folder) -> Run:
 
 
 def verify(run: Folder, progress: OnProgress = ignore) -> list[Fault]:
-    return list(find_faults(RunStore.open(run), lambda *counts: progress(Progress(*counts))))
+    return list(find_faults(open_store(run), lambda *counts: progress(Progress(*counts))))
 
 
 def repair(run: Folder, faults: list[Fault], progress: OnProgress | None = None, **options: object) -> Result:
-    return _resume(RunStore.open(run), faults, None, progress, options)
+    return _resume(open_store(run), faults, None, progress, options)

@@ -4,24 +4,21 @@ import ast
 import importlib
 import importlib.util
 import os
-import random
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import xxhash
 
+from concap_scale.borrowed import running_users_code
 from concap_scale.errors import ConcapError, InputError
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
-_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -53,13 +50,13 @@ class Factory:
         return f"{self.location}:{self.name}"
 
     def __call__(self, /, **arguments: Any) -> Any:
-        with _LOCK, _running(self):
+        with running_users_code, _running(self):
             return self.function()(**arguments)
 
     def function(self) -> Callable[..., Any]:
         """Imports the user's function or class, without calling it."""
         where = self.location
-        with _LOCK, _running(self):
+        with running_users_code, _running(self):
             found: Any = _import_file(where) if isinstance(where, Path) else importlib.import_module(where)
             for part in self.name.split("."):
                 if not hasattr(found, part):
@@ -163,21 +160,3 @@ def _import_file(file: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Runs users' code on seeded global generators, one thread at a time, and puts their states back.
-
-    Torch's CPU generator is included if torch is loaded.
-    """
-    torch = sys.modules.get("torch")
-    with _LOCK, ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
-        if torch is not None:
-            restore.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.default_generator.manual_seed(seed)
-        yield

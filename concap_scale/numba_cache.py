@@ -7,7 +7,6 @@ import functools
 import hashlib
 import pickle
 import sys
-import warnings
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -18,8 +17,8 @@ from numba.core.base import BaseContext
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
-from concap_scale.atomic import write_file
-from concap_scale.errors import ConcapWarning
+from concap_scale.files import write_file
+from concap_scale.remarks import warn
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -89,9 +88,7 @@ def _checksum(folder: Path) -> int:
 
 @functools.cache
 def _warn_once(folder: Path, reason: str) -> None:
-    warnings.warn(
+    warn(
         f"Numba cannot save its compiled kernels in {folder} ({reason}), so each run compiles them again. "
-        "Free some space there, or set NUMBA_CACHE_DIR to another folder.",
-        ConcapWarning,
-        stacklevel=2,
+        "Free some space there, or set NUMBA_CACHE_DIR to another folder."
     )

@@ -8,7 +8,7 @@ states a fact, such as a file that was left out.
 import contextlib
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -117,10 +117,36 @@ class Remarks:
         require_accepted(faults, self.accepted)
         for fault in dict.fromkeys(faults):
             self.doubts.append(fault)
-            warnings.warn(fault, ConcapWarning, stacklevel=3)
+            warn(fault)
 
 
 _remarks: ContextVar[Remarks] = ContextVar("remarks")
+_reword: ContextVar[Callable[[str], str | None]] = ContextVar("reword")
+
+
+def warn(text: str) -> None:
+    """Give a `ConcapWarning`, in the wording that `rewording_warnings` asks for on this thread."""
+    shown = _reword.get(lambda text: text)(text)
+    if shown is not None:
+        warnings.warn(shown, ConcapWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def rewording_warnings(reword: Callable[[str], str | None]) -> Iterator[None]:
+    """Pass each warning that this thread gives inside the block through `reword`, which returns None to drop it.
+
+    The filters of Python's `warnings` could do that too, but they belong to every thread of the process.
+    """
+    token = _reword.set(reword)
+    try:
+        yield
+    finally:
+        _reword.reset(token)
+
+
+def without_warnings() -> contextlib.AbstractContextManager[None]:
+    """Drop this package's warnings inside the block, on this thread."""
+    return rewording_warnings(lambda _: None)
 
 
 def refuse(code: str, text: str) -> None:
@@ -155,7 +181,7 @@ def doubt(code: str, text: str) -> None:
     """Warn that a right value is easy to misread. A run that is being opened keeps the doubt for its result."""
     found = Doubt(code, text)
     _remarks.get(Remarks()).doubts.append(found)
-    warnings.warn(found, ConcapWarning, stacklevel=3)
+    warn(found)
 
 
 def note(text: str) -> None:

@@ -24,7 +24,7 @@ import numpy as np
 
 import concap_scale as cs
 from concap_scale.runs.verify import find_faults
-from concap_scale.store import RunStore
+from concap_scale.stages import open_store
 from testkit import forks
 
 MODEL = """import torch
@@ -264,7 +264,7 @@ def _measure_case(case, seed, n, most):
             "labels_identical": identical("labels"),
             "counts_identical": identical("similarity") if case.route == "tiles" else None,
             "bits_apart": max(abs(found[key] - expected[key]) for key in ("bits", "separation")),
-            "faults": len(list(find_faults(RunStore.open(ordeal.run)))),
+            "faults": len(list(find_faults(open_store(ordeal.run)))),
         }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from concap_scale.analysis.differences import Z_95
 from concap_scale.analysis.groups import members
-from concap_scale.output.tables import Cell, Table, with_nulls
+from concap_scale.tables import Cell, Table, with_nulls
 
 TAU_COLUMNS = ("Kendall's tau", "95% low", "95% high", "p")
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from concap_scale.analysis.groups import members
-from concap_scale.output.tables import Cell, Table
 from concap_scale.runs.result import Result
+from concap_scale.tables import Cell, Table
 
 CONFIDENCE, Z_95 = 0.95, 1.959964
 DIFFERENCE_COLUMNS = ("difference", "95% low", "95% high", "verdict", "p, Holm")

@@ -2,37 +2,37 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from concap_scale.analysis.history_index import as_in_its_history
-from concap_scale.errors import ConcapWarning, Doubt, InputError
-from concap_scale.remarks import doubt, require_accepted
+from concap_scale.errors import Doubt, InputError
+from concap_scale.remarks import doubt, require_accepted, warn
 from concap_scale.runs.context import stored_influence
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.result import Result
 from concap_scale.runs.run import Run
+from concap_scale.stages import open_store
 from concap_scale.store import Damaged, RunStore, spans
 from concap_scale.store.layout import EVAL
 
 RunLike = str | os.PathLike[str] | Run | Result
 
 
-def open_store(run: RunLike) -> RunStore:
+def store_of(run: RunLike) -> RunStore:
     if isinstance(run, Run | Result):
         if run.path is None:
             raise InputError("This result's run was not kept, and the analysis needs its labels. Measure with `out=`.")
-        return RunStore.open(run.path)
+        return open_store(run.path)
     if not isinstance(run, str | os.PathLike):
         raise InputError(f"Found a {type(run).__name__} where a run was expected. Give its folder, Run or Result.")
-    return RunStore.open(run)
+    return open_store(run)
 
 
 def open_stores(runs: RunLike | Sequence[RunLike]) -> list[RunStore]:
-    stores = [open_store(run) for run in ([runs] if isinstance(runs, str | os.PathLike | Run | Result) else runs)]
+    stores = [store_of(run) for run in ([runs] if isinstance(runs, str | os.PathLike | Run | Result) else runs)]
     if not stores:
         raise InputError("No run was given. Give the folder that was `--out` of `concap run`.")
     return stores
@@ -218,7 +218,7 @@ def refuse_unlike(stores: Sequence[RunStore], accepted: Sequence[str]) -> tuple[
         return ()
     fault = Doubt("unlike_runs", f"{reason} Measure them alike, or use `concap sweep` or `concap layers`.")
     require_accepted([fault], accepted)
-    warnings.warn(fault, ConcapWarning, stacklevel=3)
+    warn(fault)
     return (fault,)
 
 
@@ -236,7 +236,7 @@ def repeat_doubts(stores: Sequence[RunStore], names: Sequence[str]) -> tuple[Dou
     kept = [(readable_result(store) or store.manifest).doubts for store in stores]
     notes = named_doubts(zip(names, kept, strict=True))
     for note in notes:
-        warnings.warn(note, ConcapWarning, stacklevel=2)
+        warn(note)
     return notes
 
 

@@ -10,9 +10,9 @@ from concap_scale.analysis.checkpoints import STEP
 from concap_scale.analysis.given_runs import named_doubts
 from concap_scale.analysis.history_index import Entry, Index, expected_doubts, without_doubts
 from concap_scale.errors import Doubt, InputError
-from concap_scale.output.tables import LOW_HIGH, SAMPLING_ERROR, Table, Tabular
 from concap_scale.runs.result import INTERVAL, Result
 from concap_scale.runs.run import Run
+from concap_scale.tables import LOW_HIGH, SAMPLING_ERROR, Table, Tabular
 
 COLUMNS = {
     "accuracy": "accuracy",

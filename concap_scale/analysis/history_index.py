@@ -6,8 +6,8 @@ from pathlib import Path
 
 from concap_scale.analysis.checkpoints import EPOCH, STEP, axis_of
 from concap_scale.analysis.series import write_folder
+from concap_scale.options import from_known
 from concap_scale.runs.result import Result
-from concap_scale.settings.documents import from_known
 from concap_scale.store import Damaged
 from concap_scale.store.metadata import read_document
 

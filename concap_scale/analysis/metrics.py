@@ -16,8 +16,8 @@ from concap_scale.analysis.history_index import place_of
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.lines import TextTable
 from concap_scale.errors import InputError
+from concap_scale.options import checked_encoding
 from concap_scale.runs.result import Result
-from concap_scale.settings.inputs import checked_encoding
 
 Metrics = str | os.PathLike[str] | Mapping[str, Iterable[object]]
 RUN = "run"

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from concap_scale.analysis.given_runs import RunLike, finished_result, names_of, open_store
+from concap_scale.analysis.given_runs import RunLike, finished_result, names_of, store_of
 from concap_scale.errors import InputError
-from concap_scale.ingest.opened import OpenInputs
-from concap_scale.output.tables import Table
+from concap_scale.inputs.opened import OpenInputs
 from concap_scale.progress import OnProgress, counter, ignore
 from concap_scale.remarks import REFUSALS, collecting_remarks
 from concap_scale.runs.control import ControlRecord
 from concap_scale.store import RunStore, spans
+from concap_scale.tables import Table
 
 if TYPE_CHECKING:
     from concap_scale.models import Network
@@ -139,7 +139,7 @@ def activation_patterns(run: RunLike, *, model: object = None, progress: OnProgr
         >>> cs.analysis.activation_patterns(run, model=torch.nn.ReLU()).overall.distinct
         2
     """
-    store = open_store(run)
+    store = store_of(run)
     problem, blocks = store.manifest.problem, store.manifest.blocks
     if problem.kind != "model":
         raise InputError(f"{store.path} is a run of --{problem.kind}. Activation patterns need a run of a model.")

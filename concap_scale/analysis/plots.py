@@ -17,7 +17,7 @@ from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.profiles import LayerProfile
 from concap_scale.analysis.sweeps import Sweep
 from concap_scale.errors import InputError
-from concap_scale.output.figures import (
+from concap_scale.figures import (
     CAPACITY,
     COLOURS,
     GREY,
@@ -31,7 +31,7 @@ from concap_scale.output.figures import (
     series,
     style,
 )
-from concap_scale.output.figures import save_figure as save_figure
+from concap_scale.figures import save_figure as save_figure
 
 BARS = "bars: ±1.96 sampling errors"
 MOST_NAMED = 12

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from concap_scale.analysis.series import named_progress, named_warnings, run_name, write_folder
+from concap_scale.analysis.work_folder import require_own_folder
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.output.tables import LOW_HIGH, SAMPLING_ERROR, Table, Tabular
+from concap_scale.options import CapacityOptions, listing_options, split
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.runs.driver import Driver
 from concap_scale.runs.result import INTERVAL, Result
-from concap_scale.settings.keywords import CapacityOptions, listing_options, split
-from concap_scale.solving.work_folder import require_own_folder
 from concap_scale.store.metadata import METADATA
 from concap_scale.store.scratch import folder_or_scratch
+from concap_scale.tables import LOW_HIGH, SAMPLING_ERROR, Table, Tabular
 
 MARKER = {"layers": 1}
 

@@ -7,22 +7,20 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from concap_scale.analysis.given_runs import RunLike, finished_result, names_of, open_store, refuse_embeddings
+from concap_scale.analysis.given_runs import RunLike, finished_result, names_of, refuse_embeddings, store_of
 from concap_scale.analysis.stored_points import ANOTHER_CLASS, StoredPoints
+from concap_scale.analysis.work_folder import WorkFolder
 from concap_scale.errors import ConcapError, InputError, whole_number
-from concap_scale.output.tables import Table, with_nulls
+from concap_scale.options import TOP, ResourceOptions, listing_options, split_solving
 from concap_scale.progress import OnProgress, ignore
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.result import Result
-from concap_scale.settings.analyses import TOP
-from concap_scale.settings.keywords import listing_options, split_solving
-from concap_scale.settings.resources import ResourceOptions
 from concap_scale.solving.matrices import Matrix
 from concap_scale.solving.repair import needs_repair
 from concap_scale.solving.reporting import following
-from concap_scale.solving.work_folder import WorkFolder
 from concap_scale.spectrum.shares import shares_with_errors
 from concap_scale.store import Damaged
+from concap_scale.tables import Table, with_nulls
 
 ROUGH = 0.01  # Shares are rough if a typical one's standard error is more than this part of it.
 COLUMNS = ("row", "file", "prediction", "target", "share", "support", "agreement", "text")
@@ -222,7 +220,7 @@ def examples(
         ([0.195, 0.195, 0.528], [0.5, 0.5, 0.0])
     """
     split_solving(options)
-    store, report = open_store(run), progress or ignore
+    store, report = store_of(run), progress or ignore
     refuse_embeddings(store)
     result, points = finished_result(store), StoredPoints(store)
     try:

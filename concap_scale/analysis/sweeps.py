@@ -19,17 +19,16 @@ from concap_scale.analysis.given_runs import (
     require_same_points,
     warn_of_differences,
 )
+from concap_scale.analysis.work_folder import WorkFolder
 from concap_scale.data import Selection
 from concap_scale.errors import InputError, whole_number
-from concap_scale.output.tables import HALF_WIDTH, Table, Tabular, with_nulls
+from concap_scale.options import REPEATS, SolveOptions, listing_options
 from concap_scale.progress import OnProgress
 from concap_scale.runs.result import INTERVAL
-from concap_scale.settings.analyses import REPEATS
-from concap_scale.settings.keywords import SolveOptions, listing_options
 from concap_scale.solving.matrices import Matrix
 from concap_scale.solving.reporting import following
-from concap_scale.solving.work_folder import WorkFolder
 from concap_scale.store import RunStore
+from concap_scale.tables import HALF_WIDTH, Table, Tabular, with_nulls
 
 HALVINGS = 5
 SMALLEST = 16

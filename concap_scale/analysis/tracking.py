@@ -18,13 +18,13 @@ from concap_scale.analysis.checkpoints import STEP, Checkpoints, timeline
 from concap_scale.analysis.history import History, Measurement, open_history, write_index
 from concap_scale.analysis.history_index import OF_A_LOOP, OF_CHECKPOINTS, expected_doubts, without_doubts
 from concap_scale.analysis.series import named_progress, named_warnings, run_name
+from concap_scale.analysis.work_folder import require_own_folder
 from concap_scale.api import capacity
 from concap_scale.errors import ConcapError, InputError, whole_number
+from concap_scale.options import CapacityOptions, listing_options, split
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.remarks import collecting_remarks
 from concap_scale.runs.result import Result
-from concap_scale.settings.keywords import CapacityOptions, listing_options, split
-from concap_scale.solving.work_folder import require_own_folder
 from concap_scale.store.metadata import METADATA
 
 # A Tracker meets its model only at the first step. Until then its options are checked as for a model that takes all.

@@ -10,9 +10,16 @@ from concap_scale.cli import flags
 from concap_scale.cli.flags import Csv, Data, Json, Model, Plot, RunFolder, numbers, with_flags
 from concap_scale.cli.output import check_outputs, complain, exit_unless, print_json, progress
 from concap_scale.data import Selection
-from concap_scale.settings.analyses import FIGURE_FORMAT, REPEATS, REPORT_FILE, REPORT_TITLE, TOP
-from concap_scale.settings.keywords import CapacityOptions, SolveOptions
-from concap_scale.settings.resources import ResourceOptions
+from concap_scale.options import (
+    FIGURE_FORMAT,
+    REPEATS,
+    REPORT_FILE,
+    REPORT_TITLE,
+    TOP,
+    CapacityOptions,
+    ResourceOptions,
+    SolveOptions,
+)
 
 if TYPE_CHECKING:
     from concap_scale.analysis import Comparison, History, LayerProfile, Patterns, Sweep

@@ -9,7 +9,7 @@ import typer
 
 from concap_scale.cli.flags import Json
 from concap_scale.cli.output import complain, print_json, print_table, progress
-from concap_scale.output.files import check_default_page, check_output
+from concap_scale.files import check_default_page, check_output
 
 PAGE = "demo/report.html"
 

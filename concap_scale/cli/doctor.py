@@ -8,15 +8,15 @@ import typer
 
 from concap_scale.cli.flags import Json
 from concap_scale.cli.output import print_json
-from concap_scale.output.tables import human_bytes
+from concap_scale.tables import human_bytes
 
 if TYPE_CHECKING:
-    from concap_scale.launch.doctor import Diagnosis
+    from concap_scale.doctor import Diagnosis
 
 
 def doctor(json: Json = False) -> None:
     """Show this node's devices and versions, test its kernels, and say what to install. Exit status 1 on a problem."""
-    from concap_scale.launch.doctor import diagnose
+    from concap_scale.doctor import diagnose
 
     found = diagnose()
     if json:

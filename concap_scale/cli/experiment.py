@@ -8,7 +8,7 @@ import typer
 
 from concap_scale.cli.flags import ACCEPT, RESOURCES, Json, with_flags
 from concap_scale.cli.output import complain, print_json, print_table, progress
-from concap_scale.settings.keywords import SolveOptions
+from concap_scale.options import SolveOptions
 
 if TYPE_CHECKING:
     from concap_scale.experiments.results import ExperimentResult

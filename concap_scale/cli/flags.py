@@ -8,11 +8,18 @@ from typing import Annotated, Any, get_args, get_origin
 import typer
 
 from concap_scale.errors import InputError
-from concap_scale.settings.flag import Flag, flags_of
-from concap_scale.settings.inputs import DataOptions, EmbeddingOptions, ModelOptions
-from concap_scale.settings.keywords import help_of
-from concap_scale.settings.request import AcceptOptions, ContextOptions, SolverOptions
-from concap_scale.settings.resources import ResourceOptions
+from concap_scale.options import (
+    AcceptOptions,
+    ContextOptions,
+    DataOptions,
+    EmbeddingOptions,
+    Flag,
+    ModelOptions,
+    ResourceOptions,
+    SolverOptions,
+    flags_of,
+    help_of,
+)
 
 MODEL, DATA, SOLVER, CONTEXT, RESOURCES = ModelOptions, DataOptions, SolverOptions, ContextOptions, ResourceOptions
 EMBEDDINGS, ACCEPT = EmbeddingOptions, AcceptOptions

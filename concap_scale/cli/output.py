@@ -12,9 +12,9 @@ from rich import progress as bars
 from rich.console import Console
 
 from concap_scale.errors import InputError
-from concap_scale.output.files import FIGURE_SUFFIXES, check_output
-from concap_scale.output.tables import Table, duration
+from concap_scale.files import FIGURE_SUFFIXES, check_output
 from concap_scale.progress import OnProgress, Progress
+from concap_scale.tables import Table, duration
 
 if TYPE_CHECKING:
     from concap_scale.runs.result import Result

@@ -11,10 +11,8 @@ import typer
 
 from concap_scale.cli.flags import ACCEPT, CONTEXT, DATA, EMBEDDINGS, MODEL, RESOURCES, SOLVER, Json, with_flags
 from concap_scale.cli.output import complain, print_json, progress
-from concap_scale.output.tables import Table, duration, human_bytes
-from concap_scale.settings.as_flags import Options, as_arguments
-from concap_scale.settings.flag import flags_of
-from concap_scale.settings.keywords import CapacityOptions, EntropyOptions, split
+from concap_scale.options import CapacityOptions, EntropyOptions, Options, as_arguments, flags_of, split
+from concap_scale.tables import Table, duration, human_bytes
 
 if TYPE_CHECKING:
     from concap_scale.planning.plan import Plan, StagePlan
@@ -68,8 +66,8 @@ def planned(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _changes(command: str, within: str, values: Options) -> Options:
-    from concap_scale.launch.submit import target_node
     from concap_scale.runs.within import changes_within, planned_folder
+    from concap_scale.submit import target_node
 
     of_the_job = {*SOURCES, *flags_of(CapacityOptions), *flags_of(EntropyOptions)}
     job, gpus, out = {name: values[name] for name in of_the_job & values.keys()}, values.get("gpus"), values["out"]
@@ -94,7 +92,7 @@ def plan(
     **options: object,
 ) -> None:
     """Show the memory, disk and time that `run` or `entropy` would take. Exit status 2 if it does not fit."""
-    from concap_scale.launch import plan as planning
+    from concap_scale import submit as planning
     from concap_scale.planning.advice import Advice, refusal, shortcut
     from concap_scale.runs.within import plan_within, planned_folder
 

@@ -21,7 +21,7 @@ from concap_scale.cli.flags import (
 )
 from concap_scale.cli.output import complain, print_json, print_result, print_table, progress
 from concap_scale.cli.planning import advising, planned
-from concap_scale.output.tables import duration
+from concap_scale.tables import duration
 
 Out = Annotated[str, typer.Option(metavar="RUN", help="The run's folder. The same command again continues it.")]
 OptionalOut = Annotated[str | None, typer.Option(metavar="RUN", help="The run's folder.")]

@@ -33,8 +33,8 @@ def submit(
     **options: object,
 ) -> None:
     """Queue a run on a SLURM node. It requeues itself at the time limit until it is done."""
+    from concap_scale import submit as submitting
     from concap_scale.cluster.slurm import SlurmOptions
-    from concap_scale.launch import submit as submitting
 
     requeues = SlurmOptions.max_requeues if max_requeues is None else max_requeues
     slurm = SlurmOptions(partition, account, time, requeues, sbatch or ())

@@ -14,7 +14,7 @@ from concap_scale.cli.flags import Csv, Json, Plot
 from concap_scale.cli.output import check_outputs, print_json
 from concap_scale.cli.output import progress as showing_progress
 from concap_scale.errors import InputError
-from concap_scale.output.files import FIGURE_SUFFIXES, check_output
+from concap_scale.files import FIGURE_SUFFIXES, check_output
 from concap_scale.progress import Progress
 
 if TYPE_CHECKING:
@@ -153,7 +153,7 @@ def figure(
     seed: Seed = 0,
 ) -> None:
     """Draw the paper's figure 1: N_R and N_D of both machines, with the overlaps as an inset."""
-    from concap_scale.output.figures import save_figure
+    from concap_scale.figures import save_figure
     from concap_scale.weightspace import plots
 
     check_output(out, FIGURE_SUFFIXES)
@@ -200,7 +200,7 @@ class _Output:
 
     def draw(self, make: Callable[[ModuleType], "Figure"]) -> None:
         if self.plot is not None:
-            from concap_scale.output.figures import save_figure
+            from concap_scale.figures import save_figure
             from concap_scale.weightspace import plots
 
             save_figure(make(plots), self.plot)

@@ -5,28 +5,44 @@ import collections
 import contextlib
 import importlib.metadata
 import json
+import logging
 import os
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from distributed import Client, Scheduler
 
-from concap_scale.cluster.borrowed import borrowing, fresh_offload_thread, unlogged
-from concap_scale.cluster.resources import Resources, Topology, own_version
+from concap_scale.cluster.resources import Topology, own_version
 from concap_scale.cluster.scheduler import (
     PARTING_SECONDS,
     Background,
     ask,
+    fresh_offload_thread,
     ignore_unread_timers,
     worker_name,
     workers_of,
 )
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.errors import InputError
+from concap_scale.options import Resources
+from concap_scale.remarks import warn
 
 CONNECT_SECONDS = 20
 FIRST_WORKER_SECONDS = 120
+
+
+@contextlib.contextmanager
+def _unlogged(logger: str, *phrases: str) -> Iterator[None]:
+    """Drop the logger's messages that hold one of the phrases. A logged exception is known by its type's name."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not any(phrase in repr(record.msg) for phrase in phrases)
+
+    logging.getLogger(logger).addFilter(keep)
+    try:
+        yield
+    finally:
+        logging.getLogger(logger).removeFilter(keep)
 
 
 def _address(scheduler: str) -> str:
@@ -69,7 +85,7 @@ def external_client(resources: Resources) -> Iterator[Client]:
         client = resources.client
         if resources.scheduler is not None:
             address = _address(os.fspath(resources.scheduler))
-            stack.enter_context(borrowing(fresh_offload_thread()))
+            stack.enter_context(fresh_offload_thread)
             try:
                 client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
             except (OSError, ValueError) as error:
@@ -79,7 +95,7 @@ def external_client(resources: Resources) -> Iterator[Client]:
             # We report a lost scheduler ourselves. Dask would add the traceback of its attempt to reconnect.
             # A result that is lost with its worker is computed again, which needs no warning.
             phrases = "Failed to reconnect", "CancelledError", "gather %s keys, rescheduling"
-            stack.enter_context(unlogged("distributed.client", *phrases))
+            stack.enter_context(_unlogged("distributed.client", *phrases))
             stack.callback(lambda: Background(client.close).ends_within(PARTING_SECONDS))
             ignore_unread_timers(client)
         elif not isinstance(client, Client):
@@ -156,11 +172,11 @@ def _all_on_gpus(gpus: list[tuple[str, str] | None]) -> bool:
     found = [gpu for gpu in gpus if gpu]
     if 0 < len(found) < len(gpus):
         message = f"Running on the CPU: only {len(found)} of the {len(gpus)} workers have a GPU that they can use."
-        warnings.warn(message, ConcapWarning, stacklevel=2)
+        warn(message)
     elif len(set(found)) < len(found):
         message = (
             f"{len(found)} workers share {len(set(found))} GPU(s), and each plans on having its own. "
             "Start them with `dask cuda worker`, or divide the memory with --device-memory."
         )
-        warnings.warn(message, ConcapWarning, stacklevel=2)
+        warn(message)
     return len(found) == len(gpus)

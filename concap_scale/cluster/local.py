@@ -8,23 +8,19 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import warnings
 from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask
 from distributed import Client, LocalCluster, Security, Worker, WorkerPlugin
 from distributed.utils import silence_logging_cmgr
 
-from concap_scale.cluster.borrowed import (
-    borrowing,
-    dask_settings,
-    fresh_offload_thread,
-    main_stays_here,
-    restoring_environment,
-)
+from concap_scale.borrowed import Loan
 from concap_scale.cluster.gpus import is_installed
-from concap_scale.cluster.scheduler import PATIENCE_SECONDS, Background, ignore_unread_timers
+from concap_scale.cluster.scheduler import PATIENCE_SECONDS, Background, fresh_offload_thread, ignore_unread_timers
 from concap_scale.errors import ConcapError, ConcapWarning, device_error
 
 SHUTDOWN_SECONDS = 15  # closing can hang after a worker was killed
@@ -79,6 +75,50 @@ class _ChildProcess(WorkerPlugin):
             os.sched_setaffinity(0, cores_for_worker(os.sched_getaffinity(0), self._cores, self._threads_in_all))
 
 
+@contextlib.contextmanager
+def _restoring_environment() -> Iterator[None]:
+    """Undo what a nanny writes into its parent's environment, such as OMP_NUM_THREADS=1."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _main_stays_here() -> Iterator[None]:
+    """Keep a spawned process from running the caller's script again, by making it look like a package's `__main__`.
+
+    The script would need a guard, and any CUDA call at its top would put every worker on GPU 0. Workers do not
+    need it: its classes and functions travel by value.
+    """
+    main = sys.modules["__main__"]
+    before = getattr(main, "__spec__", None)
+    main.__spec__ = ModuleSpec(f"{getattr(main, '__package__', None) or ''}.__main__".lstrip("."), None)
+    try:
+        yield
+    finally:
+        main.__spec__ = before
+
+
+@contextlib.contextmanager
+def _changing_settings() -> Iterator[None]:
+    key = "distributed.nanny.pre-spawn-environ"
+    with (
+        dask.config.set(SETTINGS | {key: dask.config.get(key) | KEEP_FREED_MEMORY}),
+        # The cluster silences the logs too, but would put back whatever level an overlapping call had set.
+        silence_logging_cmgr(logging.ERROR),
+        _restoring_environment(),
+        _main_stays_here(),
+    ):
+        yield
+
+
+_cluster_settings = Loan(_changing_settings)
+
+
 def _with_deadline(close: Callable[[], object]) -> None:
     Background(close).ends_within(SHUTDOWN_SECONDS)
 
@@ -115,14 +155,7 @@ def cuda_cluster(devices: list[str], threads: int = 2) -> Iterator[Client]:
 
     A worker that gets no CUDA context only logs it, and starts all the same. Its first job then fails.
     """
-    key = "distributed.nanny.pre-spawn-environ"
-    settings = dask_settings(SETTINGS | {key: dask.config.get(key) | KEEP_FREED_MEMORY})
-    # The cluster silences the logs too, but would put back whatever level an overlapping call had set.
-    quiet = silence_logging_cmgr(logging.ERROR)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            borrowing(settings, quiet, fresh_offload_thread(), restoring_environment(), main_stays_here())
-        )
+    with _cluster_settings, fresh_offload_thread, contextlib.ExitStack() as stack:
         cluster = _start_on_gpus(devices, threads)
         stack.callback(_with_deadline, cluster.close)
         client = Client(cluster, set_as_default=False, direct_to_workers=True)

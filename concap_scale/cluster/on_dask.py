@@ -5,7 +5,6 @@ import itertools
 import queue
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -16,7 +15,8 @@ from concap_scale.cluster import scheduler
 from concap_scale.cluster.resident import FolderUnseen
 from concap_scale.cluster.scheduler import RESUME, Background, LostScheduler, WorkerFacts, ask, worker_name, workers_of
 from concap_scale.cluster.worker import Failure, JobPlugin, run_and_add, run_here, run_task
-from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.errors import ConcapError, InputError
+from concap_scale.remarks import warn
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -171,4 +171,4 @@ class OnDask(Generic[Item, Value]):
             self._left_out.add(address)
             self._owners = []
             name = worker_name(address, workers_of(self._client).get(address))
-            warnings.warn(f"Worker {name} is left out of the run. {failure.error}", ConcapWarning, stacklevel=2)
+            warn(f"Worker {name} is left out of the run. {failure.error}")

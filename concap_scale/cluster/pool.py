@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from concap_scale.cluster.blas import serial_blas
 from concap_scale.cluster.gpus import visible_gpus
 from concap_scale.cluster.on_threads import OnThreads
 from concap_scale.cluster.resident import Work
-from concap_scale.cluster.resources import Resources, Topology, local_topology
+from concap_scale.cluster.resources import Topology, local_topology
+from concap_scale.options import Resources
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -89,8 +89,7 @@ class Pool(contextlib.ExitStack):
     def install(self, job: Work[Item, Value], folder: Path | None = None) -> Iterator[Installed[Item, Value]]:
         """Send `job` to every worker once. A worker that cannot write to `folder` does none of its tasks."""
         if self.in_this_process:
-            # A caller's own limit on BLAS would keep other threads from setting one.
-            with serial_blas(), OnThreads(job, self._threads) as installed:
+            with OnThreads(job, self._threads) as installed:
                 yield installed
         else:
             from concap_scale.cluster.on_dask import installed_on_dask

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
-from concap_scale.cluster.blas import per_thread_blas, serial_blas
+from concap_scale.borrowed import blas_threads, per_thread_blas
 from concap_scale.errors import ConcapError, InputError
 
 Item = TypeVar("Item", contravariant=True)
@@ -32,7 +32,7 @@ class Resident(Generic[Item, Value]):
         self._job: Work[Item, Value] | None = None
         self._lock = threading.Lock()
         self._stack = contextlib.ExitStack()
-        self._stack.enter_context(serial_blas())  # on the thread that will call `close`
+        self._stack.enter_context(blas_threads(1))  # on the thread that will call `close`
 
     def run(self, item: Item) -> Value:
         with self._lock:

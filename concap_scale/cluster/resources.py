@@ -3,15 +3,15 @@
 import contextlib
 import functools
 import importlib.metadata
-import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
 from concap_scale.cluster.gpus import describe_gpu, gpu_kernels, is_installed, visible_gpus
-from concap_scale.errors import ConcapWarning, InputError
-from concap_scale.settings.resources import Resources
+from concap_scale.errors import InputError
+from concap_scale.options import Resources
+from concap_scale.remarks import warn
 
 THREADS_PER_GPU = 6  # decoding or writing a label takes a core about five times as long as an H100 needs for it
 DRIVER_CORES = 2  # beside the GPU workers' threads, for the scheduler and the solver
@@ -81,7 +81,7 @@ def local_topology(resources: Resources) -> Topology:
     if kernels:
         if len(gpus) > 1 and not is_installed("dask_cuda"):
             message = f"Running on one of the {len(gpus)} GPUs: the others need Dask-CUDA. {INSTALL_CUDA}."
-            warnings.warn(message, ConcapWarning, 2)
+            warn(message)
             gpus = gpus[:1]
         sizes = filter(None, [describe_gpu(gpu).memory for gpu in gpus])
         topology = gpu_topology(len(gpus), memory, kernels, available_cores())
@@ -92,7 +92,7 @@ def local_topology(resources: Resources) -> Topology:
         reason = lacking if gpus else "no GPU is visible; see `concap doctor`"
         raise InputError(f"{flag} cannot run here: {reason}. Leave it out to run on the processor.")
     if gpus:
-        warnings.warn(f"Running on the CPU: {lacking}.", ConcapWarning, 2)
+        warn(f"Running on the CPU: {lacking}.")
     return Topology("cpu", resources.workers or available_cores(), memory, kernels=resources.kernels)
 
 

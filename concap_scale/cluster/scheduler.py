@@ -2,14 +2,17 @@
 blocking call runs on a thread that the driver can leave behind."""
 
 import asyncio
+import contextlib
 import math
 import threading
-from collections.abc import Callable
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Generic, TypedDict, TypeVar
 
+import distributed.utils
 from distributed import Client
 
+from concap_scale.borrowed import Loan
 from concap_scale.errors import ConcapError
 
 T = TypeVar("T")
@@ -113,3 +116,22 @@ def ignore_unread_timers(client: Client) -> None:
 def worker_name(address: str, worker: WorkerFacts | None) -> str:
     """How messages name a worker. Dask-CUDA names a local one after its GPU, and others go by their address."""
     return address if worker is None or worker["name"] == address else f"{worker['name']} at {address}"
+
+
+@contextlib.contextmanager
+def _replacing_offload_thread() -> Iterator[None]:
+    """Give Dask a new executor. After a fork, its own believes that it still has its thread, and runs no call."""
+    before = getattr(distributed.utils, "_offload_executor", None)
+    if before is None:
+        yield
+        return
+    fresh = ThreadPoolExecutor(1, thread_name_prefix="Dask-Offload")
+    distributed.utils._offload_executor = fresh
+    try:
+        yield
+    finally:
+        distributed.utils._offload_executor = before
+        fresh.shutdown(wait=False)
+
+
+fresh_offload_thread = Loan(_replacing_offload_thread)

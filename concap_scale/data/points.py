@@ -23,10 +23,12 @@ from concap_scale.data.tokens import lengthened, with_usual_padding
 from concap_scale.data.value_checks import ValueChecks
 from concap_scale.errors import InputError
 from concap_scale.remarks import doubt, note
+from concap_scale.tables import human_bytes
 
 _ALL_ROWS = Selection()
 _AS_STORED = Preprocessing()
 _STRETCHES, _SAMPLE_ROWS = 16, 1024
+TARGET_BYTES = 48  # A row takes this much while its target is read, numbered and compared with a prediction.
 _HUGE = np.finfo(np.float32).max
 _FILL_IN = "Every value must be finite: remove that row, or fill the value in."
 
@@ -223,6 +225,7 @@ def open_points(
     classes: Sequence[str] | None = None,
     encoding: str | None = None,
     as_embeddings: bool = False,
+    memory: float = math.inf,
 ) -> Iterator[Points]:
     """Open the selected rows of `data`.
 
@@ -245,6 +248,7 @@ def open_points(
         classes: The names of the classes in the model's order.
         encoding: That of text tables. By default it is UTF-8, UTF-16 or Windows-1252.
         as_embeddings: Whether each row is one vector, so that there are no further inputs and no targets.
+        memory: The budget in bytes. Targets are held whole, so more of them than it has room for are refused.
     """
     if len(as_tuple(text_column)) > 2:
         raise InputError("--text-column is given more than twice. A tokenizer takes one text, or a pair.")
@@ -289,12 +293,21 @@ def open_points(
                 reading = ReadOptions(while_reading, allow_pickle, classes=True, encoding=encoding)
                 found = _separate_targets(targets, contents, reading)
             if found is not None and needs_targets:
+                _require_room(found.shape[0], memory, name)
                 training = like.class_names if like else None
                 every = read_targets(
                     found, classes, lambda: model().class_names, training, keeps_numerals=bool(encoder)
                 )
                 points.classes = _of_selected_rows(every, points, selection, name)
         yield points
+
+
+def _require_room(n_targets: int, memory: float, name: str) -> None:
+    if n_targets * TARGET_BYTES > memory:
+        raise InputError(
+            f"The {n_targets:,} targets of the {name} need {human_bytes(n_targets * TARGET_BYTES)} of memory, and the "
+            f"budget is {human_bytes(memory)}. Raise --memory, or give files with fewer rows."
+        )
 
 
 def _of_selected_rows(every: Classes, points: Points, selection: Selection, name: str) -> Classes:

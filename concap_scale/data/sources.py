@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from concap_scale.borrowed import seeded
 from concap_scale.data.columns import suspect_columns
 from concap_scale.data.container import Columns, Contents, ReadOptions, as_tuple, listing, reading
 from concap_scale.data.dataset import Dataset
@@ -25,7 +26,7 @@ from concap_scale.data.formats import (
 from concap_scale.data.formats.arrow_tables import open_arrow_table
 from concap_scale.data.formats.folders import open_folder
 from concap_scale.errors import InputError
-from concap_scale.factories import Factory, seeded
+from concap_scale.factories import Factory
 from concap_scale.remarks import refuse_all
 
 MAX_ROWS = 2**31 - 1

@@ -10,8 +10,8 @@ from torch import nn
 
 from concap_scale.analysis import report
 from concap_scale.api import capacity
+from concap_scale.borrowed import seeded
 from concap_scale.experiments.networks import mlp
-from concap_scale.factories import seeded
 from concap_scale.progress import OnProgress, Progress
 from concap_scale.runs.result import Result
 

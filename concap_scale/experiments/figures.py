@@ -13,11 +13,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import nn
 
+from concap_scale import figures as look
 from concap_scale.analysis import plots
 from concap_scale.experiments.datasets import Examples
 from concap_scale.experiments.results import Cell, ExperimentResult
 from concap_scale.experiments.zoo import MEASURES, OVERALL, Zoo
-from concap_scale.output import figures as look
 
 FORMATS = ("png", "pdf")
 _AXIS_NAMES = {

@@ -14,8 +14,8 @@ from concap_scale.analysis import Comparison
 from concap_scale.experiments.settings import Experiment, Trial
 from concap_scale.experiments.training import Snapshot
 from concap_scale.experiments.zoo import Zoo
-from concap_scale.output.files import write_folder_of_files
-from concap_scale.output.tables import Table
+from concap_scale.files import write_folder_of_files
+from concap_scale.tables import Table
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -20,9 +19,8 @@ from concap_scale.analysis.checkpoints import EPOCH
 from concap_scale.analysis.history_index import expected_doubts
 from concap_scale.analysis.series import named_progress, named_warnings
 from concap_scale.api import capacity
-from concap_scale.atomic import write_file
 from concap_scale.cluster import Resources
-from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.errors import ConcapError, InputError
 from concap_scale.experiments import figures
 from concap_scale.experiments.datasets import Library, Splits
 from concap_scale.experiments.networks import build
@@ -30,9 +28,10 @@ from concap_scale.experiments.results import ExperimentResult, TrialCapacity, wr
 from concap_scale.experiments.settings import TOYS, Experiment, Trial
 from concap_scale.experiments.training import Learner, Snapshot, train
 from concap_scale.experiments.zoo import Zoo, ZooNetwork, describe
+from concap_scale.files import write_file
+from concap_scale.options import CapacityOptions, SolveOptions, split_solving
 from concap_scale.progress import OnProgress, Progress, ignore
-from concap_scale.remarks import doubt
-from concap_scale.settings.keywords import CapacityOptions, SolveOptions, split_solving
+from concap_scale.remarks import doubt, without_warnings
 
 CHECK_POINTS = 4
 ANALYSES = "analyses"
@@ -133,7 +132,7 @@ def _readings(
             result = capacity(network, points, run, progress=progress, **own)
         _note_tolerance(result.converged, f"The run {run}")
         if sizes := [size for size in trial.measure.sizes if size < trial.n_points]:
-            with warnings.catch_warnings(action="ignore", category=ConcapWarning):
+            with without_warnings():
                 cuts = sweep(
                     [run], sizes, repeats=trial.measure.repeats, out=folder / ANALYSES, progress=progress, **options
                 )
@@ -159,7 +158,7 @@ def _maps(
         runs = [reading.run for reading in own]
         with_seed = len({reading.trial.seed for reading in own}) > 1
         names, groups = [_name(reading, with_seed) for reading in own], [reading.trial.series for reading in own]
-        with warnings.catch_warnings(action="ignore", category=ConcapWarning):  # The runs' doubts have been said.
+        with without_warnings():  # The runs' doubts have been said.
             maps[panel] = compare(
                 runs, names=names, groups=groups if all(groups) else None, out=out, progress=progress, **options
             )

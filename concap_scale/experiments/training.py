@@ -14,11 +14,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from concap_scale.atomic import write_file
 from concap_scale.errors import ConcapError
 from concap_scale.experiments.datasets import Examples, Splits
 from concap_scale.experiments.networks import build
 from concap_scale.experiments.settings import Training, Trial
+from concap_scale.files import write_file
 from concap_scale.progress import OnProgress, Progress, ignore
 
 CHECKPOINT_SECONDS = 60.0

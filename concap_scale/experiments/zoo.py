@@ -12,7 +12,7 @@ from concap_scale.analysis.correlation import TAU_COLUMNS, RankCorrelation, kend
 from concap_scale.experiments.datasets import Examples
 from concap_scale.experiments.settings import Trial
 from concap_scale.experiments.training import EVALUATION_BATCH, Snapshot
-from concap_scale.output.tables import Cell, Table
+from concap_scale.tables import Cell, Table
 
 MARGIN_PERCENTILE = 10
 OVERALL = "all networks"

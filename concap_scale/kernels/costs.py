@@ -32,3 +32,8 @@ class Costs:
     table_bytes: Callable[[int, int], int] = lambda n_concepts, n_classes: 0  # of one implicit product's scratch
     labels_per_code: Callable[[int], int] = lambda n_classes: 1  # in a packed stripe
     labels_with_torch: bool = False  # whether labelling imports torch, even for a run with no model
+
+
+# The threads of a process share the weights of a larger model. A smaller one is copied for each thread, so that a
+# `forward` that writes to its weights, as some quantised networks do, is measured as it is.
+LARGE_MODEL_BYTES = 100_000_000

@@ -5,16 +5,16 @@ import copy
 import dataclasses
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import ClassVar, Generic, Self, TypeVar, cast
 
 import numpy as np
 
-from concap_scale.errors import ConcapWarning, device_error
+from concap_scale.errors import device_error
 from concap_scale.kernels import dense, selftest
 from concap_scale.kernels.backend import Array, Block, Packed, Rows, Tile, label_dtype, trim_host_memory
 from concap_scale.kernels.workspace import MAX_ROOM, DeviceMemory, Workspace, ceil_div, padded, release
+from concap_scale.remarks import warn
 
 W = TypeVar("W", bound=Workspace)
 A = TypeVar("A", bound=Array)
@@ -77,7 +77,7 @@ class DeviceBackend(abc.ABC, Generic[W]):
         """Warn that something faster was passed over, and keep the reasons for `describe`."""
         if reasons:
             self.steps_down += reasons
-            warnings.warn(f"{self.describe()}. Counts stay exact, but take longer.", ConcapWarning, stacklevel=3)
+            warn(f"{self.describe()}. Counts stay exact, but take longer.")
 
     def describe(self) -> str:
         routes = f"counting by {self._few}, and by {self._many} above {self.many_classes} classes"

@@ -6,8 +6,8 @@ from concap_scale.models.model import Model, open_model
 from concap_scale.models.network import Network, Tangents
 from concap_scale.models.outputs import class_names
 from concap_scale.models.signature import Rows, arguments_of, join_rows, padding_of
-from concap_scale.models.torch_settings import single_threaded
 from concap_scale.models.weights import saved_step
+from concap_scale.torch_settings import single_threaded
 
 __all__ = [
     "Encoder",

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from concap_scale.borrowed import generators_kept
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.factories import seeded
 from concap_scale.models import copies, footprint
 from concap_scale.models.failures import BAD_TOKEN, detail_of
 from concap_scale.models.finite_differences import check_slopes
@@ -71,7 +71,7 @@ def check_model(
     batch = take(rows, slice(_BATCH_ROWS) if count(rows) > 1 else [0, 0])
     has_embedding = any(isinstance(part, EMBEDDINGS) for part in network.module.modules())
     _check_task(network)
-    with seeded(0), _rejections(network, rows, source_dtype):
+    with generators_kept(), _rejections(network, rows, source_dtype):
         with network.running(gradients=False):
             network.output_key = find_logits(network.call(batch), count(batch), model.output_key)
         if model.layer is not None:

@@ -20,8 +20,8 @@ from concap_scale.models.network import MODEL_FAILURES, Network, graph_nodes
 from concap_scale.models.outputs import as_logits, find_logits, float_tensors, with_tensors
 from concap_scale.models.signature import EMBEDDINGS, Rows, count, padding_of, take
 from concap_scale.models.taps import FIRST_OUTPUT, Parts
-from concap_scale.models.torch_settings import single_threaded
 from concap_scale.remarks import is_accepted, refuse
+from concap_scale.torch_settings import single_threaded
 
 LISTED = 40
 _NOT_SIGNAL = re.compile(r"(.*_)?(masks?|len|lens|lengths?)|token_type_ids|position_ids")

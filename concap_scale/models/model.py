@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from concap_scale import factories
+from concap_scale.borrowed import seeded
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.factories import Factory, hub_name, seeded
+from concap_scale.factories import Factory, hub_name
 from concap_scale.models import recipes
 from concap_scale.models.arguments import with_arguments
 from concap_scale.models.copies import Originals, address, differ, named_tensors, private_copy
@@ -109,7 +110,9 @@ def open_model(
     is_factory = callable(model) and not isinstance(model, nn.Module) and type(model).__name__ != "ExportedProgram"
     if model_args and not is_factory:
         raise InputError("--model-arg passes arguments to a factory or a class, but this model is already built.")
-    with torch.inference_mode(False), seeded(0), DefaultDevice("cpu"):
+    # Copying a built module draws no random numbers, and seeding would disturb a training on another thread.
+    generators = nullcontext() if isinstance(model, nn.Module) else seeded(0)
+    with torch.inference_mode(False), generators, DefaultDevice("cpu"):
         saved, set_weights, weights_reference = _open_weights(weights, allow_pickle)
         with _loading(reference or "the model"):
             if is_factory:

@@ -19,7 +19,7 @@ from concap_scale.models.pooling import SecondDerivative, SparsePooling
 from concap_scale.models.scripts import is_recurrent
 from concap_scale.models.signature import EMBEDDINGS, Rows, count, take
 from concap_scale.models.taps import FIRST_OUTPUT, Change, Parts, Tap
-from concap_scale.models.torch_settings import follow_thread_limit, full_precision, without_cudnn
+from concap_scale.torch_settings import follow_thread_limit, full_precision, without_cudnn
 
 # What a model raises when it is given points that it cannot take.
 MODEL_FAILURES = (RuntimeError, LookupError, ValueError, TypeError, ArithmeticError, AssertionError, torch.jit.Error)

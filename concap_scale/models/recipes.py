@@ -17,14 +17,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from concap_scale.borrowed import seeded
 from concap_scale.errors import InputError
-from concap_scale.factories import seeded
-from concap_scale.limits import LARGE_MODEL_BYTES
+from concap_scale.kernels.costs import LARGE_MODEL_BYTES
 from concap_scale.models.copies import address, is_weight, loose_tensors, named_tensors, parameter_bytes, private_copy
 from concap_scale.models.outputs import float_tensors, not_a_network, with_tensors
 from concap_scale.models.scripts import LOAD_LOCK
 from concap_scale.models.state_dicts import give_storage
-from concap_scale.models.torch_settings import full_precision
+from concap_scale.torch_settings import full_precision
 
 # A recipe takes a device and returns a private module on it, frozen and in eval mode.
 Recipe = Callable[[str], nn.Module]

@@ -9,15 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from concap_scale.errors import InputError
-from concap_scale.output.tables import duration, human_bytes
+from concap_scale.options import Options, Request, as_arguments
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.plan import Plan, Planner
-from concap_scale.settings.as_flags import Options, as_arguments
-from concap_scale.settings.request import Request
 from concap_scale.spectrum import MIN_TOL
 from concap_scale.spectrum.extrapolation import FEWEST_POINTS
 from concap_scale.store import Problem
 from concap_scale.store.metadata import METADATA
+from concap_scale.tables import duration, human_bytes
 
 SAMPLE_POINTS = 8000  # evaluation points from which the capacity on all of them extrapolates well
 SAMPLE_TOL = 0.01  # bits: about a tenth of the half-width of that extrapolation

@@ -8,8 +8,8 @@ import psutil
 from concap_scale.cluster import Topology
 from concap_scale.kernels import Costs, costs_of
 from concap_scale.planning.needs import MB, Need
+from concap_scale.stages.jobs import Allowance
 from concap_scale.store import Problem
-from concap_scale.tasks import Allowance
 
 USABLE = 0.92  # of the budget; the rest is for what the allocator holds back
 LIBRARY_BYTES = 380 * MB  # Python, NumPy, Dask, zarr and Numba while it compiles

@@ -5,7 +5,6 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 
 from concap_scale.errors import InputError
-from concap_scale.output.tables import duration
 from concap_scale.planning.advice import (
     SAMPLE_POINTS,
     SAMPLE_TOL,
@@ -17,6 +16,7 @@ from concap_scale.planning.advice import (
 )
 from concap_scale.planning.plan import Plan
 from concap_scale.spectrum.extrapolation import CHECKED_UP_TO, FEWEST_POINTS
+from concap_scale.tables import duration
 
 HEADROOM = 0.9  # of the time and the disk, since the rates are measured anew each time, and the disk is shared
 ENOUGH_POINTS = 2000  # for a useful extrapolation; rather than go below it, the job takes fewer concepts

@@ -4,16 +4,16 @@ import math
 from dataclasses import dataclass, replace
 
 from concap_scale.kernels import label_dtype
+from concap_scale.options import EXACT_UP_TO, Request
 from concap_scale.planning.budget import Budget
 from concap_scale.planning.embeddings import kernel_work
 from concap_scale.planning.needs import Need, basis_block_bytes, expected_passes, has_context, has_large_classes
 from concap_scale.planning.rates import SCORE_FLOPS, Rates
 from concap_scale.planning.solves import fit_solver
-from concap_scale.settings.request import EXACT_UP_TO, Request
 from concap_scale.spectrum import WIDTH, best_width, max_depth
 from concap_scale.spectrum.extrapolation import PART_TOL
+from concap_scale.stages.jobs import Allowance
 from concap_scale.store import Blocks, Problem
-from concap_scale.tasks import Allowance
 
 TASK_SECONDS = 0.01
 CLASS_SECONDS = 0.0005  # of handling one small class

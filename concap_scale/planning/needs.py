@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from concap_scale.kernels import Costs, label_bits, label_dtype
-from concap_scale.limits import LARGE_MODEL_BYTES
+from concap_scale.kernels.costs import LARGE_MODEL_BYTES
+from concap_scale.options import EXACT_UP_TO, Request
 from concap_scale.planning.embeddings import SAMPLE_BYTES, kernel_work
-from concap_scale.settings.request import EXACT_UP_TO, Request
-from concap_scale.similarity import SLAB_POINTS
 from concap_scale.spectrum import WIDTH, best_width, max_depth, subspace_width
+from concap_scale.stages.stage2_tiles import SLAB_POINTS
 from concap_scale.store import Blocks, Problem
 
 MB = 1_000_000

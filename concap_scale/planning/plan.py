@@ -3,13 +3,13 @@
 from dataclasses import asdict, dataclass
 
 from concap_scale.cluster import Topology
+from concap_scale.options import Request
 from concap_scale.planning.budget import Budget, Fit
 from concap_scale.planning.forecast import Forecast
 from concap_scale.planning.needs import solver_files, stage_needs
 from concap_scale.planning.rates import Rates, assumed_rates
 from concap_scale.planning.routes import candidate_routes
 from concap_scale.planning.solves import fit_solver
-from concap_scale.settings.request import Request
 from concap_scale.spectrum.extrapolation import beyond_checked_range
 from concap_scale.store import Blocks, Manifest, Problem
 from concap_scale.store.layout import Layout

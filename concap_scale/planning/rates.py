@@ -10,9 +10,9 @@ import numpy as np
 from concap_scale.kernels import Costs, Tile, label_dtype
 from concap_scale.planning.budget import Budget
 from concap_scale.spectrum import WIDTH
+from concap_scale.stages.jobs import Job
 from concap_scale.store import Problem
 from concap_scale.store.arrays import BLOSC
-from concap_scale.tasks import Job
 
 if TYPE_CHECKING:
     from concap_scale.models import Model, Rows

@@ -1,8 +1,8 @@
 """The choice between stored tiles and products straight from the labels. It is made nowhere else."""
 
 from concap_scale.errors import InputError
-from concap_scale.settings.request import Request
-from concap_scale.similarity import LabelView
+from concap_scale.options import Request
+from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import Problem
 
 

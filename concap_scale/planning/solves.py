@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from concap_scale.errors import InputError
-from concap_scale.output.tables import human_bytes
+from concap_scale.options import Request
 from concap_scale.planning.budget import USABLE, Budget, Fit
 from concap_scale.planning.needs import Need, basis_block_bytes, basis_columns, expected_passes, spectrum_need
 from concap_scale.planning.routes import stored_route
-from concap_scale.settings.request import Request
-from concap_scale.similarity import LabelView
 from concap_scale.spectrum import max_depth
+from concap_scale.stages.jobs import Allowance
+from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import Blocks, Problem
-from concap_scale.tasks import Allowance
+from concap_scale.tables import human_bytes
 
 SLACK = 1.02  # packed stripes are padded
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from concap_scale.data.targets import UNLABELLED, has_class
 from concap_scale.errors import Doubt, InputError
-from concap_scale.ingest.held_out import TestData
+from concap_scale.inputs.held_out import TestData
 from concap_scale.store import Problem
 from concap_scale.store.manifest import HeldOut
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from concap_scale.settings.request import EXACT_UP_TO, Request
-from concap_scale.similarity import LabelView
+from concap_scale.options import EXACT_UP_TO, Request
 from concap_scale.solving.answers import RESULT, stored_answer
 from concap_scale.solving.matrices import Matrix
 from concap_scale.solving.sampling import Influence, load_influence
 from concap_scale.spectrum import PART_TOL
+from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import RunStore
 
 FEWEST_POINTS = 16  # with fewer, a spread or a finding can be chance

@@ -6,12 +6,9 @@ import json
 from dataclasses import asdict, replace
 from typing import Any
 
+from concap_scale.options import Inputs, Request, Resources, from_known
 from concap_scale.runs.context import Context
 from concap_scale.runs.subsets import Subsets
-from concap_scale.settings.documents import from_known
-from concap_scale.settings.inputs import Inputs
-from concap_scale.settings.request import Request
-from concap_scale.settings.resources import Resources
 from concap_scale.solving.answers import RESULT
 from concap_scale.store import Damaged, RunStore
 

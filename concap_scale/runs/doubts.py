@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from concap_scale.concepts import guard
-from concap_scale.concepts.labels import CONSTANT
 from concap_scale.errors import Doubt
-from concap_scale.ingest.class_checks import faults_of_numbers
+from concap_scale.inputs.class_checks import faults_of_numbers
+from concap_scale.options import Request
 from concap_scale.runs.accuracy import doubts_of_targets, doubts_of_test
 from concap_scale.runs.context import FEWEST_POINTS
-from concap_scale.settings.request import Request
 from concap_scale.spectrum.quadrature import entropy_terms
+from concap_scale.stages import stage1_guard as guard
+from concap_scale.stages.stage1_labels import CONSTANT
 from concap_scale.store import Problem, RunStore
 from concap_scale.store.layout import CHECK_COLUMNS
 

@@ -6,17 +6,17 @@ import errno
 import functools
 import math
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from concap_scale.atomic import make_folder
 from concap_scale.cluster import Pool, Resources, Topology
-from concap_scale.errors import ConcapError, ConcapWarning, Doubt, InputError
-from concap_scale.ingest.opened import PROBE_ROWS, OpenInputs
-from concap_scale.limits import LARGE_MODEL_BYTES
+from concap_scale.errors import ConcapError, Doubt, InputError
+from concap_scale.files import make_folder
+from concap_scale.inputs.opened import PROBE_ROWS, OpenInputs
+from concap_scale.kernels.costs import LARGE_MODEL_BYTES
+from concap_scale.options import Inputs, Request
 from concap_scale.planning.advice import refuse_unless_it_fits
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.budget import Budget
@@ -24,7 +24,7 @@ from concap_scale.planning.plan import Plan, Planner
 from concap_scale.planning.rates import Calibrate, Rates
 from concap_scale.planning.routes import stored_route
 from concap_scale.progress import OnProgress, Progress, ignore
-from concap_scale.remarks import REFUSALS, collecting_remarks, without_paths
+from concap_scale.remarks import REFUSALS, collecting_remarks, warn, without_paths
 from concap_scale.runs.context import Context
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.load_result import load_result
@@ -32,10 +32,9 @@ from concap_scale.runs.pipeline import Pipeline
 from concap_scale.runs.result import Result
 from concap_scale.runs.subsets import Subsets
 from concap_scale.runs.verify import Fault, find_faults, forget
-from concap_scale.settings.inputs import Inputs
-from concap_scale.settings.request import Request
-from concap_scale.similarity import LabelView
 from concap_scale.solving.repair import repairing
+from concap_scale.stages import find_store
+from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import Blocks, Damaged, Manifest, Problem, RunStore
 from concap_scale.store.metadata import damage
 from concap_scale.store.permissions import restrict_to_readers_of
@@ -86,7 +85,7 @@ class Driver(contextlib.ExitStack):
         """The run at `out` if it was made from these inputs, or else a new one. Nothing is written yet."""
         opened = self._opened
         self._new_inputs = opened.inputs
-        if existing := RunStore.find(out):
+        if existing := find_store(out):
             self._accept_as(existing.manifest)
             return self._with_remarks(opened.joined(existing))
         path, problem = Path(out).expanduser().absolute(), opened.problem()
@@ -120,7 +119,7 @@ class Driver(contextlib.ExitStack):
 
     def forecast(self, out: Path) -> Plan:
         """The plan for a run at `out`, which may exist already. It is calibrated if it fits in memory here."""
-        existing = RunStore.find(out)
+        existing = find_store(out)
         if existing:
             self._accept_as(existing.manifest)
         problem = existing.manifest.problem if existing else self._opened.problem()
@@ -138,7 +137,7 @@ class Driver(contextlib.ExitStack):
         try:
             self._remarks.settle()
         except InputError as refusal:
-            warnings.warn(f"A run would be refused. {refusal}", ConcapWarning, stacklevel=2)
+            warn(f"A run would be refused. {refusal}")
 
     def prepare(self, store: RunStore) -> None:
         """Create the run and freeze its inputs, so that another machine can resume it."""
@@ -160,7 +159,7 @@ class Driver(contextlib.ExitStack):
 
         def mend(found: Damaged) -> None:
             nonlocal faults
-            warnings.warn(f"{found}. Checking the run, and computing again what is damaged.", ConcapWarning, 2)
+            warn(f"{found}. Checking the run, and computing again what is damaged.")
             faults = self._repairable(store, found.path)
             self._require_inputs(store, faults)
 
@@ -168,7 +167,7 @@ class Driver(contextlib.ExitStack):
         said = {doubt.code for doubt in self._remarks.doubts}
         for message in result.doubts:
             if message.code not in said:
-                warnings.warn(message, ConcapWarning, stacklevel=4)
+                warn(message)
         return result
 
     def _finish(self, store: RunStore, faults: list[Fault] | None) -> Result:
@@ -216,9 +215,7 @@ class Driver(contextlib.ExitStack):
                 self._on_progress(event)
 
             if self._new_inputs is None and ControlRecord(store).is_lost:
-                warnings.warn(
-                    f"The run has lost its control record, so it continues with {self._request}.", ConcapWarning, 2
-                )
+                warn(f"The run has lost its control record, so it continues with {self._request}.")
             for fault in faults or []:
                 forget(store, fault)
             plan = self._plan(store) if faults else plan

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from concap_scale.concepts.guard import share_differing
 from concap_scale.errors import Doubt
+from concap_scale.options import Request
 from concap_scale.runs.accuracy import accuracy_of
 from concap_scale.runs.context import Context
 from concap_scale.runs.doubts import attainable_bits, doubts_of, entropy_of, label_checks, predictions_of
 from concap_scale.runs.result import ClassCapacity, Result
 from concap_scale.runs.subsets import HALF, Subsets
-from concap_scale.settings.request import Request
 from concap_scale.solving.answers import load_spectrum
 from concap_scale.solving.classes import load_classes
 from concap_scale.spectrum import Estimate
 from concap_scale.spectrum.extrapolation import extrapolate
+from concap_scale.stages.stage1_guard import share_differing
 from concap_scale.store import Problem, RunStore
 
 ONE_CONCEPT = 1e-6  # bits; below this, every concept gives the same labels

@@ -12,9 +12,7 @@ import numpy as np
 
 from concap_scale.cluster import Pool
 from concap_scale.cluster.resident import Work
-from concap_scale.concepts import LabelBands, WriteConcepts, WriteFeatures
-from concap_scale.concepts.predictions import Predict
-from concap_scale.ingest.opened import OpenInputs
+from concap_scale.inputs.opened import OpenInputs
 from concap_scale.kernels import get_backend
 from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress, Progress, counter
@@ -24,15 +22,17 @@ from concap_scale.runs.context import Context
 from concap_scale.runs.doubts import faults_of_labels, keep_unstored_checks
 from concap_scale.runs.preflight import check_workers
 from concap_scale.runs.subsets import Subsets
-from concap_scale.similarity import LabelView, WriteTiles
 from concap_scale.solving.answers import SolverRecords, stored_answer
 from concap_scale.solving.classes import solve_classes
 from concap_scale.solving.engine import Engine
 from concap_scale.solving.matrices import Matrix
 from concap_scale.solving.reporting import following, passes_of_one, value_of
 from concap_scale.solving.sampling import solve_influence
+from concap_scale.stages.jobs import Allowance
+from concap_scale.stages.stage1_labels import LabelBands
+from concap_scale.stages.stage1_tangents import Predict, WriteConcepts, WriteFeatures
+from concap_scale.stages.stage2_tiles import LabelView, WriteTiles
 from concap_scale.store import EVAL, RunStore
-from concap_scale.tasks import Allowance
 
 if TYPE_CHECKING:
     from concap_scale.models import Model

@@ -1,19 +1,18 @@
 """The check that every worker process can do a run's work, before any is sent to it."""
 
-import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from concap_scale.atomic import partial_name
 from concap_scale.cluster import Pool
-from concap_scale.concepts import ModelJob
-from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.errors import ConcapError, InputError
+from concap_scale.files import partial_name
 from concap_scale.kernels.device_backend import DeviceBackend
-from concap_scale.output.tables import human_bytes
 from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress, Progress
-from concap_scale.remarks import note
+from concap_scale.remarks import note, warn
+from concap_scale.stages.stage1_tangents import ModelJob
 from concap_scale.store import Damaged, RunStore
+from concap_scale.tables import human_bytes
 
 if TYPE_CHECKING:
     from concap_scale.models import Model
@@ -94,7 +93,7 @@ def check_workers(
             raise InputError(f"The model runs on the CPU, but not on the GPU ({refusal}). Use --device cpu.")
         message = f"The model runs on the CPU, since it fails on the GPU ({refusal})."
         note(message)
-        warnings.warn(message, ConcapWarning, stacklevel=2)
+        warn(message)
         model = replace(model, needs_cpu=True)
         reports = ask_workers()
     passed = {}
@@ -107,11 +106,7 @@ def check_workers(
     for route in sorted({route for route, stepped_down in passed.values() if stepped_down}):
         # A worker's own warning goes to its log, which may be on another node.
         workers = ", ".join(worker for worker, report in reports.items() if report == (route, True))
-        warnings.warn(
-            f"Part of the self-test failed on worker {workers}: {route}. Counts stay exact; see `concap doctor`.",
-            ConcapWarning,
-            stacklevel=2,
-        )
+        warn(f"Part of the self-test failed on worker {workers}: {route}. Counts stay exact; see `concap doctor`.")
     routes = "; ".join(sorted({route for route, _ in passed.values()}))
     on_progress(Progress("workers", len(reports), len(reports), routes))
     return model

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from concap_scale.errors import Doubt
-from concap_scale.output.tables import Table, Tabular
 from concap_scale.spectrum import Estimate, Spectrum
 from concap_scale.spectrum.renyi import renyi
+from concap_scale.tables import Table, Tabular
 
 JSON_EIGENVALUES = 100
 INTERVAL = "95% numerical interval"

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from concap_scale.atomic import exists
 from concap_scale.errors import InputError
+from concap_scale.files import exists
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.load_result import load_result
 from concap_scale.runs.result import Result
 from concap_scale.solving.answers import RESULT
 from concap_scale.spectrum.record_names import is_step
-from concap_scale.store import Damaged, RunStore, driver_of
+from concap_scale.stages import open_store
+from concap_scale.store import Damaged, driver_of
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Run:
     """A stored run, finished or not. `concap_scale.open_run` makes one."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._store = RunStore.open(path)
+        self._store = open_store(path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"

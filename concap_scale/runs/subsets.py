@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from concap_scale.data.targets import has_class
-from concap_scale.settings.request import EXACT_UP_TO, Request
-from concap_scale.similarity import LabelView
+from concap_scale.options import EXACT_UP_TO, Request
 from concap_scale.solving.answers import RESULT, stored_answer
 from concap_scale.solving.classes import CLASSES
 from concap_scale.solving.matrices import Matrix
 from concap_scale.spectrum.extrapolation import FEWEST_POINTS, PART_TOL, column_parts
+from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import RunStore
 
 HALF = "half"

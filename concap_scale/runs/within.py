@@ -1,21 +1,17 @@
 """Fitting a job to a time limit. A run that has begun keeps the settings that were chosen for it then."""
 
 import os
-import warnings
 from pathlib import Path
 
 from concap_scale.cluster import Topology
-from concap_scale.errors import ConcapWarning
+from concap_scale.options import Inputs, Options, Request, TimeLimit, seconds_of, split
 from concap_scale.planning import deadline
 from concap_scale.planning.advice import Advice
 from concap_scale.planning.plan import Plan
+from concap_scale.remarks import without_warnings
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.driver import Driver
-from concap_scale.settings.as_flags import Options
-from concap_scale.settings.inputs import Inputs
-from concap_scale.settings.keywords import split
-from concap_scale.settings.request import Request
-from concap_scale.settings.resources import TimeLimit, seconds_of
+from concap_scale.stages import find_store
 from concap_scale.store import RunStore
 from concap_scale.store.scratch import scratch_root
 
@@ -32,7 +28,7 @@ def forecast(folder: Path, options: Options, node: Topology | None) -> Plan:
 
 def plan_within(limit: TimeLimit, folder: Path, options: Options, node: Topology | None = None) -> Advice:
     """The most exact settings that fit the time limit, with their plan."""
-    seconds, store = seconds_of(limit), RunStore.find(folder)
+    seconds, store = seconds_of(limit), find_store(folder)
     if store is None:
         given = {name for name, value in options.items() if value is not None}
         return deadline.within(forecast(folder, options, node), folder, seconds, given)
@@ -43,11 +39,10 @@ def plan_within(limit: TimeLimit, folder: Path, options: Options, node: Topology
 def changes_within(limit: TimeLimit, folder: Path, options: Options, node: Topology | None = None) -> Options:
     """The settings of `plan_within`, for a caller that goes on to open the inputs, and hears their doubts then."""
     seconds_of(limit)
-    store = RunStore.find(folder)
+    store = find_store(folder)
     if store:
         return _as_begun(store, options)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConcapWarning)
+    with without_warnings():
         return plan_within(limit, folder, options, node).changes
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from concap_scale.settings.request import Request
+from concap_scale.options import Request
 from concap_scale.spectrum import Estimate, Quadrature, Spectrum, Step
 from concap_scale.spectrum.record_names import rests_on
 from concap_scale.store import Records, RunStore

@@ -8,12 +8,12 @@ import numpy as np
 from concap_scale import spectrum
 from concap_scale.kernels import get_backend
 from concap_scale.planning.solves import plan_solve
-from concap_scale.similarity import LabelView
 from concap_scale.solving.answers import RESULT
 from concap_scale.solving.engine import Engine
 from concap_scale.spectrum import Estimate
+from concap_scale.stages.jobs import Allowance, Job
+from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import Records, RunStore
-from concap_scale.tasks import Allowance, Job
 
 CLASSES = "exact-classes"
 LEAST_ROOM = 64 << 20  # for the gathered labels, however tight the budget

@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from concap_scale import spectrum
-from concap_scale.atomic import partial_name
+from concap_scale.borrowed import blas_threads
 from concap_scale.cluster import Pool
 from concap_scale.cluster.resources import available_cores
+from concap_scale.files import partial_name
+from concap_scale.options import Request
 from concap_scale.planning.budget import Budget
 from concap_scale.planning.solves import plan_solve
-from concap_scale.settings.request import Request
-from concap_scale.similarity import Implicit, Mixture, Tiled
-from concap_scale.similarity.embeddings import Embedded
 from concap_scale.solving.answers import SolverRecords, save_spectrum, stored_answer
 from concap_scale.solving.matrices import Matrix
 from concap_scale.spectrum import Estimate, Operator, Spectrum, Step, Term
@@ -25,6 +23,8 @@ from concap_scale.spectrum.estimate import OnStep, first_batch
 from concap_scale.spectrum.influence import DENSE_UP_TO, Logarithm, exact_influence, probed_influence
 from concap_scale.spectrum.record_names import is_plain_lanczos
 from concap_scale.spectrum.shares import shares_of_space
+from concap_scale.stages.stage2_embeddings import Embedded
+from concap_scale.stages.stage2_operators import Implicit, Mixture, Tiled
 from concap_scale.store import Damaged
 
 ALGEBRA_THREADS = 8  # the solver's own work is bound by memory beyond this
@@ -197,5 +197,4 @@ class Engine:
 
     def lapack_threads(self) -> contextlib.AbstractContextManager[object]:
         """LAPACK gets our cores, but never more than the caller's own limit."""
-        blas = ThreadpoolController().select(user_api="blas")
-        return blas.limit(limits=min([self._cores, *(library["num_threads"] for library in blas.info())]))
+        return blas_threads(self._cores)

@@ -6,9 +6,9 @@ import numpy as np
 import xxhash
 
 from concap_scale.errors import InputError
-from concap_scale.settings.request import Request
-from concap_scale.similarity import LabelView
+from concap_scale.options import Request
 from concap_scale.solving.repair import needs_repair
+from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import Damaged, RunStore
 
 

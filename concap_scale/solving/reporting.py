@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
+from concap_scale.options import Request
 from concap_scale.progress import OnProgress, Progress, ignore
-from concap_scale.settings.request import Request
 from concap_scale.spectrum import Estimate, Step
 from concap_scale.spectrum.estimate import OnStep
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from concap_scale.planning.solves import plan_solve
 from concap_scale.progress import OnProgress, counter
-from concap_scale.similarity import LabelView
 from concap_scale.solving.answers import RESULT, SolverRecords
 from concap_scale.solving.engine import Engine
 from concap_scale.solving.matrices import Matrix
+from concap_scale.stages.jobs import Allowance, Job
+from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import Records, RunStore, spans
-from concap_scale.tasks import Allowance, Job
 
 SAMPLE = 3000  # points whose influence is found, which gives the error to about 2%
 RARE_FROM = 5  # standard deviations from the median, in a quick measure of a point's influence

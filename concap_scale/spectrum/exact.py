@@ -3,8 +3,9 @@
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_info
 
+from concap_scale.borrowed import blas_threads
 from concap_scale.spectrum.protocols import Operator
 from concap_scale.spectrum.quadrature import entropy_terms
 from concap_scale.spectrum.results import Estimate, Spectrum
@@ -33,10 +34,11 @@ def eigenpairs(operator: Operator, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _eigh_in_place(rho: np.ndarray, **options: Any) -> Any:
-    # SciPy brings a BLAS of its own, which the caller's limit on threads misses if it is loaded only now.
-    limit = min((pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"), default=None)
     import scipy.linalg
 
-    with threadpool_limits(limit, "blas"):
+    # SciPy brings a BLAS of its own, which a limit on the threads misses if it is loaded only now.
+    with blas_threads(
+        min((pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"), default=1)
+    ):
         # The transpose is the same matrix in the order that LAPACK can overwrite without a copy.
         return scipy.linalg.eigh(rho.T, overwrite_a=True, check_finite=False, **options)

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+
+from concap_scale.borrowed import blas_threads
 
 SLAB_ROWS = 2048
 NOISE = 1e-7
@@ -23,7 +24,7 @@ _map: contextvars.ContextVar[Callable[..., Iterator]] = contextvars.ContextVar("
 @contextlib.contextmanager
 def threads(count: int) -> Iterator[None]:
     """Share out the slabs of this thread's calls over `count` threads, each with a serial BLAS."""
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(count, "concap-algebra") as pool:
+    with blas_threads(1), ThreadPoolExecutor(count, "concap-algebra") as pool:
         token = _map.set(pool.map if count > 1 else map)
         try:
             yield

@@ -21,7 +21,7 @@ import numpy as np
 import xxhash
 from numcodecs import Blosc
 
-from concap_scale.atomic import exists, replacing, write_file
+from concap_scale.files import exists, replacing, write_file
 from concap_scale.store.metadata import METADATA, Damaged, read_metadata
 
 Index = tuple[int, ...]

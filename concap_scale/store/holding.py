@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from concap_scale.atomic import LINGERING, exists, is_debris, make_folder, remove_tree
 from concap_scale.errors import ConcapError, InputError
+from concap_scale.files import LINGERING, exists, is_debris, make_folder, remove_tree
 from concap_scale.store.lease import LOST, Lease
 from concap_scale.store.metadata import Damaged
 

@@ -13,14 +13,14 @@ import socket
 import threading
 import time
 import uuid
-import warnings
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import psutil
 
-from concap_scale.atomic import CACHE_SECONDS, exists, make_folder, partial_name
-from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.errors import ConcapError, InputError
+from concap_scale.files import CACHE_SECONDS, exists, make_folder, partial_name
+from concap_scale.remarks import warn
 
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = CACHE_SECONDS
@@ -172,7 +172,7 @@ class Lease:
                     return
                 if waited > 2 * HEARTBEAT_SECONDS and not told:
                     message = f"{holder.name} last held {self._control.parent}, and has gone silent."
-                    warnings.warn(f"{message} Taking over in {patience - waited:.0f} s.", ConcapWarning, 2)
+                    warn(f"{message} Taking over in {patience - waited:.0f} s.")
                     told = True
                 time.sleep(0.1)
             if not path.exists():

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from concap_scale.errors import Doubt, InputError, stored_doubts
-from concap_scale.settings.documents import from_known
+from concap_scale.options import from_known
 
 FORMAT = 3
 MAX_CLASSES = 65_536  # labels are stored in 16 bits

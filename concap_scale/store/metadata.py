@@ -7,8 +7,8 @@ from typing import Any
 
 import google_crc32c
 
-from concap_scale.atomic import exists, write_file
 from concap_scale.errors import ConcapError
+from concap_scale.files import exists, write_file
 
 METADATA = "zarr.json"
 

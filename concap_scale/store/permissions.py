@@ -2,11 +2,10 @@
 
 import itertools
 import stat
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from concap_scale.errors import ConcapWarning
+from concap_scale.remarks import warn
 
 
 def _guards(source: Path, run: Path) -> Iterator[tuple[Path, int]]:
@@ -37,4 +36,4 @@ def restrict_to_readers_of(sources: Iterable[Path], run: Path) -> None:
             run.chmod(stat.S_IMODE(own.st_mode) & ~closed)
         except OSError as error:  # The folder is another user's, or its file system has no modes.
             message = f"{run} is more readable than its data, and its mode cannot be changed ({error.strerror})."
-            warnings.warn(message, ConcapWarning, stacklevel=2)
+            warn(message)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from concap_scale.atomic import exists, partial_name, remove_tree
+from concap_scale.files import exists, partial_name, remove_tree
 from concap_scale.store.arrays import ArraySpec, ChunkedArray
 from concap_scale.store.metadata import METADATA, read_document, write_group
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from concap_scale.atomic import exists, is_partial, remove_tree
 from concap_scale.errors import Doubt, InputError
+from concap_scale.files import exists, is_partial, remove_tree
 from concap_scale.store.arrays import ChunkedArray
 from concap_scale.store.holding import holding, is_vacant
 from concap_scale.store.layout import Layout, Region

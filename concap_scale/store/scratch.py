@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from concap_scale.atomic import delete_folder
 from concap_scale.errors import InputError
-from concap_scale.settings.resources import Resources
+from concap_scale.files import delete_folder
+from concap_scale.options import Resources
 
 
 def _in_ram(folder: Path) -> bool:

@@ -8,7 +8,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from concap_scale.output.figures import COLOURS, new_figure, series, style
+from concap_scale.figures import COLOURS, new_figure, series, style
 from concap_scale.weightspace.bayes import Learning
 from concap_scale.weightspace.finite_size import Estimate
 from concap_scale.weightspace.machine import Flag, Machine

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from concap_scale.output.tables import Cell, Table, csv_text
+from concap_scale.tables import Cell, Table, csv_text
 from concap_scale.weightspace.bayes import Learning
 from concap_scale.weightspace.finite_size import Estimate
 from concap_scale.weightspace.large_k import Law

@@ -11,7 +11,7 @@ import concap_scale as cs
 from concap_scale import analysis
 from concap_scale.analysis.given_runs import open_stores, paired_error
 from concap_scale.analysis.mds import embed, stress
-from concap_scale.similarity import Implicit, Tiled
+from concap_scale.stages.stage2_operators import Implicit, Tiled
 from testkit import naive
 
 LANCZOS = {"solver": "lanczos", "tol": 0.004, "workers": 1}

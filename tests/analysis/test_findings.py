@@ -13,7 +13,7 @@ from torch import nn
 import concap_scale as cs
 from concap_scale import analysis
 from concap_scale.analysis.differences import between_groups
-from concap_scale.analysis.given_runs import open_store, open_stores
+from concap_scale.analysis.given_runs import open_stores, store_of
 from concap_scale.analysis.reporting import points
 from concap_scale.analysis.reporting.assembly import subjects
 from concap_scale.analysis.reporting.finding import finding
@@ -57,7 +57,7 @@ def test_the_interval_belongs_to_the_higher_group_and_every_note_is_given_once(t
 
 
 def test_the_agreement_picture_is_a_sample_of_the_matrix_in_class_order(trained):
-    positions, values = points.ordered_agreement(StoredPoints(open_store(trained.paths[0])), trained.y)
+    positions, values = points.ordered_agreement(StoredPoints(store_of(trained.paths[0])), trained.y)
     assert len(set(positions)) == points.MOST_CONCEPTS
     assert (np.diff(trained.y[positions]) >= 0).all()
     np.testing.assert_allclose(values, naive.counts(trained.labels[0][positions]) / 400)
@@ -66,7 +66,7 @@ def test_the_agreement_picture_is_a_sample_of_the_matrix_in_class_order(trained)
 def test_a_matrix_of_several_tiles_is_read_from_its_upper_half(tmp_path):
     vectors = np.random.default_rng(0).normal(size=(30, 4))
     np.save(tmp_path / "s.npy", vectors @ vectors.T)
-    stored = StoredPoints(open_store(finished(tmp_path / "run", matrix=tmp_path / "s.npy")))
+    stored = StoredPoints(store_of(finished(tmp_path / "run", matrix=tmp_path / "s.npy")))
     assert stored.store.manifest.blocks.tile < 30
     unit, (positions, values) = (
         vectors / np.linalg.norm(vectors, axis=1)[:, None],
@@ -82,7 +82,7 @@ def test_a_thumbnail_is_the_image_of_its_row(tmp_path):
     model = nn.Sequential(nn.Flatten(), nn.Linear(60, 8), nn.ReLU(), nn.Linear(8, 2))
     targets = model(torch.from_numpy(pixels - 0.5)).argmax(1)
     result = cs.capacity(model, pixels - 0.5, tmp_path, targets=targets, samples=20, workers=1)
-    runs, scores = subjects([open_store(result)], ["run"], None), analysis.examples(result, workers=1)
+    runs, scores = subjects([store_of(result)], ["run"], None), analysis.examples(result, workers=1)
     galleries = points.standing_out([(runs[0], scores)], runs).panels[0].galleries
     for gallery, key in zip(galleries, (-scores.share, scores.share, scores.support), strict=True):
         row, first = scores.row[np.argmin(key)], gallery.thumbnails[0]

@@ -21,9 +21,9 @@ from concap_scale.analysis.history import Measurement, write_index
 from concap_scale.analysis.history_index import OF_A_LOOP
 from concap_scale.analysis.reporting import run_plots
 from concap_scale.analysis.reporting.assembly import subjects
-from concap_scale.output.files import write_output
-from concap_scale.output.tables import Table
+from concap_scale.files import write_output
 from concap_scale.spectrum.quadrature import entropy_terms
+from concap_scale.tables import Table
 from tests.frozen import frozen_folder
 
 NAMES = ["<b>bold</b> & <img src=x>", "=1+1", r"_lr $\notacommand$"]

@@ -17,9 +17,10 @@ from distributed import Client
 import concap_scale as cs
 from concap_scale.cluster import Pool, Resources, external, scheduler
 from concap_scale.cluster.worker import JobPlugin
-from concap_scale.similarity import Implicit, LabelView
-from concap_scale.store import RunStore
-from concap_scale.tasks import Allowance, Job
+from concap_scale.stages import open_store
+from concap_scale.stages.jobs import Allowance, Job
+from concap_scale.stages.stage2_operators import Implicit
+from concap_scale.stages.stage2_tiles import LabelView
 from tests.cluster.support import (
     NETWORK,
     ODD_NAME,
@@ -198,7 +199,7 @@ def test_a_prefetched_product_is_computed_once_and_an_unwanted_one_is_dropped(cl
     def tasks_done():
         return sum(cluster.client.run(lambda dask_worker: dask_worker.state.executed_count).values())
 
-    view = LabelView(RunStore.open(alone["implicit"].path))
+    view = LabelView(open_store(alone["implicit"].path))
     first, second = np.random.default_rng(0).normal(size=(2, 1024, 3)).astype(np.float32)
     with Pool(Resources(client=cluster.client)) as pool, Implicit(view, pool, Allowance(at_once=2), tmp_path) as rho:
         expected = rho.multiply(first), rho.multiply(second)

@@ -9,15 +9,17 @@ import pytest
 import torch
 
 import concap_scale as cs
-from concap_scale import kernels, tasks
+from concap_scale import kernels
 from concap_scale.cluster import Resources, gpus, resources
 from concap_scale.kernels.cuda import CudaBackend, SelfTestError
 from concap_scale.kernels.torch import TorchBackend, on_gpu
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.budget import Budget
-from concap_scale.similarity import LabelView
-from concap_scale.similarity.products import MultiplyStripes, Share
-from concap_scale.store import Problem, RunStore
+from concap_scale.stages import jobs as tasks
+from concap_scale.stages import open_store
+from concap_scale.stages.stage2_products import MultiplyStripes, Share
+from concap_scale.stages.stage2_tiles import LabelView
+from concap_scale.store import Problem
 from testkit import naive
 from tests.cluster.support import ROUTES
 from tests.kernels.test_cuda_faults import Tf32
@@ -123,7 +125,7 @@ def test_torch_labels_a_model_as_numba_does_and_a_resume_keeps_to_torch(problem,
 
 
 def test_a_stripe_is_read_once_while_the_device_and_the_host_together_hold_it(alone, tmp_path, monkeypatch):
-    view, backend = LabelView(RunStore.open(alone["implicit"].path)), TorchBackend("cpu")
+    view, backend = LabelView(open_store(alone["implicit"].path)), TorchBackend("cpu")
     np.save(tmp_path / "vectors.npy", vectors := np.eye(1024, 2, dtype=np.float32))
     expected = naive.counts(view.read(slice(None), slice(None))) @ vectors
     stripe_bytes, reads, read = 1024 * 256 // 2, set(), LabelView.read

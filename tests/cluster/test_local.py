@@ -25,8 +25,8 @@ import concap_scale as cs
 from concap_scale.cluster import Pool, Resources, local, pool
 from concap_scale.cluster.local import cores_for_worker, cuda_cluster
 from concap_scale.cluster.scheduler import workers_of
-from concap_scale.launch.doctor import examine
-from concap_scale.tasks import Allowance, Job
+from concap_scale.doctor import examine
+from concap_scale.stages.jobs import Allowance, Job
 from testkit import naive
 from tests.cluster.support import (
     ROUTES,

@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from concap_scale.concepts import LabelBands, WriteConcepts, guard
 from concap_scale.kernels.cpu import argmax
 from concap_scale.models import open_model
-from concap_scale.store import Blocks, RunStore
-from concap_scale.tasks import Allowance
+from concap_scale.stages import open_store
+from concap_scale.stages import stage1_guard as guard
+from concap_scale.stages.jobs import Allowance
+from concap_scale.stages.stage1_labels import LabelBands
+from concap_scale.stages.stage1_tangents import WriteConcepts
+from concap_scale.store import Blocks
 from testkit import naive
 from tests.store import runs
 
@@ -28,7 +31,7 @@ def points():
 @pytest.fixture
 def label(tmp_path):
     def stage_one(module, points, **options):
-        store = RunStore.open(runs.create(tmp_path / "run", BLOCKS, model=module, data=points, accept=ODD, **options))
+        store = open_store(runs.create(tmp_path / "run", BLOCKS, model=module, data=points, accept=ODD, **options))
         jobs = WriteConcepts(store, open_model(module), Allowance()), LabelBands(store, None, Allowance())
         with store.writing():
             for stage, job in zip(("concepts", "labels"), jobs, strict=True):

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from concap_scale.concepts.labels import centre_of, relative_to_first_output, scattered
 from concap_scale.kernels import get_backend
 from concap_scale.kernels.cpu import argmax, products, quantising, routes
+from concap_scale.stages.stage1_labels import centre_of, relative_to_first_output, scattered
 
 cpu = get_backend("cpu")
 

@@ -12,11 +12,7 @@ import pytest
 
 import concap_scale as cs
 from concap_scale.data import Preprocessing, Selection
-from concap_scale.settings.flag import flags_of
-from concap_scale.settings.inputs import Inputs
-from concap_scale.settings.keywords import CapacityOptions, EntropyOptions
-from concap_scale.settings.request import Request
-from concap_scale.settings.resources import Resources
+from concap_scale.options import CapacityOptions, EntropyOptions, Inputs, Request, Resources, flags_of
 
 ROOT = Path(__file__).parents[2]
 PUBLIC = {name: getattr(module, name) for module in (cs, cs.analysis) for name in module.__all__}

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import concap_scale as cs
-from concap_scale.concepts import tangents
 from concap_scale.errors import InputError
 from concap_scale.models import check_model, open_model, recipes
-from concap_scale.store import RunStore
-from concap_scale.tasks import Allowance
+from concap_scale.stages import open_store
+from concap_scale.stages import stage1_tangents as tangents
+from concap_scale.stages.jobs import Allowance
 from tests.models.support import NO_DOUBTS, X, assert_measures, perceptron
 
 pytestmark = NO_DOUBTS
@@ -161,9 +161,7 @@ def test_weights_do_not_reach_an_array_that_the_factory_wraps():
 def test_the_threads_of_a_job_share_a_large_scripts_weights(monkeypatch, tmp_path):
     monkeypatch.setattr(tangents, "LARGE_MODEL_BYTES", 0)
     script = torch.jit.script(perceptron())
-    job = tangents.ModelJob(
-        RunStore.open(cs.capacity(script, X, tmp_path / "run").path), open_model(script), Allowance()
-    )
+    job = tangents.ModelJob(open_store(cs.capacity(script, X, tmp_path / "run").path), open_model(script), Allowance())
     with job.running(), ThreadPoolExecutor(1) as thread:
         networks = job.network(), thread.submit(job.network).result()
     first, second = (next(network.module.parameters()) for network in networks)

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 
 import concap_scale as cs
+from concap_scale import submit
 from concap_scale.cluster.slurm import SlurmOptions
 from concap_scale.errors import ConcapWarning, InputError
-from concap_scale.launch import submit
 from concap_scale.models import check_model, open_encoder, open_model, padding_of
 from tests.models.support import NO_DOUBTS, publish, save_image_classifier, save_text_classifier, sentences
 

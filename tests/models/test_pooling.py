@@ -6,7 +6,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from concap_scale.models import open_model, pooling
-from concap_scale.models.footprint import graph_nodes
+from concap_scale.models.network import graph_nodes
 
 
 class Stage(nn.Module):

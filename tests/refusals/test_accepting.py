@@ -81,7 +81,7 @@ def test_a_stored_run_is_continued_by_its_command_only_if_that_release_had_doubt
 
 
 def test_a_stored_run_of_a_script_resumes_without_allow_pickle(tmp_path):
-    from concap_scale.settings.inputs import Inputs
+    from concap_scale.options import Inputs
 
     torch.jit.script(trained()).save(tmp_path / "script.pt")
     document = Inputs(str(tmp_path / "script.pt"), data=X).to_document()

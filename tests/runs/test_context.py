@@ -11,11 +11,11 @@ from torch import nn
 
 import concap_scale as cs
 from concap_scale.analysis.given_runs import paired_error
-from concap_scale.launch.plan import plan
+from concap_scale.options import Request
 from concap_scale.runs.context import Context
-from concap_scale.settings.request import Request
 from concap_scale.solving import engine, sampling
-from concap_scale.store import RunStore
+from concap_scale.stages import open_store
+from concap_scale.submit import plan
 from testkit import naive
 from tests.store.runs import FAST
 
@@ -57,15 +57,13 @@ def test_the_error_is_that_of_a_brute_force_jackknife(tmp_path, options):
     first, second = (left_out(labels_of(result), evaluated) for result in results)
     assert results[0].sampling_error == pytest.approx(jackknife(first), rel=0.06)
     assert results[0].sampling_error_reason is None
-    paired = paired_error(*(RunStore.open(result.path) for result in results))
+    paired = paired_error(*(open_store(result.path) for result in results))
     assert paired == pytest.approx(jackknife([a - b for a, b in zip(first, second, strict=True)]), rel=0.08)
 
 
 def test_the_points_influences_average_to_the_capacity(tmp_path):
     result = cs.capacity(network(), X[:N], tmp_path, eval_data=X[-70:], **FAST)
-    assert Context(RunStore.open(tmp_path), Request()).influence().evaluated.of_sample.sum() == pytest.approx(
-        result.bits
-    )
+    assert Context(open_store(tmp_path), Request()).influence().evaluated.of_sample.sum() == pytest.approx(result.bits)
 
 
 def test_probes_give_the_dense_error_after_every_solver_and_from_a_sample_of_the_points(tmp_path, monkeypatch):
@@ -84,7 +82,7 @@ def test_probes_give_the_dense_error_after_every_solver_and_from_a_sample_of_the
 
 def test_the_context_is_the_ceiling_the_predictions_and_the_gain_on_two_halves(tmp_path):
     result = cs.capacity(network(), X[:N], tmp_path, **FAST)
-    labels, halves = labels_of(result), Context(RunStore.open(tmp_path), Request()).halves
+    labels, halves = labels_of(result), Context(open_store(tmp_path), Request()).halves
     assert sorted(np.concatenate([half.view.rows for half in halves])) == list(range(N))
     bits = [naive.capacity(labels[np.ix_(half.view.rows, half.view.rows)]) for half in halves]
     assert result.gain_per_doubling == pytest.approx(result.bits - np.mean(bits))

@@ -9,7 +9,7 @@ from torch import nn
 
 import concap_scale as cs
 from concap_scale import api
-from concap_scale.store import RunStore
+from concap_scale.stages import open_store
 from testkit import naive
 from tests.store import runs
 from tests.store.runs import FAST
@@ -121,7 +121,7 @@ def test_the_names_of_classes_and_files_are_kept(tmp_path):
     cs.capacity(network(), tmp_path / "images", tmp_path / "run", scale=1 / 255, accept="class_order", **FAST)
     result = cs.open_run(tmp_path / "run").result
     assert result.class_names == {0: "ant", 1: "bee"} == {entry.target: entry.name for entry in result.per_class}
-    assert RunStore.open(tmp_path / "run").file_names() == names
+    assert open_store(tmp_path / "run").file_names() == names
 
 
 @pytest.mark.parametrize(

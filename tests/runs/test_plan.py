@@ -18,8 +18,7 @@ from torch import nn
 import concap_scale as cs
 from concap_scale.cluster import Topology
 from concap_scale.cluster.resources import gpu_topology
-from concap_scale.launch.plan import plan as launch_plan
-from concap_scale.launch.submit import MEMORY_PER_GPU
+from concap_scale.options import Request, Resources, as_arguments, seconds_of
 from concap_scale.planning import deadline
 from concap_scale.planning.advice import Disk, refusal, refuse_unless_it_fits
 from concap_scale.planning.blocks import choose_blocks
@@ -27,11 +26,10 @@ from concap_scale.planning.budget import Budget
 from concap_scale.planning.plan import Planner
 from concap_scale.planning.rates import Rates
 from concap_scale.runs.driver import Driver
-from concap_scale.settings.as_flags import as_arguments
-from concap_scale.settings.request import Request
-from concap_scale.settings.resources import Resources, seconds_of
 from concap_scale.store import Problem
 from concap_scale.store.manifest import Scaling
+from concap_scale.submit import MEMORY_PER_GPU
+from concap_scale.submit import plan as launch_plan
 from testkit import naive
 from tests.store import runs
 

@@ -13,12 +13,14 @@ import pytest
 
 import concap_scale as cs
 from concap_scale import api
-from concap_scale.concepts import LabelBands, WriteConcepts, WriteFeatures
-from concap_scale.launch.plan import plan as launch_plan
 from concap_scale.runs import driver
-from concap_scale.similarity import LabelView, WriteTiles
-from concap_scale.store import Blocks, RunStore, lease
-from concap_scale.tasks import Allowance
+from concap_scale.stages import open_store
+from concap_scale.stages.jobs import Allowance
+from concap_scale.stages.stage1_labels import LabelBands
+from concap_scale.stages.stage1_tangents import WriteConcepts, WriteFeatures
+from concap_scale.stages.stage2_tiles import LabelView, WriteTiles
+from concap_scale.store import Blocks, lease
+from concap_scale.submit import plan as launch_plan
 from testkit import kills, naive
 from testkit.forks import Command
 from tests.store import runs
@@ -159,7 +161,7 @@ def test_a_kill_between_any_two_writes_while_targets_join(files, calm, tmp_path,
 
 
 def test_a_task_that_dask_runs_again_leaves_its_finished_block_alone(files, tmp_path):
-    store = RunStore.open(runs.finished(tmp_path / "run", **files.options(layer="0")))
+    store = open_store(runs.finished(tmp_path / "run", **files.options(layer="0")))
     jobs = [job(store, None, Allowance()) for job in (WriteFeatures, WriteConcepts, LabelBands)]
     with work() as done:
         for job in [*jobs, WriteTiles(LabelView(store), Allowance())]:

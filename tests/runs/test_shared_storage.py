@@ -9,7 +9,8 @@ import pytest
 
 import concap_scale as cs
 from concap_scale import api
-from concap_scale.store import Lease, RunStore
+from concap_scale.stages import open_store
+from concap_scale.store import Lease
 from testkit import naive
 from testkit.forks import Command
 from testkit.mounts import bindfs
@@ -35,7 +36,7 @@ def test_create_kill_resume_repair_compare_and_clean_up(disk, tmp_path, monkeypa
         run = runs.create(mount / "run", labels=tmp_path / "labels.npy")
         killed = Command("resume", run, around=functools.partial(runs.signalled, run, "similarity 3", signal.SIGKILL))
         assert killed.wait().status == -signal.SIGKILL
-        assert 0 < len(RunStore.open(run).missing("similarity")) < 6
+        assert 0 < len(open_store(run).missing("similarity")) < 6
         assert cs.resume(run).bits == BITS
 
         runs.flip(run / "labels/c/1/0")

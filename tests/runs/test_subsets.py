@@ -5,12 +5,13 @@ import pytest
 
 import concap_scale as cs
 from concap_scale.runs import subsets
-from concap_scale.similarity import LabelView
-from concap_scale.similarity.products import MultiplyStripes, Share
 from concap_scale.solving import classes
 from concap_scale.spectrum.extrapolation import column_parts, extrapolate
-from concap_scale.store import ChunkedArray, RunStore
-from concap_scale.tasks import Allowance
+from concap_scale.stages import open_store
+from concap_scale.stages.jobs import Allowance
+from concap_scale.stages.stage2_products import MultiplyStripes, Share
+from concap_scale.stages.stage2_tiles import LabelView
+from concap_scale.store import ChunkedArray
 from testkit import naive
 from tests.runs.test_inputs import network
 from tests.store import runs
@@ -58,7 +59,7 @@ def test_a_sample_of_the_points_gives_an_extrapolation_apart_from_the_measured_v
 
 
 def test_a_product_with_scattered_rows_and_columns_decodes_each_chunk_once(tmp_path, monkeypatch):
-    store, rng = RunStore.open(runs.create(tmp_path / "run", labels=LABELS)), np.random.default_rng(0)
+    store, rng = open_store(runs.create(tmp_path / "run", labels=LABELS)), np.random.default_rng(0)
     rows, columns = (np.sort(rng.permutation(120)[:70]) for _ in range(2))
     vectors, read, reads = rng.random((70, 32), np.float32), ChunkedArray.read_chunk, []
     monkeypatch.setattr(ChunkedArray, "read_chunk", lambda self, at: reads.append(at) or read(self, at))

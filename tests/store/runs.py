@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 
 import concap_scale as cs
+from concap_scale.options import split
 from concap_scale.runs.driver import Driver
 from concap_scale.runs.verify import find_faults
-from concap_scale.settings.keywords import split
+from concap_scale.stages import open_store
 from concap_scale.store import Blocks, RunStore
 
 BLOCKS = Blocks(points=32, model=4, batch=8, band=16, stripe=32, tile=16)
@@ -99,7 +100,7 @@ def interrupt(run, stage, done, **options):
 
 
 def faults(run):
-    return sorted(fault.file for fault in find_faults(RunStore.open(run)))
+    return sorted(fault.file for fault in find_faults(open_store(run)))
 
 
 def markers(run):

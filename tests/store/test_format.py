@@ -12,7 +12,7 @@ import zarr
 
 import concap_scale as cs
 from concap_scale import api
-from concap_scale.store import RunStore
+from concap_scale.stages import open_store
 from testkit import naive
 from tests.frozen import frozen_folder
 from tests.store import runs
@@ -145,7 +145,7 @@ def test_plain_zarr_reads_every_array_of_a_new_run(tmp_path, kind):
         "labels": {"labels": np.arange(40 * 300).reshape(40, 300) % 301, "solver": "randomized", "rank": 4},
         "matrix": {"matrix": naive.counts(naive.smooth_labels(40, 30)).astype(np.float32)},
     }[kind]
-    store = RunStore.open(runs.finished(tmp_path / "run", similarity="tiles", **options))
+    store = open_store(runs.finished(tmp_path / "run", similarity="tiles", **options))
     ours = {name: store.array(name) for names in store.layout.stages.values() for name in names}
     ours |= {f"finished/{stage}": store.array(f"finished/{stage}") for stage in store.layout.stages}
     for key in store.spectrum_keys():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
+from concap_scale.stages import open_store
 from concap_scale.store import Lease, Manifest, Problem, RunStore, driver_of, lease
 from tests.store.runs import BLOCKS, contents
 
@@ -140,7 +141,7 @@ def test_a_run_that_is_moved_while_held_is_free_once_its_driver_stops(tmp_path):
         store.path.rename(tmp_path / "there")
         store.begin("labels")
     assert not store.path.exists()
-    with RunStore.open(tmp_path / "there").writing():
+    with open_store(tmp_path / "there").writing():
         assert driver_of(tmp_path / "there" / "control")
 
 
@@ -162,4 +163,4 @@ def test_of_two_drivers_that_make_different_runs_the_second_is_refused(tmp_path)
         pass
     with pytest.raises(InputError, match="just made a run"), second.writing():
         pass
-    assert RunStore.open(first.path).manifest == first.manifest
+    assert open_store(first.path).manifest == first.manifest

@@ -22,12 +22,12 @@ from concap_scale.analysis.reporting.finding import Finding, finding
 from concap_scale.analysis.scores import ExampleScores
 from concap_scale.analysis.sweeps import Sweep
 from concap_scale.errors import ConcapError
-from concap_scale.output.figures import COLOURS, render
-from concap_scale.output.files import write_folder_of_files, write_output
-from concap_scale.output.tables import printable
+from concap_scale.figures import COLOURS, render
+from concap_scale.files import write_folder_of_files, write_output
 from concap_scale.remarks import without_paths
 from concap_scale.runs.control import ControlRecord
 from concap_scale.store import Damaged, RunStore
+from concap_scale.tables import printable
 
 Noted = TypeVar("Noted", Finding, Section, Panel)
 LARGEST_DOWNLOAD = 300_000  # A table of more bytes than this is only exported, so that the page stays small.

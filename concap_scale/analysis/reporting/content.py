@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
-from concap_scale.output.tables import Table
 from concap_scale.runs.result import Result
 from concap_scale.store import RunStore
+from concap_scale.tables import Table
 
 UNFINISHED = "The tolerance was not reached, so some intervals are wider than was asked for."
 SAMPLING_LIMITS = (

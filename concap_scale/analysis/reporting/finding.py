@@ -13,7 +13,7 @@ from concap_scale.analysis.differences import Z_95, Difference, half_width_of_me
 from concap_scale.analysis.given_runs import paired_error
 from concap_scale.analysis.groups import members
 from concap_scale.analysis.reporting.content import SAMPLING_LIMITS, UNFINISHED, Picture, Subject
-from concap_scale.output.figures import CAPACITY, GREY, new_figure, plain, series
+from concap_scale.figures import CAPACITY, GREY, new_figure, plain, series
 
 MOST_ROWS = 30
 

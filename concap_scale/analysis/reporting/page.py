@@ -13,13 +13,18 @@ from concap_scale.analysis.groups import Groups, check_pairing, groups_of
 from concap_scale.analysis.history import Histories, grouped
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.sweeps import Sweep
+from concap_scale.analysis.work_folder import refuse_inside_runs
 from concap_scale.errors import InputError
-from concap_scale.output.files import FIGURE_SUFFIXES, check_default_page, check_output
+from concap_scale.files import FIGURE_SUFFIXES, check_default_page, check_output
+from concap_scale.options import (
+    FIGURE_FORMAT,
+    REPORT_FILE,
+    REPORT_TITLE,
+    ResourceOptions,
+    listing_options,
+    split_solving,
+)
 from concap_scale.progress import OnProgress
-from concap_scale.settings.analyses import FIGURE_FORMAT, REPORT_FILE, REPORT_TITLE
-from concap_scale.settings.keywords import listing_options, split_solving
-from concap_scale.settings.resources import ResourceOptions
-from concap_scale.solving.work_folder import refuse_inside_runs
 
 Folder = str | os.PathLike[str]
 

@@ -12,8 +12,8 @@ from concap_scale.analysis.reporting.content import Gallery, Panel, Picture, Sec
 from concap_scale.analysis.reporting.run_plots import class_ticks
 from concap_scale.analysis.scores import COLUMNS, ExampleScores
 from concap_scale.analysis.stored_points import StoredPoints
-from concap_scale.output.figures import plain, series
-from concap_scale.output.tables import Cell, Table
+from concap_scale.figures import plain, series
+from concap_scale.tables import Cell, Table
 
 LISTED = [name for name in COLUMNS if name != "agreement"]
 MOST_RUNS = 4

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from concap_scale.analysis.reporting.content import Subject
-from concap_scale.output.figures import CAPACITY, GREY, legend, name_ticks, new_figure, plain, series, style
+from concap_scale.figures import CAPACITY, GREY, legend, name_ticks, new_figure, plain, series, style
 from concap_scale.spectrum import Spectrum
 from concap_scale.spectrum.quadrature import entropy_terms
 

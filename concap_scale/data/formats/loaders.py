@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from concap_scale.borrowed import seeded
 from concap_scale.data.arrays import SlicedArray, is_a, is_array, one_hot_rows, to_numpy
 from concap_scale.data.blocks import mapped
 from concap_scale.data.container import Contents, ReadOptions, reading
@@ -25,7 +26,6 @@ from concap_scale.data.selection import Selection
 from concap_scale.data.targets import NamedClasses
 from concap_scale.data.tokens import spooled_tokens
 from concap_scale.errors import InputError
-from concap_scale.factories import seeded
 
 
 def is_loader(source: object) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from concap_scale.borrowed import seeded
 from concap_scale.data.arrays import is_a
 from concap_scale.data.formats.samples import Batch
-from concap_scale.factories import seeded
 from concap_scale.remarks import is_accepted, refuse
 
 _N_COMPARED = 64  # rows; a change to one row in ten then goes unseen about once in a thousand times

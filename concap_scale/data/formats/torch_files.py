@@ -2,7 +2,6 @@
 
 import pickle
 import sys
-import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,8 @@ from concap_scale.data.formats.binary import seek_member
 from concap_scale.data.formats.loaders import is_loader, open_loader
 from concap_scale.data.named import open_members
 from concap_scale.data.raw import ByteLayout, RawArray
-from concap_scale.errors import ConcapWarning, InputError
+from concap_scale.errors import InputError
+from concap_scale.remarks import warn
 
 _LARGE_BYTES = 1 << 28
 
@@ -42,7 +42,7 @@ def open_torch_file(path: Path, key: str | None, options: ReadOptions) -> Conten
         ) from error
     if path.stat().st_size > _LARGE_BYTES:
         message = f"{path} can only be loaded whole, outside the memory budget. Save plain tensors or .npy."
-        warnings.warn(message, ConcapWarning, stacklevel=2)
+        warn(message)
     if not is_array(saved) and is_loader(saved) and not isinstance(saved, Mapping | list | tuple):
         return open_loader(saved, options)
     return _contents(saved, path, key, options)

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import numpy as np
 
 from concap_scale.kernels.backend import label_bits
-from concap_scale.kernels.cpu.simd import aligned_zeros, bit_of_each, kernel, load, popcount, total, zeros
+from concap_scale.kernels.cpu.simd import aligned_zeros, bit_of_each, load, popcount, total, zeros
+from concap_scale.numba_cache import kernel
 
 BYTES = 32  # of one plane in one vector
 POINTS = 8 * BYTES

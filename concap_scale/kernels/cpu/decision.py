@@ -14,7 +14,6 @@ from concap_scale.kernels.cpu.simd import (
     as_floats,
     bit_of_each,
     helper,
-    kernel,
     larger,
     load,
     lowest_bit,
@@ -26,6 +25,7 @@ from concap_scale.kernels.cpu.simd import (
     total,
     zeros,
 )
+from concap_scale.numba_cache import kernel
 
 Words = tuple[np.ndarray, np.ndarray]  # slopes and points, as `VectorProduct` packs them
 

@@ -13,7 +13,6 @@ from concap_scale.kernels.backend import Packed, label_dtype
 from concap_scale.kernels.cpu.simd import (
     aligned_zeros,
     helper,
-    kernel,
     load,
     narrow,
     prefetch,
@@ -22,6 +21,7 @@ from concap_scale.kernels.cpu.simd import (
     widen,
     zeros,
 )
+from concap_scale.numba_cache import kernel
 
 LANES = 32  # columns of V in one panel: a row of it stays in registers
 TABLES = 8  # filled in one sweep over the rows

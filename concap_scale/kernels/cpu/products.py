@@ -11,7 +11,6 @@ from concap_scale.kernels.cpu.simd import (
     aligned_zeros,
     has,
     helper,
-    kernel,
     load,
     prefetch,
     splat,
@@ -20,6 +19,7 @@ from concap_scale.kernels.cpu.simd import (
     zeros,
 )
 from concap_scale.kernels.cpu.x86 import add_products, closed
+from concap_scale.numba_cache import kernel
 
 if TYPE_CHECKING:
     from torch import Tensor

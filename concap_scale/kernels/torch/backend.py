@@ -8,7 +8,7 @@ from concap_scale.kernels.backend import Array, label_dtype
 from concap_scale.kernels.device_backend import DeviceBackend
 from concap_scale.kernels.torch import counting, implicit
 from concap_scale.kernels.torch.device import TorchDevice, TorchWorkspace
-from concap_scale.models.torch_settings import follow_thread_limit
+from concap_scale.torch_settings import follow_thread_limit
 
 CPU_ROOM = 32 << 20  # for a slab's temporary arrays on the CPU, where a larger slab is no faster
 

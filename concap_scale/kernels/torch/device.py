@@ -13,7 +13,7 @@ from torch import Tensor
 from concap_scale.errors import InputError, device_error
 from concap_scale.kernels.backend import Array
 from concap_scale.kernels.workspace import PINNED_BYTES, UPLOADS_IN_FLIGHT, Workspace
-from concap_scale.models.torch_settings import full_precision
+from concap_scale.torch_settings import full_precision
 
 
 class TorchDevice:

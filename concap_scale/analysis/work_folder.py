@@ -1,0 +1,99 @@
+"""The folder in which analyses keep their solvers' checkpoints and their answers."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from concap_scale.cluster import Pool
+from concap_scale.errors import InputError
+from concap_scale.files import remove_tree
+from concap_scale.options import split_solving
+from concap_scale.planning.budget import Budget
+from concap_scale.planning.plan import Planner
+from concap_scale.planning.solves import require_room
+from concap_scale.solving.engine import Engine
+from concap_scale.solving.matrices import Matrix
+from concap_scale.solving.repair import needs_repair, repairing
+from concap_scale.spectrum import Estimate
+from concap_scale.spectrum.estimate import OnStep
+from concap_scale.store import Damaged, Lease, RunStore
+from concap_scale.store.holding import holding, is_vacant
+from concap_scale.store.metadata import read_document, write_group
+from concap_scale.store.scratch import folder_or_scratch
+
+MARKER = {"analysis": 1}
+
+
+def refuse_inside_runs(path: str | os.PathLike[str], stores: Sequence[RunStore]) -> None:
+    for store in stores:
+        if Path(path).expanduser().resolve().is_relative_to(store.path.resolve()):
+            raise InputError(f"{path} is inside the run {store.path}, which is only read. Choose another place.")
+
+
+def require_own_folder(out: str | os.PathLike[str], marker: dict[str, int]) -> Path:
+    """Refuse a folder that is neither new, nor empty, nor one that was given `marker`."""
+    if "://" in os.fspath(out):
+        raise InputError(f"{out} is a URL, but an analysis needs a file system. Use a folder.")
+    path = Path(out).expanduser().absolute()
+    if not path.exists() or is_vacant(path):
+        return path
+    with contextlib.suppress(Damaged, NotADirectoryError):
+        if marker.items() <= read_document(path).items():
+            return path
+    raise InputError(f"{path} holds something other than this kind of analysis. Choose a new or empty folder.")
+
+
+class WorkFolder(contextlib.ExitStack):
+    """The engine of an analysis. It reads `stores`, and writes only to `out` or to a scratch folder.
+
+    Records are named by the content that they came from, so any analyses of any runs can share one folder.
+    Nothing is created, and no lease is taken, until something has to be computed.
+    """
+
+    def __init__(
+        self, stores: Sequence[RunStore], out: str | os.PathLike[str] | None, options: Mapping[str, object]
+    ) -> None:
+        super().__init__()
+        request, resources = split_solving(options)
+        if request.solver == "randomized":
+            raise InputError("An analysis keeps no eigenvectors, so --solver is auto, exact or lanczos here.")
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(folder_or_scratch(out, resources))
+            refuse_inside_runs(folder, stores)
+            self._path, pool = require_own_folder(folder, MARKER), stack.enter_context(Pool(resources))
+            budget = Budget(pool.topology, resources.device_memory)
+            self._engine = Engine(self._path, self._hold, pool, budget, request)
+            plans = [Planner(store.manifest.problem, store.manifest.blocks, budget, request).plan() for store in stores]
+            pool.expect(max((plan.stages["spectrum"].seconds for plan in plans), default=0))
+            self.push(stack.pop_all())
+
+    def require_room(self, *matrices: Matrix) -> None:
+        require_room([matrix.view for matrix in matrices], self._engine.budget, self._engine.request)
+
+    def entropy(self, matrix: Matrix, on_step: OnStep) -> Estimate:
+        return repairing(lambda: self._engine.entropy(matrix, on_step), self._mend)
+
+    def divergence(self, a: Matrix, b: Matrix, on_step: OnStep) -> Estimate:
+        return repairing(lambda: self._engine.divergence(a, b, on_step), self._mend)
+
+    def shares(self, matrix: Matrix, diagonal: np.ndarray, on_step: OnStep) -> np.ndarray:
+        return repairing(lambda: self._engine.shares(matrix, diagonal, on_step), self._mend)
+
+    @functools.cached_property
+    def _held(self) -> tuple[Lease, Path]:
+        return self.enter_context(holding(self._path, lambda: write_group(self._path, MARKER, durable=True)))
+
+    def _hold(self) -> Path:
+        lease, staging = self._held
+        lease.check()
+        return staging
+
+    def _mend(self, damage: Damaged) -> None:
+        """Damage in this folder is computed again. Damage in a run is for its owner to repair."""
+        if not damage.path.is_relative_to(self._path):
+            raise needs_repair(damage) from None
+        remove_tree(self._path / damage.path.relative_to(self._path).parts[0], self._hold())

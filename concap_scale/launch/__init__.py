@@ -1,1 +1,0 @@
-"""Getting a run onto another machine: the SLURM job, and the diagnosis of a node."""

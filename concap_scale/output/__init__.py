@@ -1,1 +1,0 @@
-"""The one table printer and the one figure style, which every command uses."""
