@@ -19,8 +19,8 @@ from torch import nn
 from bench.harness import IMAGES, WORK, best_seconds, machine
 from concap_scale.kernels.cpu.simd import has
 from concap_scale.models import open_model
-from concap_scale.options import split
 from concap_scale.runs.driver import Driver
+from concap_scale.settings import settings_of
 from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage1_guard import CHECKED, DIFFERED
 from concap_scale.stages.stage1_labels import LabelBands
@@ -69,7 +69,7 @@ def fashion(network, n):
 def first_band(options):
     """A run with the concepts of its first band of labels."""
     WORK.mkdir(exist_ok=True)
-    settings = split(options | {"device": "cpu", "workers": 1, "memory": "8GB"})
+    settings = settings_of(options | {"device": "cpu", "workers": 1, "memory": "8GB"})
     with tempfile.TemporaryDirectory(dir=WORK) as folder, Driver(*settings) as driver:
         driver.prepare(store := driver.open(Path(folder, "run")))
         job = WriteConcepts(store, open_model(options["model"], options.get("weights")), Allowance())
@@ -77,7 +77,7 @@ def first_band(options):
             store.begin("concepts")
             store.begin("labels")
             with job.running():
-                for block in range(math.ceil(store.manifest.blocks.band / store.layout.rows("concepts", 0).stop)):
+                for block in range(math.ceil(store.manifest.blocks.band / store.stages["concepts"].block_rows)):
                     job(block)
             yield store
 

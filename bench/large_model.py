@@ -12,11 +12,11 @@ import concap_scale as cs
 from bench.harness import WORK
 from concap_scale.cluster import Pool, Resources
 from concap_scale.cluster.local import LOOPBACK
-from concap_scale.options import Request
-from concap_scale.planning.budget import LIBRARY_BYTES, TORCH_BYTES, Budget
-from concap_scale.planning.needs import stage_needs
 from concap_scale.planning.plan import Planner
+from concap_scale.settings import Request
 from concap_scale.stages import open_store
+from concap_scale.stages.costs import LIBRARY_BYTES, TORCH_BYTES, Budget
+from concap_scale.stages.stage1_tangents import Concepts
 
 WIDTH, DEPTH, POINTS, WORKERS, MEMORY = 4096, 65, 128, 2, "18GB"
 
@@ -63,7 +63,7 @@ def measure():
     manifest = open_store(result.path).manifest
     problem = manifest.problem
     plan = Planner(problem, manifest.blocks, budget, Request()).plan()
-    task_bytes = stage_needs(problem, manifest.blocks, budget.costs)["concepts"].per_task
+    task_bytes = Concepts(manifest).need(budget.costs).per_task
     shutil.rmtree(folder)
     return {
         "model_bytes": problem.parameter_bytes,

@@ -10,7 +10,7 @@ from bench import networks
 from bench.harness import IMAGES, WORK, as_flags, concap, disk_bytes
 from concap_scale.data import open_array
 from concap_scale.planning.advice import SAMPLE_POINTS, SAMPLE_TOL
-from concap_scale.stages import open_store
+from concap_scale.runs.control import read_control
 
 SIZES = (32_000, 1_000_000)
 OFFERED = {"eval_points": SAMPLE_POINTS, "tol": SAMPLE_TOL}
@@ -53,7 +53,7 @@ def one_size(network, n):
     flags = [*as_flags(**options, **OFFERED, memory="8GB", device="cpu", out=out), "--no-keep-concepts"]
     plan, run = concap("plan", *flags), concap("run", *flags)
     kept = ("bits", "interval", "passes", "all_points_bits", "all_points_interval", "notes", "seconds", "peak_bytes")
-    seconds = open_store(out).read_control()["seconds"]
+    seconds = read_control(out)["seconds"]
     found = {
         "n": n,
         **{key: run[key] for key in (*kept, "peak_bytes_by_stage")},

@@ -4,14 +4,14 @@ from pathlib import Path
 from unittest import mock
 
 from concap_scale.cluster.resources import gpu_topology
-from concap_scale.options import Request
 from concap_scale.planning.advice import Disk
 from concap_scale.planning.blocks import choose_blocks
-from concap_scale.planning.budget import Budget
 from concap_scale.planning.deadline import within
 from concap_scale.planning.plan import Planner
+from concap_scale.settings import Request
+from concap_scale.stages.costs import Budget
 from concap_scale.store import Problem
-from concap_scale.store.manifest import Scaling
+from concap_scale.store.arrays import Scaling
 
 BUDGET = Budget(gpu_topology(8, 512 * 10**9))
 

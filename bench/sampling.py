@@ -13,8 +13,9 @@ import concap_scale as cs
 from bench import networks
 from bench.harness import WORK, Network
 from concap_scale.analysis.given_runs import paired_error
-from concap_scale.solving import engine, sampling
 from concap_scale.stages import open_store
+from concap_scale.stages import stage3_engine as engine
+from concap_scale.stages import stage3_sampling as sampling
 
 SHUFFLES = {300: 1, 1200: 3}  # by sample size: how often the training set is cut into disjoint samples
 LANCZOS_SIZE = 4000

@@ -8,8 +8,8 @@ import torch
 import concap_scale as cs
 from bench import networks
 from bench.harness import WORK, best_seconds, timed
-from concap_scale.submit import plan
 from testkit import naive
+from testkit.plans import plan
 
 N, CLASSES = 5000, 1000
 

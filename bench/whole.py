@@ -10,7 +10,7 @@ import concap_scale as cs
 from bench.harness import CORES, WORK, best_seconds, concap, disk_bytes
 from bench.networks import load_images
 from concap_scale.models import open_model
-from concap_scale.stages import open_store
+from concap_scale.runs.control import read_control
 
 N, SAMPLE = 60_000, 1024
 RUN = WORK / "whole.zarr"
@@ -48,7 +48,7 @@ def measure(network):
     before, plan = floor_seconds(network), concap("plan", *flags)
     run, after = concap("run", *flags), floor_seconds(network)
     floor = {name: (max if name == "sgemm_gflops" else min)(before[name], after[name]) for name in before}
-    context = open_store(RUN).read_control()["seconds"]["context"]
+    context = read_control(RUN)["seconds"]["context"]
     return {
         "run": run,
         "context_seconds": context,

@@ -1,32 +1,22 @@
 """The entry points, for Python and for the command line alike."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Unpack
+from pathlib import Path
+from typing import Any, Unpack
 
-from concap_scale.options import (
-    CapacityOptions,
-    EntropyOptions,
-    ResumeOptions,
-    TimeLimit,
-    listing_options,
-    split,
-    split_solving,
-)
-from concap_scale.progress import OnProgress, Progress, ignore
+from concap_scale.files import Folder
+from concap_scale.options import CapacityOptions, EntropyOptions, ResumeOptions, TimeLimit, listing_options
+from concap_scale.progress import OnProgress, ignore
 from concap_scale.remarks import note
-from concap_scale.runs.control import ControlRecord
-from concap_scale.runs.driver import Driver
+from concap_scale.runs.driver import Driver, resume_run
+from concap_scale.runs.folders import folder_or_scratch
 from concap_scale.runs.result import Result
 from concap_scale.runs.run import Run
-from concap_scale.runs.verify import Fault, find_faults
+from concap_scale.runs.series import SeriesKind, kind_of_series, recorded_call
 from concap_scale.runs.within import changes_within, planned_folder
+from concap_scale.settings import settings_of
 from concap_scale.stages import find_store, open_store
-from concap_scale.store import RunStore
-from concap_scale.store.scratch import folder_or_scratch
-
-Folder = str | os.PathLike[str]
 
 
 @listing_options
@@ -104,8 +94,11 @@ def _measure(
     out: Folder | None, within: TimeLimit | None, progress: OnProgress | None, options: Mapping[str, object]
 ) -> Result:
     changes = {} if within is None else changes_within(within, planned_folder(out), options)
-    inputs, request, resources = split({**options, **changes})
-    with folder_or_scratch(out, resources) as folder, Driver(inputs, request, resources, progress) as driver:
+    inputs, request, resources = settings_of({**options, **changes})
+    with (
+        folder_or_scratch(out, resources, outlives_failure=True) as folder,
+        Driver(inputs, request, resources, progress) as driver,
+    ):
         if changes and find_store(folder) is None:
             chosen = ", ".join(f"{name}={value!r}" for name, value in changes.items() if value is not None)
             note(f"To fit its time limit, the run was made with {chosen}.")
@@ -116,11 +109,13 @@ def _measure(
 @listing_options
 def resume(
     run: Folder, *, model: object = None, progress: OnProgress | None = None, **options: Unpack[ResumeOptions]
-) -> Result:
+) -> Result | Any:
     """Continue a run, or solve it again. Options that are left out keep the values that the run last had.
 
+    It also continues a profile, a history or an experiment, and then returns what their own call does.
+
     Args:
-        run: The folder that was `out` when the run was started.
+        run: The folder that was `out` when the run was started. An experiment's is the one with its tables.
         model: The model again, if it was given as an object in memory and stage 1 is unfinished.
         progress: A function that receives a `Progress` event whenever a block of work finishes.
 
@@ -130,18 +125,29 @@ def resume(
         >>> cs.resume("pair.zarr", workers=1).bits == first.bits
         True
     """
-    return _resume(open_store(run), [], model, progress, options)
+    folder = Path(run).expanduser().absolute()
+    kind = kind_of_series(folder)
+    if kind is None:
+        return resume_run(open_store(run), model, progress, options)
+    settings, arguments = recorded_call(folder, model, options)
+    return _continuation(kind)(settings, folder, progress or ignore, **arguments)
 
 
-def _resume(
-    store: RunStore, faults: list[Fault], model: object, progress: OnProgress | None, options: Mapping[str, object]
-) -> Result:
-    control = ControlRecord(store)
-    (request, resources), inputs = split_solving(options, control.request, control.resources), control.inputs
-    if model is not None and inputs is not None:
-        inputs = replace(inputs, model=model, weights=None if inputs.in_memory("weights") else inputs.weights)
-    with Driver(inputs, request, resources, progress) as driver:
-        return driver.complete(store, faults)
+def _continuation(kind: SeriesKind) -> Callable[..., object]:
+    """Return the function that continues a kind of series. It is imported only now, since an experiment needs torch."""
+    if kind == "experiment":
+        from concap_scale.experiments.runner import continue_experiment
+
+        return continue_experiment
+    from concap_scale.analysis.profiles import measure_layers
+    from concap_scale.analysis.tracking import finish_step, measure_checkpoints
+
+    functions: dict[str, Callable[..., object]] = {
+        "layers": measure_layers,
+        "checkpoints": measure_checkpoints,
+        "tracker": finish_step,
+    }
+    return functions[kind]
 
 
 def open_run(path: Folder) -> Run:
@@ -157,11 +163,3 @@ def open_run(path: Folder) -> Run:
         [[2, 1], [1, 2]]
     """
     return Run(path)
-
-
-def verify(run: Folder, progress: OnProgress = ignore) -> list[Fault]:
-    return list(find_faults(open_store(run), lambda *counts: progress(Progress(*counts))))
-
-
-def repair(run: Folder, faults: list[Fault], progress: OnProgress | None = None, **options: object) -> Result:
-    return _resume(open_store(run), faults, None, progress, options)

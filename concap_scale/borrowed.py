@@ -114,7 +114,7 @@ def generators_kept() -> contextlib.AbstractContextManager[None]:
     or it would repeat its shuffles and its dropout.
     """
     for thread in threading.enumerate():
-        is_ours = thread is threading.current_thread() or thread.name.startswith("concap")
+        is_ours = thread is threading.current_thread() or thread.name.startswith(("concap", "Dask"))
         if not is_ours and not thread.daemon:
             return contextlib.nullcontext()
     return _restoring_generators()

@@ -1,12 +1,10 @@
 """What can go wrong, by what the caller should do about it."""
 
-from collections.abc import Sequence
 from numbers import Integral
 from typing import TypeVar
 
 E = TypeVar("E", bound=Exception)
 
-UNCODED = "uncoded"
 SEE_DOCTOR = "Run `concap doctor` on this node, or use --device cpu."
 
 
@@ -51,11 +49,6 @@ class Doubt(str):
 
     def __reduce__(self) -> tuple[type["Doubt"], tuple[str, str]]:
         return Doubt, (self.code, str(self))
-
-
-def stored_doubts(texts: Sequence[str], codes: Sequence[str] | None) -> tuple[Doubt, ...]:
-    """Doubts from the two lists that JSON keeps them in. Release 0.1.0 stored no codes."""
-    return tuple(map(Doubt, codes or [UNCODED] * len(texts), texts))
 
 
 def whole_number(value: object, flag: str, least: int) -> int:

@@ -19,6 +19,8 @@ import xxhash
 
 from concap_scale.errors import InputError
 
+Folder = str | os.PathLike[str]
+
 PARTIAL = ".partial"
 LINGERING = (".nfs", ".fuse_hidden")  # how the names of deleted open files begin
 CACHE_SECONDS = 75.0  # longer than NFS caches a name or a file's attributes by default

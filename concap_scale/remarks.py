@@ -8,12 +8,16 @@ states a fact, such as a file that was left out.
 import contextlib
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal, TypeVar
 
 from concap_scale.errors import ConcapWarning, Doubt, InputError
+
+Topic = Literal["data", "test data", "weights", "run"]
+Text = TypeVar("Text", bound=str)
 
 REFUSALS = (
     # The model
@@ -54,6 +58,8 @@ REFUSALS = (
     "class_names_unmatched",
     "signed_targets",
     "regression_targets",
+    # The run's folder
+    "readable_copy",
     # Several runs
     "unlike_runs",
 )
@@ -77,15 +83,6 @@ DOUBTS = (
 )
 
 
-def checked_codes(given: str | Iterable[str]) -> tuple[str, ...]:
-    """Return the codes that were given to --accept, or refuse one that does not exist."""
-    codes = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
-    for code in codes:
-        if code not in (*REFUSALS, *DOUBTS):
-            raise InputError(f"--accept takes the code of a refusal, not {code!r}. They are: {', '.join(REFUSALS)}.")
-    return codes
-
-
 def _refusal(faults: Sequence[Doubt], first_lines: Sequence[str] = ()) -> InputError:
     """Make one error of several faults, so that the user mends the command once."""
     lines = [*first_lines, *(f"{fault} To measure it as it is, add --accept {fault.code}." for fault in faults)]
@@ -94,22 +91,43 @@ def _refusal(faults: Sequence[Doubt], first_lines: Sequence[str] = ()) -> InputE
     return error
 
 
-def require_accepted(faults: Iterable[Doubt], accepted: Iterable[str]) -> None:
+def _unaccepted(faults: Iterable[Doubt], accepted: Collection[str]) -> list[Doubt]:
+    return [fault for fault in dict.fromkeys(faults) if fault.code not in accepted]
+
+
+def require_accepted(faults: Iterable[Doubt], accepted: Collection[str]) -> None:
     """Refuse every fault whose code is not among `accepted`."""
-    codes = set(accepted)
-    refused = [fault for fault in dict.fromkeys(faults) if fault.code not in codes]
-    if refused:
+    if refused := _unaccepted(faults, accepted):
         raise _refusal(refused)
 
 
 @dataclass
 class Remarks:
-    """What was said while the inputs of a run were checked. `faults` wait here until `settle` is called."""
+    """What was said while the inputs of a run were checked. `faults` wait here until `settle` is called.
+
+    Each remark is about a topic, so that it can go when its topic does: when the test data is replaced, or when a
+    series moves on to other weights.
+    """
 
     accepted: set[str] = field(default_factory=set)
     faults: list[Doubt] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    topic: Topic = "run"
+    _topics: dict[str, set[Topic]] = field(default_factory=dict)
+
+    def add(self, kind: list[Text], text: Text) -> None:
+        kind.append(text)
+        self._topics.setdefault(text, set()).add(self.topic)
+
+    def select(self, texts: list[Text], topics: set[Topic]) -> list[Text]:
+        """Return those of the remarks that are about one of the topics."""
+        return [text for text in texts if self._topics[text] & topics]
+
+    def keep_only(self, topics: set[Topic]) -> None:
+        self.faults = self.select(self.faults, topics)
+        self.doubts = self.select(self.doubts, topics)
+        self.notes = self.select(self.notes, topics)
 
     def settle(self) -> None:
         """Refuse the faults that are not accepted. If all are, warn of them and keep them as doubts."""
@@ -157,7 +175,7 @@ def refuse(code: str, text: str) -> None:
     fault, remarks = Doubt(code, text), _remarks.get(None)
     if remarks is None:
         raise _refusal([fault])
-    remarks.faults.append(fault)
+    remarks.add(remarks.faults, fault)
 
 
 def refuse_at_once(code: str, text: str) -> None:
@@ -168,6 +186,7 @@ def refuse_at_once(code: str, text: str) -> None:
 
 
 def refuse_all(faults: Iterable[Doubt]) -> None:
+    """Call `refuse` for each of the faults that a check has returned."""
     for fault in faults:
         refuse(fault.code, str(fault))
 
@@ -179,14 +198,15 @@ def is_accepted(code: str) -> bool:
 
 def doubt(code: str, text: str) -> None:
     """Warn that a right value is easy to misread. A run that is being opened keeps the doubt for its result."""
-    found = Doubt(code, text)
-    _remarks.get(Remarks()).doubts.append(found)
+    found, remarks = Doubt(code, text), _remarks.get(Remarks())
+    remarks.add(remarks.doubts, found)
     warn(found)
 
 
 def note(text: str) -> None:
     """State a fact that casts no doubt, such as a file that was left out, in the result of the run being opened."""
-    _remarks.get(Remarks()).notes.append(text)
+    remarks = _remarks.get(Remarks())
+    remarks.add(remarks.notes, text)
 
 
 @contextlib.contextmanager
@@ -200,13 +220,24 @@ def collecting_remarks(accepted: Iterable[str] = ()) -> Iterator[Remarks]:
     try:
         yield remarks
     except InputError as error:
-        refused = [fault for fault in dict.fromkeys(remarks.faults) if fault.code not in remarks.accepted]
+        refused = _unaccepted(remarks.faults, remarks.accepted)
         if refused:
             joined = _refusal(refused, [str(error)])
             error.args, error.codes = joined.args, (*error.codes, *joined.codes)
         raise
     finally:
         _remarks.reset(token)
+
+
+@contextlib.contextmanager
+def about(topic: Topic) -> Iterator[None]:
+    """Mark the remarks that this thread makes inside the block as being about `topic`."""
+    remarks = _remarks.get(Remarks())
+    before, remarks.topic = remarks.topic, topic
+    try:
+        yield
+    finally:
+        remarks.topic = before
 
 
 def without_paths(text: str, files: Iterable[Path] = ()) -> str:

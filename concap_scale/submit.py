@@ -12,13 +12,12 @@ from concap_scale.cluster.slurm import SlurmJob, SlurmOptions, find_sbatch, sbat
 from concap_scale.errors import InputError, whole_number
 from concap_scale.factories import hub_name
 from concap_scale.files import write_file
-from concap_scale.options import Inputs, Options, split
+from concap_scale.options import Options, as_arguments
 from concap_scale.planning.advice import refuse_unless_it_fits
-from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.driver import Driver
-from concap_scale.runs.within import forecast, planned_folder
+from concap_scale.settings import Inputs, settings_of
 from concap_scale.stages import find_store
 
 SCRIPT = "job.sbatch"
@@ -40,7 +39,7 @@ class Submission:
 
 
 def target_node(gpus: int | None, resources: Resources) -> Topology:
-    """The share of a node that the job asks for."""
+    """Return the share of a node that the job asks for."""
     if resources.external:
         raise InputError("A submitted job starts its own workers. Leave out --scheduler, or use `concap run`.")
     if gpus is None:
@@ -71,13 +70,6 @@ def _with_pinned_model(inputs: Inputs, out: str | os.PathLike[str]) -> Inputs:
     return replace(inputs, model=pinned(name))
 
 
-def _flag(name: str, value: object) -> str:
-    flag = name.replace("_", "-")
-    if isinstance(value, bool):
-        return f"--{flag}" if value else f"--no-{flag}"
-    return f"--{flag}={value}"
-
-
 def submit(
     out: str | os.PathLike[str],
     slurm: SlurmOptions,
@@ -87,8 +79,11 @@ def submit(
     progress: OnProgress | None = None,
     **options: object,
 ) -> Submission:
-    """`options` are those of `concap run`. A dry run makes the same checks, and writes nothing."""
-    inputs, request, resources = split(options)
+    """Copy a run's inputs and queue its job. `options` are those of `concap run`.
+
+    A dry run makes the same checks, and writes nothing.
+    """
+    inputs, request, resources = settings_of(options)
     node = target_node(gpus, resources)
     # Never "auto": a job that was promised GPUs must fail without them.
     resources = replace(resources, device=node.device, workers=node.workers, memory=node.memory)
@@ -101,11 +96,8 @@ def submit(
         else:
             driver.prepare(store)
 
-    # All spelled out, since the run remembers only what was last asked of it, by anyone.
-    settings = asdict(request) | asdict(resources)
-    del settings["accept"]
-    flags = [_flag(name, value) for name, value in settings.items() if value is not None]
-    flags += [_flag("accept", code) for code in request.accept]
+    # Every option is spelled out, since the run remembers only what was last asked of it, by anyone.
+    flags = as_arguments(asdict(request) | asdict(resources) | {"accept": list(request.accept)})
     on_gpus = node.device == "cuda"
     job = SlurmJob(
         name=store.path.name,
@@ -125,12 +117,7 @@ def submit(
 
 
 def planned_node(options: Options) -> Topology | None:
-    """With no GPU here, `device="cuda"` stands for a node with `workers` GPUs. None stands for this machine."""
-    resources = split(options)[2]
+    """Return the GPU node that a job is planned for, if it asks for GPUs and there are none here, or else None."""
+    resources = settings_of(options)[2]
     elsewhere = resources.wanted_device == "cuda" and not resources.external and not visible_gpus()
     return target_node(None, resources) if elsewhere else None
-
-
-def plan(out: str | os.PathLike[str] | None = None, **options: object) -> Plan:
-    """What a run would need, even if it does not fit."""
-    return forecast(planned_folder(out), options, planned_node(options))

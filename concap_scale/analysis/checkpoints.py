@@ -1,4 +1,4 @@
-"""A training's checkpoint files, and where each stands in the training."""
+"""Finds a training's checkpoint files, and where each stands in the training."""
 
 import functools
 import itertools
@@ -26,13 +26,26 @@ Checkpoints = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def _natural(name: str) -> list[int | str]:
-    """Text and numbers by turns, so that epoch10 follows epoch9."""
+    """Split a name into text and numbers by turns, so that epoch10 follows epoch9."""
     return [int(part) if index % 2 else part.casefold() for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def find_checkpoints(given: Checkpoints, pattern: str | None = None) -> dict[str, Path]:
-    """By name: the files of a folder in natural order, or listed files in the order given."""
-    paths = [Path(p).expanduser().absolute() for p in ([given] if isinstance(given, str | os.PathLike) else given)]
+def split_off_key(given: Checkpoints) -> tuple[list[Path], str | None]:
+    """Return the absolute paths, and the key in `FOLDER:KEY` or `FILE:KEY` that picks a state dict in each file."""
+    paths, keys = [], set()
+    for spec in [given] if isinstance(given, str | os.PathLike) else given:
+        whole = Path(spec).expanduser().absolute()
+        name, _, key = whole.name.rpartition(":")
+        has_key = bool(name) and not whole.exists() and whole.with_name(name).exists()
+        paths.append(whole.with_name(name) if has_key else whole)
+        keys.add(key if has_key else None)
+    if len(keys) > 1:
+        raise InputError("The checkpoints are given with different keys. End each in the same :KEY, or none.")
+    return paths, keys.pop() if keys else None
+
+
+def find_checkpoints(paths: Sequence[Path], pattern: str | None = None) -> dict[str, Path]:
+    """Return by name the files of a folder in natural order, or listed files in the order given."""
     if len(paths) == 1 and paths[0].is_dir():
         return _in_folder(paths[0], pattern)
     if pattern is not None:
@@ -67,7 +80,7 @@ class Timeline:
 
 
 def _numbered(pattern: re.Pattern[str], names: Iterable[str]) -> dict[str, int]:
-    """The number that the pattern finds in each name that has one."""
+    """Return the number that the pattern finds in each name that has one."""
     matches = {name: pattern.search(name) for name in names}
     return {name: int(found[1]) for name, found in matches.items() if found}
 
@@ -115,7 +128,7 @@ def _epochs(files: dict[str, Path]) -> dict[str, int]:
 
 
 def axis_of(steps: dict[str, int]) -> str:
-    """What the steps of these names count, for a history of the first release, which did not record that."""
+    """Say what the steps of these names count, for a history that does not record it."""
     return EPOCH if steps and _numbered(_EPOCH, steps) == steps else STEP
 
 
@@ -139,15 +152,15 @@ def _places(files: dict[str, Path]) -> tuple[dict[str, int], str]:
     return max(found, key=lambda entry: len(entry[0]))
 
 
-def timeline(
-    given: Checkpoints, pattern: str | None = None, weights_of: Callable[[Path], Hashable] = Path.read_bytes
+def place_checkpoints(
+    paths: Sequence[Path], pattern: str | None = None, weights_of: Callable[[Path], Hashable] = Path.read_bytes
 ) -> Timeline:
     """Place the checkpoints. Listed files stay as they are; a folder's are sorted by step, without copies.
 
     `weights_of` gives equal values for files that hold the same weights.
     """
-    files, paths = find_checkpoints(given, pattern), [given] if isinstance(given, str | os.PathLike) else given
-    if not Path(paths[0]).expanduser().is_dir():
+    files = find_checkpoints(paths, pattern)
+    if not paths[0].is_dir():
         places, axis = _places(files)
         if len(places) < len(files):
             return Timeline(files, list(range(len(files))), POSITION, ())

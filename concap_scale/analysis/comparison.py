@@ -31,13 +31,14 @@ from concap_scale.analysis.mds import embed, stress
 from concap_scale.analysis.metrics import Metrics, from_results, from_table
 from concap_scale.analysis.work_folder import WorkFolder
 from concap_scale.errors import InputError
-from concap_scale.options import SolveOptions, listing_options, split_solving
+from concap_scale.options import SolveOptions, listing_options
 from concap_scale.progress import OnProgress
 from concap_scale.remarks import doubt
 from concap_scale.runs.result import INTERVAL
-from concap_scale.solving.matrices import Matrix
-from concap_scale.solving.reporting import following
+from concap_scale.settings import split_solving
 from concap_scale.spectrum import Estimate
+from concap_scale.stages.stage3_engine import following
+from concap_scale.stages.stage3_records import Matrix
 from concap_scale.store import RunStore
 from concap_scale.tables import HALF_WIDTH, SAMPLING_ERROR, Table, Tabular, with_nulls
 

@@ -10,11 +10,11 @@ import numpy as np
 from concap_scale.analysis.history_index import as_in_its_history
 from concap_scale.errors import Doubt, InputError
 from concap_scale.remarks import doubt, require_accepted, warn
-from concap_scale.runs.context import stored_influence
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.result import Result
 from concap_scale.runs.run import Run
 from concap_scale.stages import open_store
+from concap_scale.stages.stage3_solves import stored_influence
 from concap_scale.store import Damaged, RunStore, spans
 from concap_scale.store.layout import EVAL
 
@@ -86,7 +86,7 @@ def refuse_embeddings(store: RunStore) -> None:
 
 
 def _has_points(store: RunStore) -> bool:
-    return "points" in store.layout.stages
+    return "points" in store.stages
 
 
 def _inputs(store: RunStore, rows: slice, prefix: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:

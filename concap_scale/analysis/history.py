@@ -8,7 +8,7 @@ from typing import Any
 
 from concap_scale.analysis.checkpoints import STEP
 from concap_scale.analysis.given_runs import named_doubts
-from concap_scale.analysis.history_index import Entry, Index, expected_doubts, without_doubts
+from concap_scale.analysis.history_index import HistoryIndex, expected_doubts, without_doubts
 from concap_scale.errors import Doubt, InputError
 from concap_scale.runs.result import INTERVAL, Result
 from concap_scale.runs.run import Run
@@ -118,11 +118,6 @@ def grouped(histories: Histories) -> dict[str, list[History]]:
     return groups
 
 
-def write_index(folder: Path, marker: dict[str, int], history: History) -> None:
-    entries = [Entry(m.name, m.step, m.result.path.name, m.metrics) for m in history.measurements if m.result.path]
-    Index(entries, history.axis, history.notes).write(folder, marker)
-
-
 def open_history(path: str | os.PathLike[str]) -> History:
     """Read what `track` or a `Tracker` has finished so far.
 
@@ -136,7 +131,7 @@ def open_history(path: str | os.PathLike[str]) -> History:
         []
     """
     folder = Path(path).expanduser().absolute()
-    if (index := Index.read(folder)) is None:
+    if (index := HistoryIndex.read(folder)) is None:
         raise InputError(f"{path} holds no training history. Give the `--out` of `concap track` or of a Tracker.")
     measurements = []
     for entry in index.entries:
@@ -144,4 +139,7 @@ def open_history(path: str | os.PathLike[str]) -> History:
         if result is not None:
             result = without_doubts(result, expected_doubts(entry.step, index.axis))
             measurements.append(Measurement(entry.name, entry.step, result, entry.metrics))
-    return History(measurements, index.axis, index.notes)
+    notes = index.notes
+    if len({(entry.result.n_concepts, entry.result.n_points) for entry in measurements}) > 1:
+        notes += ("The steps were measured on different numbers of points, so their capacities cannot be compared.",)
+    return History(measurements, index.axis, notes)

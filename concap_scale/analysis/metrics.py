@@ -16,7 +16,7 @@ from concap_scale.analysis.history_index import place_of
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.lines import TextTable
 from concap_scale.errors import InputError
-from concap_scale.options import checked_encoding
+from concap_scale.option_checks import checked_encoding
 from concap_scale.runs.result import Result
 
 Metrics = str | os.PathLike[str] | Mapping[str, Iterable[object]]

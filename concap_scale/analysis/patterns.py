@@ -7,7 +7,7 @@ Points with one pattern share one concept, so by the mixing bound on von Neumann
 
 import html
 import math
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from concap_scale.analysis.given_runs import RunLike, finished_result, names_of,
 from concap_scale.errors import InputError
 from concap_scale.inputs.opened import OpenInputs
 from concap_scale.progress import OnProgress, counter, ignore
-from concap_scale.remarks import REFUSALS, collecting_remarks
+from concap_scale.remarks import REFUSALS
 from concap_scale.runs.control import ControlRecord
 from concap_scale.store import RunStore, spans
 from concap_scale.tables import Table
@@ -116,11 +116,10 @@ def _count(name: str, units: int, codes: np.ndarray, targets: np.ndarray | None)
 def _network(store: RunStore, model: object) -> "Network":
     """The run's model, held to the run's fingerprints."""
     inputs = ControlRecord(store).inputs
-    if inputs is not None and model is not None:
-        inputs = replace(inputs, model=model, weights=None if inputs.in_memory("weights") else inputs.weights)
+    inputs = inputs and inputs.with_model(model)
     if inputs is not None and inputs.in_memory("model", "weights"):
         raise InputError(f"{store.path} was measured from a model in memory. Give it again, as `model=` in Python.")
-    with collecting_remarks(REFUSALS), OpenInputs(inputs, ignore) as opened:  # The run has been judged already.
+    with OpenInputs(inputs, ignore, accepted=REFUSALS) as opened:  # The run has been judged already.
         return opened.model(store).build()
 
 

@@ -1,22 +1,18 @@
-"""Capacity at each of a network's layers."""
+"""Measures the capacity at each of a network's layers."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Unpack
 
-from concap_scale.analysis.series import named_progress, named_warnings, run_name, write_folder
-from concap_scale.analysis.work_folder import require_own_folder
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.options import CapacityOptions, listing_options, split
+from concap_scale.files import Folder
+from concap_scale.options import CapacityOptions, listing_options
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.runs.driver import Driver
 from concap_scale.runs.result import INTERVAL, Result
-from concap_scale.store.metadata import METADATA
-from concap_scale.store.scratch import folder_or_scratch
+from concap_scale.runs.series import Series, named_progress, run_name
+from concap_scale.settings import Settings, settings_of
 from concap_scale.tables import LOW_HIGH, SAMPLING_ERROR, Table, Tabular
-
-MARKER = {"layers": 1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +63,7 @@ def layers(
     model: object,
     data: object,
     layers: str | Sequence[str] = "*",
-    out: str | os.PathLike[str] | None = None,
+    out: Folder | None = None,
     *,
     progress: OnProgress | None = None,
     **options: Unpack[CapacityOptions],
@@ -91,28 +87,29 @@ def layers(
         >>> cs.analysis.layers(model, torch.randn(12, 4), "[01]").layers
         ('0', '1')
     """
-    from concap_scale.models.layers import matching_layers
-
-    globs, report = [layers] if isinstance(layers, str) else list(layers), progress or ignore
+    globs = [layers] if isinstance(layers, str) else list(layers)
     if options.get("layer") is not None or not globs:
         raise InputError("A profile takes its layers as `layers`: one glob or several, such as 'blocks.*'.")
     own = {"model": model, "data": data, "layer": globs[0], "keep_concepts": bool(options.get("keep_concepts"))}
-    inputs, request, resources = split({**options, **own})
-    with folder_or_scratch(out, resources) as given, Driver(inputs, request, resources, report) as driver:
-        folder = require_own_folder(given, MARKER)
-        opened, rows = driver.open_for_layers()
-        names, notes = matching_layers(opened, globs, rows)
-        if not (folder / METADATA).exists():
-            write_folder(folder, MARKER)
-        results: list[Result] = []
-        for name in names:
-            driver.at_layer(name, named_progress(report, Progress("layers", len(results), len(names), name)))
-            try:
-                with named_warnings(f"layer {name}"):
-                    result = driver.complete(driver.open(folder / run_name(name)))
-            except ConcapError as error:
-                error.add_note(f"This was at the layer {name!r}.")
-                raise
-            results.append(replace(result, path=None) if out is None else result)
+    return measure_layers(settings_of({**options, **own}), out, progress or ignore, globs)
+
+
+def measure_layers(settings: Settings, out: Folder | None, report: OnProgress, globs: list[str]) -> LayerProfile:
+    from concap_scale.models.layers import matching_layers
+
+    series, results = Series("layers", out), list[Result]()
+    with Driver(*settings) as driver:
+        model, rows = driver.opened.unchecked_model()
+        names, notes = matching_layers(model, globs, rows)
+        with series.held():
+            series.record_call(settings, globs=globs)
+            for name in names:
+                driver.opened.change_model(layer=name)
+                on_progress = named_progress(report, Progress("layers", len(results), len(names), name))
+                try:
+                    results.append(series.measure(driver, f"layer {name}", run_name(name), on_progress))
+                except ConcapError as error:
+                    error.add_note(f"This was at the layer {name!r}.")
+                    raise
     report(Progress("layers", len(names), len(names)))
     return LayerProfile(tuple(names), tuple(results), tuple(notes))

@@ -11,14 +11,14 @@ from concap_scale.analysis.given_runs import RunLike, finished_result, names_of,
 from concap_scale.analysis.stored_points import ANOTHER_CLASS, StoredPoints
 from concap_scale.analysis.work_folder import WorkFolder
 from concap_scale.errors import ConcapError, InputError, whole_number
-from concap_scale.options import TOP, ResourceOptions, listing_options, split_solving
+from concap_scale.options import TOP, ResourceOptions, listing_options
 from concap_scale.progress import OnProgress, ignore
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.result import Result
-from concap_scale.solving.matrices import Matrix
-from concap_scale.solving.repair import needs_repair
-from concap_scale.solving.reporting import following
+from concap_scale.settings import split_solving
 from concap_scale.spectrum.shares import shares_with_errors
+from concap_scale.stages.stage3_engine import following
+from concap_scale.stages.stage3_records import Matrix, needs_repair
 from concap_scale.store import Damaged
 from concap_scale.tables import Table, with_nulls
 

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from concap_scale.progress import OnProgress, counter
-from concap_scale.runs.accuracy import without_signs
+from concap_scale.runs.doubts import without_signs
 from concap_scale.store import RunStore, spans
 
 NO_LABEL = -1
@@ -20,19 +20,15 @@ class StoredPoints:
         self.size = self._problem.n_concepts
         self._are_texts = any(entry.name == "input_ids" for entry in self._problem.named)
 
-    def _read(self, name: str) -> np.ndarray | None:
-        stages = [stage for stage, arrays in self.store.layout.stages.items() if name in arrays]
-        return self.store.array(name).read() if stages and not self.store.missing(stages[0]) else None
-
     @cached_property
     def rows(self) -> np.ndarray:
         """Each point's row in the user's data."""
-        stored = self._read("indices")
+        stored = self.store.read_finished("indices")
         return np.arange(self.size) if stored is None else stored
 
     @cached_property
     def targets(self) -> np.ndarray | None:
-        stored = self._read("targets")
+        stored = self.store.read_finished("targets")
         return None if stored is None else without_signs(self._problem, stored)
 
     @cached_property
@@ -49,7 +45,7 @@ class StoredPoints:
         """The point that each column of the labels belongs to, or None if the columns are other points."""
         if self._problem.kind == "labels":
             return np.arange(self.size) if self._problem.n_points == self.size else None
-        return self._read("eval_indices")
+        return self.store.read_finished("eval_indices")
 
     @cached_property
     def _classes(self) -> np.ndarray:
@@ -59,7 +55,7 @@ class StoredPoints:
 
     def inputs_at(self, positions: np.ndarray) -> np.ndarray | None:
         """The preprocessed points at some ascending `positions`, if the run holds its points."""
-        if "points" not in self.store.layout.stages or (self._problem.named and not self._problem.input_key):
+        if "points" not in self.store.stages or (self._problem.named and not self._problem.input_key):
             return None
         return self.store.array("points").read(positions)
 
@@ -68,7 +64,7 @@ class StoredPoints:
 
     def predictions(self) -> np.ndarray | None:
         """The class that each point's own concept gives it, where the run holds that for every point."""
-        labels = self._read("predictions")
+        labels = self.store.read_finished("predictions")
         if labels is None and self.evaluated is not None and len(self.evaluated) == self.size:
             labels = np.concatenate([self.store.array("labels").read(band, band).diagonal() for band in self._bands()])
         return None if labels is None else self._classes[labels]

@@ -25,8 +25,8 @@ from concap_scale.errors import InputError, whole_number
 from concap_scale.options import REPEATS, SolveOptions, listing_options
 from concap_scale.progress import OnProgress
 from concap_scale.runs.result import INTERVAL
-from concap_scale.solving.matrices import Matrix
-from concap_scale.solving.reporting import following
+from concap_scale.stages.stage3_engine import following
+from concap_scale.stages.stage3_records import Matrix
 from concap_scale.store import RunStore
 from concap_scale.tables import HALF_WIDTH, Table, Tabular, with_nulls
 

@@ -1,50 +1,50 @@
-"""Capacity during a training: from its checkpoints, or from inside its loop."""
+"""Measures capacity during a training: from its checkpoints, or from inside its loop."""
 
 import contextlib
-import functools
 import itertools
 import math
-import os
-import random
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import threading
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import SupportsFloat, Unpack
+from typing import Any, SupportsFloat, Unpack
 
-import numpy as np
-
-from concap_scale.analysis.checkpoints import STEP, Checkpoints, timeline
-from concap_scale.analysis.history import History, Measurement, open_history, write_index
-from concap_scale.analysis.history_index import OF_A_LOOP, OF_CHECKPOINTS, expected_doubts, without_doubts
-from concap_scale.analysis.series import named_progress, named_warnings, run_name
-from concap_scale.analysis.work_folder import require_own_folder
-from concap_scale.api import capacity
+from concap_scale.analysis.checkpoints import (
+    STEP,
+    Checkpoints,
+    find_checkpoints,
+    place_checkpoints,
+    split_off_key,
+)
+from concap_scale.analysis.history import History, Measurement, open_history
+from concap_scale.analysis.history_index import Entry, HistoryIndex, expected_doubts, without_doubts
 from concap_scale.errors import ConcapError, InputError, whole_number
-from concap_scale.options import CapacityOptions, listing_options, split
+from concap_scale.files import Folder, delete_folder
+from concap_scale.options import CapacityOptions, Options, listing_options
 from concap_scale.progress import OnProgress, Progress, ignore
-from concap_scale.remarks import collecting_remarks
+from concap_scale.remarks import collecting_remarks, without_warnings
+from concap_scale.runs.driver import Driver
 from concap_scale.runs.result import Result
-from concap_scale.store.metadata import METADATA
+from concap_scale.runs.run import Run
+from concap_scale.runs.series import Series, kind_of_series, named_progress, run_name
+from concap_scale.settings import Inputs, Settings, settings_of, split_options
+from concap_scale.stages import find_store
+from concap_scale.store.holding import is_vacant
+from concap_scale.store.lease import driver_of
 
-# A Tracker meets its model only at the first step. Until then its options are checked as for a model that takes all.
-LATER_MODEL = "hf:later"
 
-
-def _checked_options(model: object, data: object, options: CapacityOptions) -> CapacityOptions:
-    """Refuse a bad option now, not after the first epoch. Tangents are dropped unless asked for: they are large."""
+def _without_tangents(options: CapacityOptions) -> Options:
+    """Return the options of every step. Its tangents are dropped unless they are asked for, since they are large."""
     if options.get("weights") is not None:
-        raise InputError("Each step brings its own weights. Leave out --weights.")
-    for name, value in {"data": data, **options}.items():
-        if isinstance(value, Iterator):
-            raise InputError(f"{name} is an iterator, and every step reads it again. Give an array, file or Dataset.")
-    given: CapacityOptions = {**options, "keep_concepts": bool(options.get("keep_concepts"))}
-    split({**given, "model": model, "data": data})
-    return given
+        raise InputError(
+            "Each step brings its own weights. Leave out --weights. "
+            "To pick one of several in each checkpoint, give FOLDER:KEY."
+        )
+    return {**options, "keep_concepts": bool(options.get("keep_concepts"))}
 
 
 def _checked_metrics(metrics: Mapping[str, SupportsFloat]) -> dict[str, float | None]:
-    """Plain numbers, with None for one that is not finite, as the loss of a diverged training is."""
+    """Return plain numbers, with None for one that is not finite, as the loss of a diverged training is."""
     checked = {}
     for name, value in metrics.items():
         try:
@@ -55,28 +55,16 @@ def _checked_metrics(metrics: Mapping[str, SupportsFloat]) -> dict[str, float | 
     return checked
 
 
-def _claim(out: str | os.PathLike[str] | None, marker: dict[str, int]) -> tuple[Path | None, Sequence[Measurement]]:
-    """The folder, and what it holds already."""
-    if out is None:
-        return None, ()
-    folder = require_own_folder(out, marker)
-    if not (folder / METADATA).exists():
-        write_index(folder, marker, History([]))
-    return folder, open_history(folder).measurements
-
-
-def _weights_in(model: object, options: CapacityOptions, file: Path) -> str | Path:
+def _hash_weights(inputs: Inputs) -> str | None:
     """Hash the weights that would be measured, since two saves of the same weights differ in their bytes."""
     from concap_scale.models import open_model
     from concap_scale.models.footprint import weights_fingerprint
 
-    network, weights = (file, None) if model is None else (model, file)
-    inputs = split({**options, "model": network, "data": "unread"})[0]
     # Measuring the checkpoint will say what is wrong with it.
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ConcapError), collecting_remarks():
-        opened = open_model(network, weights, allow_pickle=inputs.allow_pickle, model_args=inputs.model_args)
+    with without_warnings(), contextlib.suppress(ConcapError), collecting_remarks():
+        opened = open_model(inputs.model, inputs.weights, **inputs.pick("allow_pickle", "model_args"))
         return weights_fingerprint(opened.build().module)
-    return file
+    return None
 
 
 @listing_options
@@ -84,7 +72,7 @@ def track(
     model: object,
     checkpoints: Checkpoints,
     data: object,
-    out: str | os.PathLike[str] | None = None,
+    out: Folder | None = None,
     *,
     pattern: str | None = None,
     progress: OnProgress | None = None,
@@ -95,6 +83,7 @@ def track(
     Args:
         model: The model or its factory, as for `capacity`. It is None if the checkpoints are whole models.
         checkpoints: A folder, which is taken in the order of the steps and without duplicates, or a list of files.
+            `"FOLDER:KEY"` or `"FILE:KEY"` picks one of several state dicts in each file.
         data: The points, as for `capacity`.
         out: A folder that keeps a run for each checkpoint. The same call continues, and takes in new checkpoints.
         pattern: A glob that picks the folder's files, such as `"epoch*.pt"`.
@@ -108,41 +97,76 @@ def track(
         >>> cs.analysis.track(model, ["epoch7.pt"], torch.randn(50, 4)).steps
         [7]
     """
-    given = _checked_options("whole models" if model is None else model, data, options)
-    found = timeline(checkpoints, pattern, functools.partial(_weights_in, model, given))
-    files = found.files
-    (folder, earlier), report = _claim(out, OF_CHECKPOINTS), progress or ignore
+    paths, key = split_off_key(checkpoints)
+    first = next(iter(find_checkpoints(paths, pattern).values()))
+    settings = settings_of({**_without_tangents(options), "model": first if model is None else model, "data": data})
+    varied = "model" if model is None else "weights"
+    return measure_checkpoints(settings, out, progress or ignore, list(map(str, paths)), pattern, key, varied)
+
+
+def measure_checkpoints(
+    settings: Settings,
+    out: Folder | None,
+    report: OnProgress,
+    paths: list[str],
+    pattern: str | None,
+    key: str | None,
+    varied: str,
+) -> History:
+    """Measure a run for each checkpoint. `varied` is the option that takes its file: "weights" or "model"."""
+
+    def option_for(file: Path) -> dict[str, object]:
+        return {varied: file if key is None else f"{file}:{key}"}
+
+    def identify(file: Path) -> Hashable:
+        return _hash_weights(replace(settings.inputs, **option_for(file))) or file
+
+    found, series = place_checkpoints(list(map(Path, paths)), pattern, identify), Series("checkpoints", out)
+    entries = [Entry(name, step, run_name(name)) for name, step in zip(found.files, found.steps, strict=True)]
     measurements: list[Measurement] = []
-    for (name, file), step in zip(files.items(), found.steps, strict=True):
-        on_progress = named_progress(report, Progress("checkpoints", len(measurements), len(files), name))
-        network, given["weights"] = (file, None) if model is None else (model, file)
-        expected = expected_doubts(step, found.axis)
-        try:
-            with named_warnings(name, expected):
-                result = capacity(network, data, folder and folder / run_name(name), progress=on_progress, **given)
-        except ConcapError as error:
-            error.add_note(f"This was at the checkpoint {file}; --pattern can leave it out.")
-            raise
-        measurements.append(Measurement(name, step, without_doubts(result, expected)))
-        if folder:
-            # The later checkpoints stay in the index, so that a stop while resuming shortens nothing.
-            ahead = dict(list(zip(files, found.steps, strict=True))[len(measurements) :])
-            known = measurements + [replace(entry, step=ahead[entry.name]) for entry in earlier if entry.name in ahead]
-            write_index(folder, OF_CHECKPOINTS, History(known, found.axis, found.notes))
-    report(Progress("checkpoints", len(files), len(files)))
+    with series.held(), Driver(*settings) as driver:
+        series.record_call(settings, paths=paths, pattern=pattern, key=key, varied=varied)
+        series.record_index(HistoryIndex(entries, found.axis, found.notes).to_document())
+        for entry in entries:
+            file, expected = found.files[entry.name], expected_doubts(entry.step, found.axis)
+            driver.opened.change_model(**option_for(file))
+            on_progress = named_progress(report, Progress("checkpoints", len(measurements), len(entries), entry.name))
+            try:
+                result = series.measure(driver, entry.name, entry.run, on_progress, expected)
+            except ConcapError as error:
+                error.add_note(f"This was at the checkpoint {file}; --pattern can leave it out.")
+                if isinstance(error, InputError) and "several_state_dicts" in error.codes:
+                    error.add_note("Give the checkpoints as FOLDER:KEY to pick the same one in each.")
+                raise
+            measurements.append(Measurement(entry.name, entry.step, without_doubts(result, expected)))
+    report(Progress("checkpoints", len(entries), len(entries)))
     return History(measurements, found.axis, found.notes)
 
 
-@contextlib.contextmanager
-def _random_states_kept() -> Iterator[None]:
-    """Dask draws from Python's generator, and a model may draw from any, even in eval mode."""
-    import torch
+def finish_step(settings: Settings, out: Path, report: OnProgress, entry: dict[str, Any]) -> History:
+    """Finish the step in which a Tracker was stopped, if it was, and return its history."""
+    series, stopped = Series("tracker", out), Entry(**entry)
+    with series.held(), Driver(*settings, report) as driver:
+        index, store = HistoryIndex.read(out) or HistoryIndex(), find_store(out / stopped.run)
+        if store is not None and stopped not in index.entries:
+            driver.complete(store)
+            series.record_index(index.with_entry(stopped).to_document())
+            series.save()
+    return open_history(out)
 
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with contextlib.ExitStack() as restore, torch.random.fork_rng(list(gpus)):
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        yield
+
+def _clear_stopped_steps(folder: Path, index: HistoryIndex) -> None:
+    """Delete the runs of steps that were stopped halfway. The training has gone on, so their weights are lost."""
+    for path in set(folder.glob("step*.zarr")) - {folder / entry.run for entry in index.entries}:
+        with contextlib.suppress(ConcapError):  # What cannot be read as a run is left alone.
+            if is_vacant(path) or (driver_of(path / "control") is None and Run(path).result is None):
+                delete_folder(path)
+
+
+def _unused_run_name(folder: Path | None, step: int) -> str:
+    """Name the run of a step. A restarted training comes to a step again, and must not replace its earlier run."""
+    names = itertools.chain([f"step{step}.zarr"], (f"step{step}-{again}.zarr" for again in itertools.count(2)))
+    return next(name for name in names if folder is None or not (folder / name).exists())
 
 
 class Tracker:
@@ -166,21 +190,31 @@ class Tracker:
     def __init__(
         self,
         data: object,
-        out: str | os.PathLike[str] | None = None,
+        out: Folder | None = None,
         *,
         progress: OnProgress | None = None,
         **options: Unpack[CapacityOptions],
     ) -> None:
         """Take the options of `capacity`. With `test_data`, each step has a test accuracy and a gap."""
-        self._progress = progress
-        self._data, self._options = data, _checked_options(LATER_MODEL, data, options)
-        self._folder, earlier = _claim(out, OF_A_LOOP)
-        self._by_step = {entry.step: entry for entry in earlier}
+        self._options, self._progress = {**_without_tangents(options), "data": data}, progress or ignore
+        split_options(self._options)  # A bad option is refused now, and not after the first epoch.
+        for name, value in self._options.items():
+            if isinstance(value, Iterator):
+                raise InputError(
+                    f"{name} is an iterator, and every step reads it again. Give an array, file or Dataset."
+                )
+        self._series, self._one_at_a_time = Series("tracker", out), threading.Lock()
+        self._unkept: dict[int, Measurement] = {}
+        if self._series.folder and kind_of_series(self._series.folder) is None:
+            with self._series.held():  # This makes the folder, or says now that it cannot be made.
+                pass
 
     @property
     def history(self) -> History:
         """Every step that has been measured, in order."""
-        return History([self._by_step[step] for step in sorted(self._by_step)])
+        if self._series.folder:
+            return open_history(self._series.folder)
+        return History([self._unkept[step] for step in sorted(self._unkept)])
 
     def measure(
         self, model: object, step: int | None = None, *, metrics: Mapping[str, SupportsFloat] | None = None
@@ -193,19 +227,22 @@ class Tracker:
                 Step 0 is taken to be the untrained network, whose poor predictions raise no doubt.
             metrics: Numbers of your own to keep with this step, such as `{"loss": loss}`.
         """
-        step = max(self._by_step, default=-1) + 1 if step is None else whole_number(step, "step", 0)
-        own, expected = _checked_metrics(metrics or {}), expected_doubts(step, STEP)
-        with _random_states_kept(), named_warnings(f"step {step}", expected):
-            result = capacity(model, self._data, self._new_run(step), progress=self._progress, **self._options)
-        result = without_doubts(result, expected)
-        self._by_step[step] = Measurement(f"step {step}", step, result, own)
-        if self._folder:
-            write_index(self._folder, OF_A_LOOP, self.history)
+        settings, own = settings_of({**self._options, "model": model}), _checked_metrics(metrics or {})
+        series, folder = self._series, self._series.folder
+        with self._one_at_a_time, series.held(), Driver(*settings) as driver:
+            index = (folder and HistoryIndex.read(folder)) or HistoryIndex()
+            if folder:
+                _clear_stopped_steps(folder, index)
+            steps = [*self._unkept, *(entry.step for entry in index.entries)]
+            step = max(steps, default=-1) + 1 if step is None else whole_number(step, "step", 0)
+            entry, expected = (
+                Entry(f"step {step}", step, _unused_run_name(folder, step), own),
+                expected_doubts(step, STEP),
+            )
+            series.record_call(settings, entry=asdict(entry))
+            result = without_doubts(series.measure(driver, entry.name, entry.run, self._progress, expected), expected)
+            series.record_index(index.with_entry(entry).to_document())
+            series.save()
+            if folder is None:
+                self._unkept[step] = Measurement(entry.name, step, result, own)
         return result
-
-    def _new_run(self, step: int) -> Path | None:
-        """A restarted training comes to a step again with other weights, and must not lose the earlier run."""
-        if self._folder is None:
-            return None
-        names = itertools.chain([f"step{step}.zarr"], (f"step{step}-{again}.zarr" for again in itertools.count(2)))
-        return next(self._folder / name for name in names if not (self._folder / name).exists())

@@ -11,19 +11,18 @@ import numpy as np
 from concap_scale.cluster import Pool
 from concap_scale.errors import InputError
 from concap_scale.files import remove_tree
-from concap_scale.options import split_solving
-from concap_scale.planning.budget import Budget
 from concap_scale.planning.plan import Planner
-from concap_scale.planning.solves import require_room
-from concap_scale.solving.engine import Engine
-from concap_scale.solving.matrices import Matrix
-from concap_scale.solving.repair import needs_repair, repairing
+from concap_scale.runs.folders import folder_or_scratch, require_own_folder
+from concap_scale.settings import split_solving
 from concap_scale.spectrum import Estimate
 from concap_scale.spectrum.estimate import OnStep
+from concap_scale.stages.costs import Budget
+from concap_scale.stages.stage3_costs import require_room
+from concap_scale.stages.stage3_engine import Engine
+from concap_scale.stages.stage3_records import Matrix, needs_repair
 from concap_scale.store import Damaged, Lease, RunStore
-from concap_scale.store.holding import holding, is_vacant
-from concap_scale.store.metadata import read_document, write_group
-from concap_scale.store.scratch import folder_or_scratch
+from concap_scale.store.holding import holding
+from concap_scale.store.metadata import retry_mended, write_group
 
 MARKER = {"analysis": 1}
 
@@ -32,19 +31,6 @@ def refuse_inside_runs(path: str | os.PathLike[str], stores: Sequence[RunStore])
     for store in stores:
         if Path(path).expanduser().resolve().is_relative_to(store.path.resolve()):
             raise InputError(f"{path} is inside the run {store.path}, which is only read. Choose another place.")
-
-
-def require_own_folder(out: str | os.PathLike[str], marker: dict[str, int]) -> Path:
-    """Refuse a folder that is neither new, nor empty, nor one that was given `marker`."""
-    if "://" in os.fspath(out):
-        raise InputError(f"{out} is a URL, but an analysis needs a file system. Use a folder.")
-    path = Path(out).expanduser().absolute()
-    if not path.exists() or is_vacant(path):
-        return path
-    with contextlib.suppress(Damaged, NotADirectoryError):
-        if marker.items() <= read_document(path).items():
-            return path
-    raise InputError(f"{path} holds something other than this kind of analysis. Choose a new or empty folder.")
 
 
 class WorkFolder(contextlib.ExitStack):
@@ -75,13 +61,13 @@ class WorkFolder(contextlib.ExitStack):
         require_room([matrix.view for matrix in matrices], self._engine.budget, self._engine.request)
 
     def entropy(self, matrix: Matrix, on_step: OnStep) -> Estimate:
-        return repairing(lambda: self._engine.entropy(matrix, on_step), self._mend)
+        return retry_mended(lambda: self._engine.entropy(matrix, on_step), self._mend)
 
     def divergence(self, a: Matrix, b: Matrix, on_step: OnStep) -> Estimate:
-        return repairing(lambda: self._engine.divergence(a, b, on_step), self._mend)
+        return retry_mended(lambda: self._engine.divergence(a, b, on_step), self._mend)
 
     def shares(self, matrix: Matrix, diagonal: np.ndarray, on_step: OnStep) -> np.ndarray:
-        return repairing(lambda: self._engine.shares(matrix, diagonal, on_step), self._mend)
+        return retry_mended(lambda: self._engine.shares(matrix, diagonal, on_step), self._mend)
 
     @functools.cached_property
     def _held(self) -> tuple[Lease, Path]:
@@ -93,7 +79,7 @@ class WorkFolder(contextlib.ExitStack):
         return staging
 
     def _mend(self, damage: Damaged) -> None:
-        """Damage in this folder is computed again. Damage in a run is for its owner to repair."""
+        """Delete the damaged solve, if it is in this folder. Damage in a run is for its owner to repair."""
         if not damage.path.is_relative_to(self._path):
             raise needs_repair(damage) from None
         remove_tree(self._path / damage.path.relative_to(self._path).parts[0], self._hold())

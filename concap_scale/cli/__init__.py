@@ -65,7 +65,7 @@ def main() -> None:
         with killed_if_slow_to_stop(*stops) if os.name == "posix" else contextlib.nullcontext():
             app(prog_name="concap")
     except Stopped as stop:
-        _report(stop, "Stopped. The finished blocks are kept: `concap resume` or the same command continues.")
+        _report(stop, "Stopped. Work that is kept in a folder goes on with the same command.")
         # A worker thread may be deep in torch, and the interpreter would wait for it or crash under it.
         with contextlib.suppress(OSError):
             sys.stdout.flush()

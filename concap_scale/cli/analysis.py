@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Unpack, cast
 
 import typer
 
-from concap_scale.cli import flags
 from concap_scale.cli.flags import Csv, Data, Json, Model, Plot, RunFolder, numbers, with_flags
 from concap_scale.cli.output import check_outputs, complain, exit_unless, print_json, progress
 from concap_scale.data import Selection
@@ -19,6 +18,7 @@ from concap_scale.options import (
     CapacityOptions,
     ResourceOptions,
     SolveOptions,
+    SolverOptions,
 )
 
 if TYPE_CHECKING:
@@ -26,8 +26,7 @@ if TYPE_CHECKING:
 
     Analysis = Comparison | History | LayerProfile | Patterns | Sweep
 
-SOLVING = flags.SOLVER, flags.RESOURCES
-MEASURING = flags.MODEL, flags.DATA, flags.ACCEPT, flags.SOLVER, flags.CONTEXT, flags.RESOURCES
+
 Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="The runs' folders. They are only read.")]
 Names = Annotated[list[str] | None, typer.Option("--name", metavar="TEXT", help="A name, once for each run.")]
 Groups = Annotated[
@@ -54,7 +53,7 @@ def _present(found: "Analysis", json: bool, csv_table: int | None, plot: str | N
         plots.save_figure(getattr(plots, figure)(found), plot)
 
 
-@with_flags(flags.ACCEPT, *SOLVING, without="rank")
+@with_flags(SolveOptions, without="rank")
 def compare(
     runs: Runs,
     name: Names = None,
@@ -91,7 +90,7 @@ def compare(
     exit_unless(found.converged)
 
 
-@with_flags(*SOLVING, without="rank")
+@with_flags(SolverOptions, ResourceOptions, without="rank")
 def sweep(
     runs: Runs,
     sizes: Sizes = None,
@@ -124,7 +123,7 @@ def sweep(
     exit_unless(found.converged)
 
 
-@with_flags(*MEASURING, without="weights")
+@with_flags(CapacityOptions, without="weights")
 def track(
     checkpoints: Annotated[list[str], typer.Argument(help="A folder, taken by step; or files, as given.")],
     data: Data,
@@ -150,7 +149,7 @@ def track(
     exit_unless(found.converged)
 
 
-@with_flags(*MEASURING, without="layer")
+@with_flags(CapacityOptions, without="layer")
 def layers(
     model: Model,
     data: Data,
@@ -194,7 +193,7 @@ def patterns(
         complain(note, "note")
 
 
-@with_flags(flags.RESOURCES)
+@with_flags(ResourceOptions)
 def examples(
     run: RunFolder,
     like: Annotated[int | None, typer.Option(metavar="ROW", help="List the concepts most like this row's.")] = None,
@@ -228,7 +227,7 @@ def _histories(folders: list[str], groups: list[str] | None) -> dict[str, list["
     return {name: [open_history(folders[i]) for i in own] for name, own in members(names).items()}
 
 
-@with_flags(*SOLVING, without="rank")
+@with_flags(SolverOptions, ResourceOptions, without="rank")
 def report(
     runs: Runs,
     out: Annotated[str | None, typer.Option(metavar="FILE", help=f"The page. Default: {REPORT_FILE}.")] = None,

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 import typer
 
-from concap_scale.cli.flags import ACCEPT, RESOURCES, Json, with_flags
+from concap_scale.cli.flags import Json, with_flags
 from concap_scale.cli.output import complain, print_json, print_table, progress
-from concap_scale.options import SolveOptions
+from concap_scale.options import AcceptOptions, ResourceOptions, SolveOptions
 
 if TYPE_CHECKING:
     from concap_scale.experiments.results import ExperimentResult
@@ -21,7 +21,7 @@ DataFolder = Annotated[
 Check = Annotated[bool, typer.Option("--check", help="Only read the data and take one step with each network.")]
 
 
-@with_flags(ACCEPT, RESOURCES)
+@with_flags(AcceptOptions, ResourceOptions)
 def experiment(
     name: Name = None,
     out: Out = Path("experiments"),

@@ -9,36 +9,36 @@ import typer
 
 from concap_scale.errors import InputError
 from concap_scale.options import (
-    AcceptOptions,
     ContextOptions,
     DataOptions,
+    DataSource,
     EmbeddingOptions,
-    Flag,
     ModelOptions,
+    ModelSource,
+    Option,
     ResourceOptions,
     SolverOptions,
-    flags_of,
+    declared_in,
+    flag_of,
     help_of,
 )
 
-MODEL, DATA, SOLVER, CONTEXT, RESOURCES = ModelOptions, DataOptions, SolverOptions, ContextOptions, ResourceOptions
-EMBEDDINGS, ACCEPT = EmbeddingOptions, AcceptOptions
 _PANELS = {
-    MODEL: "Model",
-    DATA: "Data",
-    EMBEDDINGS: "Data",
-    ACCEPT: "Options",
-    SOLVER: "Solver",
-    CONTEXT: "Solver",
-    RESOURCES: "Resources",
+    "Model": (ModelOptions,),
+    "Data": (DataOptions, EmbeddingOptions),
+    "Solver": (SolverOptions, ContextOptions),
+    "Resources": (ResourceOptions,),
 }
-_NEGATABLE = {"keep_concepts", "header", "context"}
 
-Model = Annotated[
-    str, typer.Option(metavar="SPEC", help="file.py:factory, package.module:factory, a model file or hf:NAME.")
-]
-Data = Annotated[
-    str, typer.Option(metavar="SPEC", help="An array or table file, file:key, image folder or file.py:factory.")
+Model = Annotated[str, typer.Option(metavar="SPEC", help=declared_in(ModelSource)["model"].help)]
+Data = Annotated[str, typer.Option(metavar="SPEC", help=declared_in(DataSource)["data"].help)]
+Out = Annotated[str, typer.Option(metavar="RUN", help="The run's folder. The same command again continues it.")]
+OptionalOut = Annotated[str | None, typer.Option(metavar="RUN", help="The run's folder.")]
+Within = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TIME", help="Take the most exact settings that fit this time, as in 6h.", rich_help_panel="Resources"
+    ),
 ]
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -54,40 +54,35 @@ def numbers(text: str, kind: Callable[[str], Any], flag: str) -> tuple[Any, ...]
         raise InputError(f"{flag} takes numbers separated by commas, not {text!r}.") from None
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def _parameter(group: type, name: str, flag: Flag) -> inspect.Parameter:
-    """A flag that is left out arrives as None, so that defaults live in the settings alone."""
-    names = _flag(flag.singular or name)
-    if name in _NEGATABLE:
-        names += "/" + _flag(f"no_{name}")
-    option = typer.Option(
-        names, help=help_of(group)[name], metavar=flag.metavar or None, rich_help_panel=_PANELS[group]
-    )
-    text = str if get_origin(flag.kind) is tuple else flag.kind
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    """Make the parameter of a flag. If the flag is left out it is None, so that defaults live in `options.py` alone."""
+    names = flag_of(option.singular or name)
+    if option.is_negatable:
+        names += "/" + flag_of(f"no_{name}")
+    panel = next((title for title, groups in _PANELS.items() if name in declared_in(*groups)), None)
+    declared = typer.Option(names, help=help_of(option), metavar=option.metavar or None, rich_help_panel=panel)
+    text = str if get_origin(option.text_type) is tuple else option.text_type
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[text | None, option]
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[text | None, declared]
     )
 
 
 def with_flags(*groups: type, without: str = "") -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Adds the flags of groups of options to a command, whose `**options` receive those that were given."""
-    flags = {n: (group, flag) for group in groups for n, flag in flags_of(group).items() if flag.kind and n != without}
+    """Add the flags of groups of options to a command, whose `**options` receive those that were given."""
+    flags = {name: option for name, option in declared_in(*groups).items() if option.text_type and name != without}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def parsed(**values: Any) -> None:
-            for name, (_, flag) in flags.items():
+            for name, option in flags.items():
                 if values[name] in (None, []):
                     del values[name]
-                elif get_origin(flag.kind) is tuple:
-                    values[name] = numbers(values[name], get_args(flag.kind)[0], _flag(name))
+                elif get_origin(option.text_type) is tuple:
+                    values[name] = numbers(values[name], get_args(option.text_type)[0], flag_of(name))
             command(**values)
 
         parameters = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
-        parameters += [_parameter(group, name, flag) for name, (group, flag) in flags.items()]
+        parameters += [_parameter(name, option) for name, option in flags.items()]
         parsed.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         parsed.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return parsed

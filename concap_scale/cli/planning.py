@@ -1,31 +1,32 @@
 """`concap plan`, the flag `--within`, and advice in the form of a whole command."""
 
 import contextlib
-import functools
-import inspect
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
-import typer
-
-from concap_scale.cli.flags import ACCEPT, CONTEXT, DATA, EMBEDDINGS, MODEL, RESOURCES, SOLVER, Json, with_flags
+from concap_scale.cli.flags import (
+    Json,
+    OptionalOut,
+    Within,
+    with_flags,
+)
 from concap_scale.cli.output import complain, print_json, progress
-from concap_scale.options import CapacityOptions, EntropyOptions, Options, as_arguments, flags_of, split
+from concap_scale.options import (
+    ArraySources,
+    DataSource,
+    EntropyOptions,
+    ModelOptions,
+    ModelSource,
+    Options,
+    as_arguments,
+)
 from concap_scale.tables import Table, duration, human_bytes
 
 if TYPE_CHECKING:
-    from concap_scale.planning.plan import Plan, StagePlan
-
-SOURCES = ("model", "data", "labels", "matrix", "concepts", "embeddings")
-Within = Annotated[
-    str | None,
-    typer.Option(
-        metavar="TIME", help="Take the most exact settings that fit this time, as in 6h.", rich_help_panel="Resources"
-    ),
-]
-AsForRun = Annotated[str | None, typer.Option(metavar="SPEC", help="As for `run`.")]
-AsForEntropy = Annotated[str | None, typer.Option(metavar="FILE", help="As for `entropy`.")]
+    from concap_scale.cluster import Topology
+    from concap_scale.planning.plan import Plan
+    from concap_scale.stages.costs import StagePlan
 
 
 def _command_line(words: Sequence[str], options: Options) -> str:
@@ -35,7 +36,7 @@ def _command_line(words: Sequence[str], options: Options) -> str:
 
 @contextlib.contextmanager
 def advising(words: Sequence[str], options: Options) -> Iterator[None]:
-    """Ends the refusal of a plan with the command that fits. `words` are those between `concap` and the flags."""
+    """End the refusal of a plan with the command that fits. `words` are those between `concap` and the flags."""
     from concap_scale.planning.advice import DoesNotFit
 
     try:
@@ -46,64 +47,36 @@ def advising(words: Sequence[str], options: Options) -> Iterator[None]:
         raise
 
 
-def planned(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives `--within` to a command that starts a run, and a whole command to its advice."""
+@contextlib.contextmanager
+def fitted_job(
+    command: str, job: Options, own: Options, within: str | None, node: "Topology | None" = None
+) -> Iterator[Any]:
+    """Give the options of a job as `--within` changes them, and end the refusal of its plan with a whole command.
 
-    @functools.wraps(command)
-    def fitted(within: str | None, **values: object) -> None:
-        name = command.__name__
-        if within is not None:
-            with advising([name], values | {"within": within}):
-                values |= _changes(name, within, values)
-            complain(_command_line([name], values), f"within {within}")
-        with advising([name], values):
-            command(**values)
-
-    *named, options = inspect.signature(command).parameters.values()
-    flag = inspect.Parameter("within", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Within)
-    fitted.__signature__ = inspect.Signature([*named, flag, options])  # type: ignore[attr-defined]
-    return fitted
-
-
-def _changes(command: str, within: str, values: Options) -> Options:
+    `own` are the command's other flags, among them --out.
+    """
     from concap_scale.runs.within import changes_within, planned_folder
-    from concap_scale.submit import target_node
 
-    of_the_job = {*SOURCES, *flags_of(CapacityOptions), *flags_of(EntropyOptions)}
-    job, gpus, out = {name: values[name] for name in of_the_job & values.keys()}, values.get("gpus"), values["out"]
-    assert isinstance(gpus, int | None)
-    assert isinstance(out, str | None)
-    with progress():
-        node = target_node(gpus, split(job)[2]) if command == "submit" else None
-        return changes_within(within, planned_folder(out), job, node)
+    if within is not None:
+        with advising([command], {**own, **job, "within": within}), progress():
+            job = {**job, **changes_within(within, planned_folder(cast(str | None, own["out"])), job, node)}
+        complain(_command_line([command], {**own, **job}), f"within {within}")
+    with advising([command], {**own, **job}):
+        yield job
 
 
-@with_flags(MODEL, EMBEDDINGS, DATA, ACCEPT, SOLVER, CONTEXT, RESOURCES)
-def plan(
-    model: AsForRun = None,
-    data: AsForRun = None,
-    labels: AsForEntropy = None,
-    matrix: AsForEntropy = None,
-    concepts: AsForEntropy = None,
-    embeddings: AsForEntropy = None,
-    out: Annotated[str | None, typer.Option(metavar="RUN", help="The run's folder.")] = None,
-    within: Within = None,
-    json: Json = False,
-    **options: object,
-) -> None:
+@with_flags(ModelSource, DataSource, ArraySources, ModelOptions, EntropyOptions)
+def plan(out: OptionalOut = None, within: Within = None, json: Json = False, **job: object) -> None:
     """Show the memory, disk and time that `run` or `entropy` would take. Exit status 2 if it does not fit."""
-    from concap_scale import submit as planning
     from concap_scale.planning.advice import Advice, refusal, shortcut
-    from concap_scale.runs.within import plan_within, planned_folder
+    from concap_scale.runs.within import plan_job, plan_within, planned_folder
+    from concap_scale.submit import planned_node
 
-    job = dict(zip(SOURCES, (model, data, labels, matrix, concepts, embeddings), strict=True)) | options
-    folder, words = planned_folder(out), ["run" if model else "entropy"]
+    folder, words = planned_folder(out), ["run" if "model" in job else "entropy"]
     where = {"out": out or folder}
     with progress(), advising(words, job | where | {"within": within}):
-        if within is None:
-            chosen = Advice(planning.plan(out, **job))
-        else:
-            chosen = plan_within(within, folder, job, planning.planned_node(job))
+        node = planned_node(job)
+        chosen = plan_within(within, folder, job, node) if within is not None else Advice(plan_job(folder, job, node))
     found, whole = chosen.plan, {**job, **chosen.changes, **where}
     error = refusal(found, folder)
     quicker = None if within else shortcut(found, folder)

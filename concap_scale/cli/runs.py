@@ -6,67 +6,54 @@ from typing import Annotated, Any
 import typer
 
 from concap_scale.cli.flags import (
-    ACCEPT,
-    CONTEXT,
-    DATA,
-    EMBEDDINGS,
-    MODEL,
-    RESOURCES,
-    SOLVER,
     Data,
     Json,
     Model,
+    OptionalOut,
+    Out,
     RunFolder,
+    Within,
     with_flags,
 )
 from concap_scale.cli.output import complain, print_json, print_result, print_table, progress
-from concap_scale.cli.planning import advising, planned
+from concap_scale.cli.planning import advising, fitted_job
+from concap_scale.options import (
+    ArraySources,
+    CapacityOptions,
+    DataSource,
+    EntropyOptions,
+    ResourceOptions,
+    ResumeOptions,
+)
 from concap_scale.tables import duration
 
-Out = Annotated[str, typer.Option(metavar="RUN", help="The run's folder. The same command again continues it.")]
-OptionalOut = Annotated[str | None, typer.Option(metavar="RUN", help="The run's folder.")]
-Labels = Annotated[str | None, typer.Option(metavar="FILE", help="N x M integer class ids.")]
-Matrix = Annotated[str | None, typer.Option(metavar="FILE", help="A positive semi-definite N x N matrix.")]
-Concepts = Annotated[str | None, typer.Option(metavar="FILE", help="Tangents: `weights`, and `bias` or `logits`.")]
-Embeddings = Annotated[str | None, typer.Option(metavar="FILE", help="A table with one row per sample.")]
-OptionalData = Annotated[str | None, typer.Option(metavar="SPEC", help="The points of the tangents.")]
 
-
-@with_flags(MODEL, DATA, ACCEPT, SOLVER, CONTEXT, RESOURCES)
-@planned
-def run(model: Model, data: Data, out: Out, json: Json = False, **options: Any) -> None:
+@with_flags(CapacityOptions)
+def run(model: Model, data: Data, out: Out, within: Within = None, json: Json = False, **options: object) -> None:
     """Measure a network's conceptual capacity on a data set."""
     from concap_scale import api
 
-    with progress() as show:
-        result = api.capacity(model, data, out, progress=show, **options)
+    with (
+        fitted_job("run", {"model": model, "data": data, **options}, {"out": out, "json": json}, within) as job,
+        progress() as show,
+    ):
+        result = api.capacity(out=out, progress=show, **job)
     print_result(result, json)
 
 
-@with_flags(EMBEDDINGS, DATA, ACCEPT, SOLVER, CONTEXT, RESOURCES)
-@planned
-def entropy(
-    labels: Labels = None,
-    matrix: Matrix = None,
-    concepts: Concepts = None,
-    embeddings: Embeddings = None,
-    data: OptionalData = None,
-    out: OptionalOut = None,
-    json: Json = False,
-    **options: Any,
-) -> None:
+@with_flags(ArraySources, DataSource, EntropyOptions)
+def entropy(out: OptionalOut = None, within: Within = None, json: Json = False, **options: object) -> None:
     """Measure a label matrix, a similarity matrix, tangents from any framework, or embeddings (the Vendi score)."""
     from concap_scale import api
 
-    with progress() as show:
-        options |= {"labels": labels, "matrix": matrix, "concepts": concepts, "embeddings": embeddings}
-        result = api.entropy(data=data, out=out, progress=show, **options)
+    with fitted_job("entropy", options, {"out": out, "json": json}, within) as job, progress() as show:
+        result = api.entropy(out=out, progress=show, **job)
     print_result(result, json)
 
 
-@with_flags(ACCEPT, SOLVER, CONTEXT, RESOURCES)
+@with_flags(ResumeOptions)
 def resume(run: RunFolder, json: Json = False, **options: Any) -> None:
-    """Continue a run, or solve it again with other options."""
+    """Continue a run, a profile, a history or an experiment. A run can be solved again with other options."""
     from concap_scale import api
 
     with progress() as show, advising(["resume", run], options):
@@ -90,7 +77,7 @@ def status(run: RunFolder, json: Json = False) -> None:
         print(f"\n{opened.result}")
 
 
-@with_flags(RESOURCES)
+@with_flags(ResourceOptions)
 def verify(
     run: RunFolder,
     repair: Annotated[
@@ -100,16 +87,18 @@ def verify(
     **options: Any,
 ) -> None:
     """Check every stored chunk against its checksum. Exit status 1 if damage remains."""
-    from concap_scale import api
+    from concap_scale.runs.driver import resume_run
+    from concap_scale.runs.verify import find_faults
+    from concap_scale.stages import open_store
 
     with progress() as show:
-        faults = api.verify(run, show)
+        faults = list(find_faults(open_store(run), show))
     if not json:
         print("\n".join(f"{fault.file} {fault.reason}" for fault in faults) or "No damage found.", flush=True)
     result = None
     if faults and repair:
         with progress() as show:
-            result = api.repair(run, faults, show, **options)
+            result = resume_run(open_store(run), None, show, options, faults)
     if json:
         print_json(
             {

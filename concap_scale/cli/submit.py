@@ -6,18 +6,25 @@ from typing import Annotated
 import typer
 from typer.models import OptionInfo
 
-from concap_scale.cli.flags import ACCEPT, CONTEXT, DATA, MODEL, RESOURCES, SOLVER, Data, Json, Model, with_flags
+from concap_scale.cli.flags import (
+    Data,
+    Json,
+    Model,
+    Out,
+    Within,
+    with_flags,
+)
 from concap_scale.cli.output import print_json, progress
-from concap_scale.cli.planning import planned
-from concap_scale.cli.runs import Out
+from concap_scale.cli.planning import fitted_job
+from concap_scale.options import CapacityOptions
+from concap_scale.settings import settings_of
 
 
 def _option(metavar: str, text: str) -> OptionInfo:
     return typer.Option(metavar=metavar, help=text, rich_help_panel="SLURM", show_default=False)
 
 
-@with_flags(MODEL, DATA, ACCEPT, SOLVER, CONTEXT, RESOURCES)
-@planned
+@with_flags(CapacityOptions)
 def submit(
     model: Model,
     data: Data,
@@ -29,6 +36,7 @@ def submit(
     max_requeues: Annotated[int | None, _option("N", "Requeues at the time limit, at most (20).")] = None,
     sbatch: Annotated[list[str] | None, _option("OPTION", "As in --sbatch=--qos=long. May be repeated.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check, print the script and write nothing.")] = False,
+    within: Within = None,
     json: Json = False,
     **options: object,
 ) -> None:
@@ -38,10 +46,12 @@ def submit(
 
     requeues = SlurmOptions.max_requeues if max_requeues is None else max_requeues
     slurm = SlurmOptions(partition, account, time, requeues, sbatch or ())
-    with progress() as show:
-        job = submitting.submit(
-            out, slurm, gpus=gpus, dry_run=dry_run, progress=show, model=model, data=data, **options
-        )
+    given = {"model": model, "data": data, **options}
+    own: dict[str, object] = {"out": out, "partition": partition, "account": account, "gpus": gpus, "time": time}
+    own |= {"max_requeues": max_requeues, "sbatch": sbatch, "dry_run": dry_run, "json": json}
+    node = submitting.target_node(gpus, settings_of(given).resources)
+    with fitted_job("submit", given, own, within, node) as fitted, progress() as show:
+        job = submitting.submit(out, slurm, gpus=gpus, dry_run=dry_run, progress=show, **fitted)
     if json:
         print_json(vars(job) | {"run": str(job.run)})
     elif dry_run:

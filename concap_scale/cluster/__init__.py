@@ -2,6 +2,6 @@
 
 from concap_scale.cluster.pool import Installed, Pool
 from concap_scale.cluster.resources import Topology, memory_limit
-from concap_scale.options import Resources
+from concap_scale.settings import Resources
 
 __all__ = ["Installed", "Pool", "Resources", "Topology", "memory_limit"]

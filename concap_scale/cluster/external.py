@@ -24,8 +24,8 @@ from concap_scale.cluster.scheduler import (
     workers_of,
 )
 from concap_scale.errors import InputError
-from concap_scale.options import Resources
 from concap_scale.remarks import warn
+from concap_scale.settings import Resources
 
 CONNECT_SECONDS = 20
 FIRST_WORKER_SECONDS = 120

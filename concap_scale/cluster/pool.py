@@ -11,7 +11,7 @@ from concap_scale.cluster.gpus import visible_gpus
 from concap_scale.cluster.on_threads import OnThreads
 from concap_scale.cluster.resident import Work
 from concap_scale.cluster.resources import Topology, local_topology
-from concap_scale.options import Resources
+from concap_scale.settings import Resources
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -10,8 +10,8 @@ import psutil
 
 from concap_scale.cluster.gpus import describe_gpu, gpu_kernels, is_installed, visible_gpus
 from concap_scale.errors import InputError
-from concap_scale.options import Resources
 from concap_scale.remarks import warn
+from concap_scale.settings import Resources
 
 THREADS_PER_GPU = 6  # decoding or writing a label takes a core about five times as long as an H100 needs for it
 DRIVER_CORES = 2  # beside the GPU workers' threads, for the scheduler and the solver

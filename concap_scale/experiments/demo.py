@@ -9,11 +9,12 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from concap_scale.analysis import report
-from concap_scale.api import capacity
 from concap_scale.borrowed import seeded
 from concap_scale.experiments.networks import mlp
 from concap_scale.progress import OnProgress, Progress
+from concap_scale.runs.driver import Driver
 from concap_scale.runs.result import Result
+from concap_scale.settings import settings_of
 
 STEPS = 400
 TITLE = "One network on handwritten digits, trained on true and on random labels"
@@ -39,7 +40,8 @@ def run_demo(page: Path, progress: OnProgress) -> dict[str, Result]:
             with seeded(0):
                 classes = true if name == "true" else true[torch.randperm(len(true))]
                 network = _train(images, classes, f"train {name}", progress)
-            run = Path(folder, f"{name}.zarr")
-            results[name] = capacity(network, images, run, targets=classes, solver="lanczos", progress=progress)
+            settings = settings_of({"model": network, "data": images, "targets": classes, "solver": "lanczos"})
+            with Driver(*settings, progress) as driver:
+                results[name] = driver.complete(driver.open(Path(folder, f"{name}.zarr")))
         report(list(results.values()), page, names=[f"{name} labels" for name in results], title=TITLE)
     return {name: replace(result, path=None) for name, result in results.items()}

@@ -1,4 +1,4 @@
-"""Running an experiment: train each trial's network, measure it, then write the tables and figures."""
+"""Runs an experiment: it trains each trial's network, measures it, and writes the tables and figures."""
 
 import contextlib
 import json
@@ -7,18 +7,17 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Unpack
+from typing import Any, Unpack
 
 import safetensors.torch
 import torch
 import xxhash
+from pydantic import TypeAdapter
 from torch import nn
 
 from concap_scale.analysis import Comparison, compare, sweep
 from concap_scale.analysis.checkpoints import EPOCH
 from concap_scale.analysis.history_index import expected_doubts
-from concap_scale.analysis.series import named_progress, named_warnings
-from concap_scale.api import capacity
 from concap_scale.cluster import Resources
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.experiments import figures
@@ -29,9 +28,12 @@ from concap_scale.experiments.settings import TOYS, Experiment, Trial
 from concap_scale.experiments.training import Learner, Snapshot, train
 from concap_scale.experiments.zoo import Zoo, ZooNetwork, describe
 from concap_scale.files import write_file
-from concap_scale.options import CapacityOptions, SolveOptions, split_solving
+from concap_scale.options import SolveOptions, declared_in
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.remarks import doubt, without_warnings
+from concap_scale.runs.driver import Driver
+from concap_scale.runs.series import Series, named_progress
+from concap_scale.settings import Settings, settings_of, split_options, split_solving
 
 CHECK_POINTS = 4
 ANALYSES = "analyses"
@@ -114,6 +116,7 @@ def _note_tolerance(converged: bool, what: str) -> None:
 
 
 def _readings(
+    series: Series,
     trial: Trial,
     snapshot: Snapshot,
     network: nn.Module,
@@ -122,14 +125,16 @@ def _readings(
     progress: OnProgress,
     options: SolveOptions,
 ) -> Iterator[TrialCapacity]:
+    """Measure one set of weights on each sample of the points, and at each smaller size."""
     points, whole = splits.train.points[: trial.data.train], trial.n_points == trial.data.train
     for sample in range(1 if whole else trial.measure.samples):
         run = folder / f"{snapshot.name}-{trial.n_points}-of-{trial.data.train}-sample-{sample}.zarr"
-        own: CapacityOptions = {**options, "keep_concepts": False, "context": False}
+        own = {**options, "model": network, "data": points, "keep_concepts": False, "context": False}
         if not whole:
             own |= {"samples": trial.n_points, "sample_seed": sample}
-        with named_warnings(f"{trial.label}, epoch {snapshot.epoch}", expected_doubts(snapshot.epoch, EPOCH)):
-            result = capacity(network, points, run, progress=progress, **own)
+        with Driver(*settings_of(own)) as driver:
+            name, expected = f"{trial.label}, epoch {snapshot.epoch}", expected_doubts(snapshot.epoch, EPOCH)
+            result = series.measure(driver, name, run, progress, expected)
         _note_tolerance(result.converged, f"The run {run}")
         if sizes := [size for size in trial.measure.sizes if size < trial.n_points]:
             with without_warnings():
@@ -177,22 +182,47 @@ def run_experiment(
 
     `resources` are those of `capacity`. Its `device` and `workers` apply to the training too.
     """
-    allowed, out = split_solving(resources)[1], out.expanduser().absolute()
-    device, library, folder = _training_device(allowed), _library(experiment, data), out / experiment.name
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Give another --out.") from None
+    settings, out = split_options(resources), out.expanduser().absolute()
+    device, library = _training_device(settings.resources), _library(experiment, data)
+    series = Series("experiment", out / experiment.name)
+    with series.held():
+        stored = TypeAdapter(Experiment).dump_python(experiment, mode="json")
+        series.record_call(settings, experiment=stored, data=data and str(data.expanduser().absolute()))
+        series.save()
+        return _run_trials(series, experiment, library, out, device, progress, {**resources})
+
+
+def continue_experiment(
+    settings: Settings, folder: Path, progress: OnProgress, experiment: dict[str, Any], data: str | None
+) -> ExperimentResult:
+    """Go on with the experiment that `folder` has recorded."""
+    recorded = replace(TypeAdapter(Experiment).validate_python(experiment), name=folder.name)
+    options: Any = {
+        name: value
+        for name, value in (vars(settings.request) | vars(settings.resources)).items()
+        if name in declared_in(SolveOptions)
+    }
+    return run_experiment(recorded, folder.parent, Path(data) if data else None, progress, **options)
+
+
+def _run_trials(
+    series: Series,
+    experiment: Experiment,
+    library: Library,
+    out: Path,
+    device: str,
+    progress: OnProgress,
+    options: SolveOptions,
+) -> ExperimentResult:
     total = len(experiment.trials) + 1  # The maps and figures are the last step.
     readings: list[TrialCapacity] = []
     ranked: list[ZooNetwork] = []
     drawings: dict[tuple[str, str], figures.Drawing] = {}
-    options: SolveOptions = {**resources}
     for done, trial in enumerate(experiment.trials):
         splits = library.splits(trial.data, trial.seed)
         report = named_progress(progress, Progress("trials", done, total, trial.label))
         home = _network_folder(trial, splits, out)
-        with _threads(allowed.workers if device == "cpu" else None):
+        with _threads(options.get("workers") if device == "cpu" else None):
             snapshots = train(trial, splits, home, device, report)
         torch.cuda.empty_cache()  # The measurement does not draw on torch's pool of GPU memory.
         for snapshot in snapshots:
@@ -203,7 +233,7 @@ def run_experiment(
                     "measured as it is; raise training.epochs or training.attempts to fit it.",
                 )
             network = _trained(trial, splits, snapshot.weights(home))
-            own = list(_readings(trial, snapshot, network, splits, home, report, options))
+            own = list(_readings(series, trial, snapshot, network, splits, home, report, options))
             readings += own
             if experiment.against == "gap":
                 ranked.append(describe(trial, snapshot, fmean(entry.bits for entry in own), network, splits.train))
@@ -212,7 +242,9 @@ def run_experiment(
 
     report = named_progress(progress, Progress("trials", total - 1, total, "maps"))
     maps = _maps(experiment, readings, out / ANALYSES, report, options) if experiment.against == "map" else {}
-    outcome = ExperimentResult(experiment, tuple(readings), maps, folder, Zoo(tuple(ranked)) if ranked else None)
+    outcome = ExperimentResult(
+        experiment, tuple(readings), maps, out / experiment.name, Zoo(tuple(ranked)) if ranked else None
+    )
     write_results(outcome, figures.draw(outcome, list(drawings.values())))
     progress(Progress("trials", total, total))
     return outcome

@@ -84,8 +84,8 @@ class Trial:
     seed: int = 0
     panel: str = ""
     series: str = ""
-    value: float | None = None
-    grid: tuple[tuple[str, float], ...] = ()
+    value: int | float | None = None
+    grid: tuple[tuple[str, int | float], ...] = ()
 
     def __post_init__(self) -> None:
         data, network, training = self.data, self.network, self.training

@@ -1,1 +1,1 @@
-"""The model and the arrays that the user gave, opened, checked and copied into a run."""
+"""Opens the model and the arrays that the user gave, checks them, and gives their values to the run."""

@@ -1,4 +1,4 @@
-"""A table of embeddings as the input of a run."""
+"""Opens a table of embeddings as the input of a run."""
 
 import math
 from collections.abc import Iterator
@@ -15,8 +15,9 @@ from concap_scale.data.value_checks import ValueChecks
 from concap_scale.errors import InputError
 from concap_scale.inputs.source import OnRows, Scan, Source
 from concap_scale.kernels import gaussian_dtype
-from concap_scale.options import Inputs
+from concap_scale.options import FileOptions, declared_in
 from concap_scale.remarks import note, refuse, refuse_all
+from concap_scale.settings import Inputs
 from concap_scale.stages.stage1_labels import FLOAT32_MAX
 from concap_scale.store import Problem, RunStore, spans
 
@@ -29,8 +30,7 @@ class EmbeddingsSource(Source):
 
     def __init__(self, inputs: Inputs, stack: ExitStack) -> None:
         super().__init__()
-        names = ("selection", "label_column", "drop_column", "header", "encoding", "allow_pickle")
-        options = {name: getattr(inputs, name) for name in names}
+        options = inputs.pick(*declared_in(FileOptions), "selection", "label_column")
         self._points = stack.enter_context(open_points(inputs.embeddings, as_embeddings=True, **options))
         self._check_rows()
         self._inputs = inputs
@@ -88,7 +88,7 @@ class EmbeddingsSource(Source):
     def _choose_scale(self) -> None:
         """Find the bandwidth, and a precision in which the distances do not cancel away."""
         n, d = self.problem.n_concepts, self.problem.n_features
-        order = np.random.default_rng([self._inputs.selection.sample_seed, 2]).permutation(n)
+        order = np.random.default_rng([self._inputs.sample_seed, 2]).permutation(n)
         is_sampled = order < min(MEDIAN_ROWS, max(100, MEDIAN_VALUES // d))
         sample, reach = [], 0.0
         for rows, block in self._blocks():

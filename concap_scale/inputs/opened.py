@@ -1,8 +1,8 @@
-"""The user's model and arrays, opened only when a stage needs them and held to the run's fingerprints."""
+"""Opens the user's model and arrays when a stage needs them, and refuses any that are not those of the run."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -14,17 +14,16 @@ from concap_scale.data import ModelTraits, Points
 from concap_scale.data.columns import suspect_columns
 from concap_scale.data.points import spread
 from concap_scale.errors import Doubt, InputError
-from concap_scale.inputs.class_checks import faults_of_numbering, faults_of_numbers, suspicions_of
+from concap_scale.inputs.arrays import ConceptsSource, LabelsSource, MatrixSource
+from concap_scale.inputs.checks import check_scaled, faults_of_numbering, faults_of_numbers, suspicions_of
 from concap_scale.inputs.embeddings import EmbeddingsSource
-from concap_scale.inputs.held_out import TestData
-from concap_scale.inputs.matrices import LabelsSource, MatrixSource
-from concap_scale.inputs.points import PointsSource
-from concap_scale.inputs.scale_checks import check_scaled
+from concap_scale.inputs.points import PointsSource, TestData
 from concap_scale.inputs.source import Scan, Source
-from concap_scale.inputs.tangents import ConceptsSource
-from concap_scale.options import Inputs
 from concap_scale.progress import OnProgress, counter
-from concap_scale.remarks import refuse_all
+from concap_scale.remarks import Topic, about, collecting_remarks, refuse_all, without_paths
+from concap_scale.settings import Inputs
+from concap_scale.stages import store_at
+from concap_scale.stages.stage import Store
 from concap_scale.stages.stage1_tangents import classes_of
 from concap_scale.store import Blocks, Damaged, Manifest, Problem, RunStore, spans
 
@@ -43,18 +42,24 @@ WITHOUT_A_MODEL: dict[str, Callable[[Inputs, ExitStack], Source]] = {
 
 
 def _blocks(source: PointsSource) -> Iterator["Rows"]:
-    """All the points and any evaluation data, as the model takes them, read only as they are asked for."""
+    """Yield all the points and any evaluation data, a few at a time, as the model takes them."""
     for points in filter(None, (source.points, source.others)):
         for rows in spans(points.shape[0], PADDING_ROWS):
             yield points.model_rows(rows.start, rows.stop)
 
 
 class OpenInputs(ExitStack):
-    """Opens each input when it is first needed. `inputs` is None for a run that has lost its record of them."""
+    """Opens each input when it is first needed. `inputs` is None for a run that has lost its record of them.
 
-    def __init__(self, inputs: Inputs | None, on_progress: OnProgress) -> None:
+    What the checks say of the inputs is gathered in `remarks`, until the `with` block ends.
+    """
+
+    def __init__(
+        self, inputs: Inputs | None, on_progress: OnProgress, memory: float = math.inf, accepted: Iterable[str] = ()
+    ) -> None:
         super().__init__()
-        self.inputs, self._on_progress = inputs, on_progress
+        self.inputs, self.on_progress, self._memory = inputs, on_progress, memory
+        self.remarks = self.enter_context(collecting_remarks(accepted))
         self._loaded: Model | None = None
         self._checked: ModelInfo | None = None
         self.resumed: Manifest | None = None  # that of the run, if the inputs come from its record
@@ -70,9 +75,10 @@ class OpenInputs(ExitStack):
     @functools.cached_property
     def _source(self) -> Source:
         inputs = self._available("data", "eval_data", "targets", "labels", "matrix", "concepts", "embeddings")
-        if inputs.kind == "model":
-            return PointsSource(inputs, self, lambda: self._traits)
-        return WITHOUT_A_MODEL[inputs.kind](inputs, self)
+        with about("data"):
+            if inputs.kind == "model":
+                return PointsSource(inputs, self, lambda: self._traits, self._memory)
+            return WITHOUT_A_MODEL[inputs.kind](inputs, self)
 
     @functools.cached_property
     def _traits(self) -> ModelTraits:
@@ -91,10 +97,12 @@ class OpenInputs(ExitStack):
         return ModelTraits(arguments.names, arguments.takes_any, padding_of(module), names)
 
     @functools.cached_property
+    @about("data")
     def _scan(self) -> Scan:
-        return self._source.scan(counter(self._on_progress, "check", self._source.problem.n_concepts))
+        return self._source.scan(counter(self.on_progress, "check", self._source.problem.n_concepts))
 
     @functools.cached_property
+    @about("test data")
     def _test_data(self) -> TestData | None:
         if self._available("test_data", "test_targets").test_data is None:
             return None
@@ -105,6 +113,7 @@ class OpenInputs(ExitStack):
     def n_test_points(self) -> int:
         return 0 if self._test_data is None else len(self._test_data.targets)
 
+    @about("test data")
     def test_fingerprint(self) -> str | None:
         return None if self._test_data is None else self._test_data.fingerprint
 
@@ -115,29 +124,41 @@ class OpenInputs(ExitStack):
             raise _other_inputs(store, ["the test data"])
         return self._test_data
 
+    @about("weights")
     def _load(self) -> "Model":
         """Return the model, not yet checked, and with no layer."""
         from concap_scale.models import open_model
 
         if self._loaded is None:
             inputs = self._available("model", "weights")
-            options = {name: getattr(inputs, name) for name in ("allow_pickle", "model_args", "outputs", "output_key")}
+            options = inputs.pick("allow_pickle", "model_args", "outputs", "output_key")
             self._loaded = open_model(inputs.model, inputs.weights, **options)
         return self._loaded
 
-    def open_for_layers(self) -> tuple["Model", "Rows"]:
-        """Open and scan all that runs at several layers share. Returns the unchecked model and a few points."""
+    def unchecked_model(self) -> tuple["Model", "Rows"]:
+        """Return the model and a few points from all over the data, by which its layers can be chosen."""
         from concap_scale.models import join_rows
 
         assert isinstance(self._source, PointsSource)
-        points, model = self._source.points, self._load()
-        _ = self._scan, self.test_fingerprint()
-        return model, join_rows(
-            [points.model_rows(rows.start, rows.stop) for rows in spread(points.shape[0], PROBE_ROWS)]
-        )
+        points = self._source.points
+        stretches = spread(points.shape[0], PROBE_ROWS)
+        return self._load(), join_rows([points.model_rows(rows.start, rows.stop) for rows in stretches])
 
-    def at_layer(self, layer: str) -> None:
-        self.inputs, self._checked = replace(self._available("model"), layer=layer), None
+    def change_model(self, **options: object) -> None:
+        """Take another layer, or other weights, for the same points, and forget what was said of the last."""
+        self.inputs, self._checked = replace(self._available("model"), **options), None
+        if options.keys() <= {"layer"}:
+            self.remarks.keep_only({"data", "test data", "weights"})
+        else:
+            self.remarks.keep_only({"data", "test data"})
+            self._loaded = None
+
+    def remarks_on(self, topics: set[Topic]) -> tuple[tuple[Doubt, ...], tuple[str, ...]]:
+        """Return the doubts and the notes about some topics, without the paths that a shared run would give away."""
+        remarks, files = self.remarks, self.inputs.files().values() if self.inputs else ()
+        doubts = (Doubt(doubt.code, without_paths(doubt, files)) for doubt in remarks.select(remarks.doubts, topics))
+        notes = (without_paths(text, files) for text in remarks.select(remarks.notes, topics))
+        return tuple(dict.fromkeys(doubts)), tuple(dict.fromkeys(notes))
 
     def _check(
         self, read: Callable[[slice], "Rows"], problem: Problem, source: PointsSource | None = None
@@ -182,7 +203,8 @@ class OpenInputs(ExitStack):
             predictions = np.array([c for outputs in info.sample_outputs for c in classes_of(outputs)], int)
             refuse_all(faults_of_numbering(points.classes, info.n_all_outputs, inputs.outputs, sample, predictions))
         if self._test_data is not None:
-            refuse_all(_faults_of_test_classes(self._test_data.points, points, info))
+            with about("test data"):
+                refuse_all(_faults_of_test_classes(self._test_data.points, points, info))
         if inputs.classes is not None and len(inputs.classes) != max(2, info.n_all_outputs):
             raise InputError(
                 f"--classes has {len(inputs.classes):,} names, and the model has {max(2, info.n_all_outputs):,} "
@@ -191,7 +213,7 @@ class OpenInputs(ExitStack):
         return info
 
     def sample(self, n_rows: int) -> tuple["Model", "Rows"] | None:
-        """The model with the first points, if there is a model."""
+        """Return the checked model with the first points, if there is a model."""
         source = self._source
         if not isinstance(source, PointsSource) or source.problem.kind != "model":
             return None
@@ -199,7 +221,7 @@ class OpenInputs(ExitStack):
         return self._checked.model, source.points.model_rows(0, n_rows)
 
     def problem(self) -> Problem:
-        """The sizes, from headers and a few rows. Only token ids are read in full, for their padding."""
+        """Return the sizes, from headers and a few rows. Only token ids are read in full, for their padding."""
         problem = self._source.problem
         if self.sample(PROBE_ROWS) is None or self._checked is None:
             return problem
@@ -209,7 +231,7 @@ class OpenInputs(ExitStack):
         return problem.with_outputs(info.n_outputs, info.n_features, **layer, **sizes)
 
     def scanned_problem(self) -> Problem:
-        """The sizes once every value has been checked: only then are the classes of labels, or a bandwidth, known."""
+        """Check every value, and return the sizes. Only then are the classes of labels, or a bandwidth, known."""
         class_ids = self._scan.class_ids
         problem = self.problem()
         return replace(problem, n_classes=len(class_ids) or problem.n_classes)
@@ -232,7 +254,7 @@ class OpenInputs(ExitStack):
         return replace(manifest, probes=self._checked.probes if self._checked else {}, is_strict=True)
 
     def class_names(self) -> dict[int, str]:
-        """The names that the data gives its classes, or else those that the model gives its outputs."""
+        """Return the names that the data gives its classes, or else those that the model gives its outputs."""
         classes, info = self._source.classes, self._checked
         if classes is not None and classes.names:
             return classes.names
@@ -242,13 +264,13 @@ class OpenInputs(ExitStack):
         shown = {*info.model.outputs, *(() if classes is None else np.unique(classes.values).tolist())}
         return {number: name for number, name in own.items() if number in shown}
 
-    def joined(self, store: RunStore) -> RunStore:
-        """An existing run, if these are its inputs. Targets may join a run that had none."""
+    def join_run(self, store: Store) -> Store:
+        """Return an existing run with any targets that it lacked, or refuse it if these are not its inputs."""
         stored = store.manifest
         if self.problem().kind != stored.problem.kind:
             raise _other_inputs(store, [f"the kind of input (it was --{stored.problem.kind})"])
         if self._source.targets is not None and not stored.problem.has_targets:
-            store = RunStore(store.path, stored.with_targets(self._scan.fingerprints["targets"]))
+            store = store_at(store.path, stored.with_targets(self._scan.fingerprints["targets"]))
         self._require(store, self._scan.fingerprints, with_model=True)
         bandwidth = self._source.problem.bandwidth
         if bandwidth is not None and not math.isclose(bandwidth, stored.problem.bandwidth or 0):
@@ -278,7 +300,7 @@ class OpenInputs(ExitStack):
 
 
 def _faults_of_test_classes(test: Points, training: Points, info: "ModelInfo") -> Iterator[Doubt]:
-    """Test classes that are named as the training classes are have been checked with those."""
+    """Yield the faults of the test targets. If both sets name their classes, they have been checked together."""
     assert test.classes is not None
     if not (test.class_names and training.class_names):
         faults = list(faults_of_numbers(test.classes.values, info.n_all_outputs))

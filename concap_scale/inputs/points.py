@@ -1,7 +1,8 @@
-"""The points at which tangents are taken, and any others that the concepts are judged on."""
+"""Opens the points at which tangents are taken, any others that the concepts are judged on, and the test data."""
 
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -11,24 +12,16 @@ import numpy as np
 
 from concap_scale import factories
 from concap_scale.data import Encoder, ModelTraits, Points, Preprocessing, Selection, open_points
+from concap_scale.data.targets import has_class
 from concap_scale.errors import InputError
-from concap_scale.inputs.scale_checks import check_same_range
+from concap_scale.inputs.checks import check_same_range
 from concap_scale.inputs.source import OnRows, Scan, Source, fingerprint
-from concap_scale.options import Inputs
-from concap_scale.store import EVAL, Problem, RunStore
-from concap_scale.store.manifest import NamedInput, Scaling
-
-_READING_OPTIONS = (
-    "preprocessing",
-    "label_column",
-    "drop_column",
-    "header",
-    "encoding",
-    "classes",
-    "input_key",
-    "text_column",
-    "allow_pickle",
-)
+from concap_scale.options import FileOptions, declared_in
+from concap_scale.settings import Inputs
+from concap_scale.stages.stage1_tangents import Batch
+from concap_scale.store import EVAL, Problem, RunStore, spans
+from concap_scale.store.arrays import Scaling
+from concap_scale.store.manifest import NamedInput
 
 
 def _encoder(inputs: Inputs) -> Encoder | None:
@@ -40,7 +33,7 @@ def _encoder(inputs: Inputs) -> Encoder | None:
 
 
 @contextmanager
-def _blaming(flag: str, renamed: dict[str, str]) -> Iterator[None]:
+def _naming_errors(flag: str, renamed: dict[str, str]) -> Iterator[None]:
     """Say which data a refusal is about, and give the flags that it names as they are called for that data."""
     try:
         yield
@@ -52,7 +45,7 @@ def _blaming(flag: str, renamed: dict[str, str]) -> Iterator[None]:
 
 
 def _scaling(points: Points, steps: Preprocessing) -> Scaling | None:
-    """Data of 8 bits is stored so, unless resizing gives it other values."""
+    """Return how stored bytes become the points, or None if the points must be stored in float32."""
     if points.source_dtype.itemsize > 1 or steps.resize is not None:
         return None
     return Scaling(
@@ -61,7 +54,7 @@ def _scaling(points: Points, steps: Preprocessing) -> Scaling | None:
 
 
 def _describe(points: Points) -> str:
-    """The shape of one sample, or of each of its inputs."""
+    """Describe the shape of one sample, or of each of its inputs."""
     shapes = {**({points.key: points.shape[1:]} if points.key else {}), **points.named}
     return ", ".join(f"{name} {shape}" for name, shape in sorted(shapes.items())) or f"shape {points.shape[1:]}"
 
@@ -72,9 +65,11 @@ def _n_tokens(points: Points) -> int | None:
 
 
 class PointsSource(Source):
-    def __init__(self, inputs: Inputs, stack: ExitStack, model: Callable[[], ModelTraits] = ModelTraits) -> None:
+    def __init__(
+        self, inputs: Inputs, stack: ExitStack, model: Callable[[], ModelTraits] = ModelTraits, memory: float = math.inf
+    ) -> None:
         super().__init__()
-        self._inputs, self._stack, self._model = inputs, stack, model
+        self._inputs, self._stack, self._model, self._memory = inputs, stack, model, memory
         self._encoder = _encoder(inputs)
         self.points = self._open(inputs.data, inputs.targets, selection=inputs.selection)
         self.others = None if inputs.eval_data is None else self._open_evaluation_data()
@@ -107,16 +102,23 @@ class PointsSource(Source):
     def _open(self, data: object, targets: object, like: Points | None = None, **changes: Any) -> Points:
         """Open data with the options of --data. Data `like` it need not have the label column if that is not read."""
         inputs = self._inputs
-        options = {name: getattr(inputs, name) for name in _READING_OPTIONS}
+        options = inputs.pick(
+            *declared_in(FileOptions), "preprocessing", "label_column", "classes", "input_key", "text_column"
+        )
         if like is not None and inputs.label_column is not None and (targets is not None or not changes.get("is_test")):
             options |= {"label_column": None, "drop_column": (*inputs.drop_column, inputs.label_column)}
-        options |= {"at_layer": inputs.layer is not None, "encoder": self._encoder, "model": self._model}
+        options |= {
+            "at_layer": inputs.layer is not None,
+            "encoder": self._encoder,
+            "model": self._model,
+            "memory": self._memory,
+        }
         return self._stack.enter_context(open_points(data, targets, like=like, **options, **changes))
 
     def _open_evaluation_data(self) -> Points:
-        """Its tokens and those of the points are padded to one length."""
+        """Open --eval-data, and pad its tokens and those of the points to one length."""
         selection = Selection(samples=self._inputs.eval_points, sample_seed=self._inputs.selection.sample_seed)
-        with _blaming("--eval-data", {"--samples": "--eval-points"}):
+        with _naming_errors("--eval-data", {"--samples": "--eval-points"}):
             others = self._open(self._inputs.eval_data, None, self.points, selection=selection)
             ours, theirs = _n_tokens(self.points), _n_tokens(others)
             if ours and theirs and (ours != theirs or others.named.keys() != self.points.named.keys()):
@@ -126,8 +128,8 @@ class PointsSource(Source):
         return others
 
     def open_test_data(self) -> Points:
-        """All the rows of --test-data, with their targets under the training data's class numbers."""
-        with _blaming("--test-data", {"--targets": "--test-targets"}):
+        """Open all of --test-data, with their targets under the training data's class numbers."""
+        with _naming_errors("--test-data", {"--targets": "--test-targets"}):
             test = self._open(self._inputs.test_data, self._inputs.test_targets, self.points, is_test=True)
         if not (_n_tokens(test) and _n_tokens(self.points)):
             self._require_alike(test, "--test-data")
@@ -154,7 +156,7 @@ class PointsSource(Source):
         )
 
     def _scan_evaluation_points(self) -> str | None:
-        with _blaming("--eval-data", {}):
+        with _naming_errors("--eval-data", {}):
             return self.others.scan() if self.others else fingerprint(self._evaluated)
 
     def _values(self, store: RunStore, stage: str, rows: slice) -> list[np.ndarray]:
@@ -164,9 +166,9 @@ class PointsSource(Source):
             if width := problem.file_name_bytes:  # a repair from the same values in another container has no names
                 names = np.array(self._file_names or [b""] * problem.n_concepts, f"S{width}")
                 values["file_names"] = names.view(np.uint8).reshape(-1, width)
-            return [values[name] for name in store.layout.stages[stage]]
+            return [values[name] for name in store.stages[stage].arrays()]
         points = self.others if self.others and stage.startswith(EVAL) else self.points
-        if scaling := store.layout.scaling(stage):
+        if scaling := store.array(stage).spec.scaling:
             unscaled = replace(self._inputs.preprocessing, scale=1, shift=0, mean=None, std=None)
             main = unscaled.apply(points.read_source(rows.start, rows.stop)).astype(scaling.dtype)
         else:
@@ -174,3 +176,24 @@ class PointsSource(Source):
         named = points.read_named(rows.start, rows.stop)
         source_rows = [points.indices[rows]] if points is self.others else []
         return [main, *(named[entry.name] for entry in problem.named), *source_rows]
+
+
+class TestData:
+    """The test data, which is read in batches and never copied into the run."""
+
+    def __init__(self, points: Points) -> None:
+        if points.targets is None or not has_class(points.targets).any():
+            raise InputError("--test-data has no classes, and a test accuracy needs them. Give them as --test-targets.")
+        self.points, self.targets = points, points.targets
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """The hash of its points and targets. Finding it checks every value."""
+        try:
+            return f"{self.points.scan()}-{fingerprint(self.targets)}"
+        except InputError as error:
+            raise InputError(f"In --test-data: {error}") from None
+
+    def batches(self, n_rows: int) -> Iterator[Batch]:
+        for rows in spans(len(self.targets), n_rows):
+            yield Batch(rows.start, self.points.model_rows(rows.start, rows.stop))

@@ -44,9 +44,9 @@ class Source(ABC):
 
     @abstractmethod
     def _values(self, store: RunStore, stage: str, rows: slice) -> list[np.ndarray]:
-        """One block of each of the stage's arrays."""
+        """Return one block of each of the stage's arrays."""
 
-    def freeze(self, store: RunStore, stage: str, block: int) -> None:
+    def copy_block(self, store: RunStore, stage: str, block: int) -> None:
         def values_of(rows: slice) -> list[np.ndarray]:
             if stage == "targets" and self.targets is not None:
                 return [self.targets]

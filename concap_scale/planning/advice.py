@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from concap_scale.errors import InputError
-from concap_scale.options import Options, Request, as_arguments
+from concap_scale.options import Options, as_arguments
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.plan import Plan, Planner
+from concap_scale.settings import Request
 from concap_scale.spectrum import MIN_TOL
 from concap_scale.spectrum.extrapolation import FEWEST_POINTS
 from concap_scale.store import Problem

@@ -3,7 +3,7 @@
 import math
 
 from concap_scale.kernels import label_dtype
-from concap_scale.planning.budget import Budget
+from concap_scale.stages.costs import Budget
 from concap_scale.store import Blocks, Problem
 
 SHARD_BYTES = 256 << 20

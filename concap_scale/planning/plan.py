@@ -1,28 +1,15 @@
-"""The plan: route, solver, and each stage's concurrency, memory, disk and time."""
+"""Makes the plan of a run: its route and solver, and each stage's concurrency, memory, disk and time."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from concap_scale.cluster import Topology
-from concap_scale.options import Request
-from concap_scale.planning.budget import Budget, Fit
-from concap_scale.planning.forecast import Forecast
-from concap_scale.planning.needs import solver_files, stage_needs
-from concap_scale.planning.rates import Rates, assumed_rates
-from concap_scale.planning.routes import candidate_routes
-from concap_scale.planning.solves import fit_solver
+from concap_scale.settings import Request
 from concap_scale.spectrum.extrapolation import beyond_checked_range
+from concap_scale.stages import stages_of
+from concap_scale.stages.costs import Budget, Forecast, Rates, StagePlan, assumed_rates
+from concap_scale.stages.stage3_costs import candidate_routes
+from concap_scale.stages.stage3_solves import plan_solves
 from concap_scale.store import Blocks, Manifest, Problem
-from concap_scale.store.layout import Layout
-
-FREEZING_THREADS = 4
-
-
-@dataclass(frozen=True)
-class StagePlan(Fit):
-    remaining: float  # the share of its work that is still to do
-    disk: int  # still to be written
-    files: int  # likewise, with folders
-    seconds: float
 
 
 @dataclass(frozen=True)
@@ -52,7 +39,7 @@ class Plan:
     def least_device_memory(self) -> int:
         """What each GPU must hold while the model runs: its weights, and the tangent at one point."""
         problem = self.problem
-        using_model = Layout(Manifest(problem, self.blocks, {})).using_model
+        using_model = [stage.name for stage in stages_of(Manifest(problem, self.blocks, {})) if stage.uses_model]
         if self.topology.device == "cpu" or not any(self.stages[name].remaining for name in using_model):
             return 0
         return problem.parameter_bytes + problem.activation_bytes + 4 * problem.n_outputs * problem.n_features
@@ -113,7 +100,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Planner:
-    """Without measured `rates`, it plans from those that the backend assumes."""
+    """Plans one job, from measured `rates` or else from those that the backend assumes."""
 
     problem: Problem
     blocks: Blocks
@@ -122,28 +109,18 @@ class Planner:
     rates: Rates | None = None
 
     def plan(self, remaining: dict[str, float] | None = None) -> Plan:
-        """The plan on the quickest route that fits in memory. `remaining` is the unfinished share of each stage."""
+        """Return the plan on the quickest route that fits in memory. `remaining` is each stage's unfinished share."""
         plans = [self._plan(route, remaining or {}) for route in candidate_routes(self.problem, self.request)]
         return min(plans, key=lambda plan: (plan.least_memory > self.budget.topology.memory, plan.seconds))
 
     def _plan(self, route: str, remaining: dict[str, float]) -> Plan:
-        problem, blocks, budget = self.problem, self.blocks, self.budget
-        layout, needs, stages = Layout(Manifest(problem, blocks, {})), stage_needs(problem, blocks, budget.costs), {}
-        forecast = Forecast(problem, blocks, budget, self.rates or assumed_rates(problem, budget.costs))
-        for name in layout.stages_on(route):
-            frozen, n_blocks, share = name in layout.frozen, layout.n_blocks(name), remaining.get(name, 1.0)
-            tasks = n_blocks
-            if frozen:  # threads that took turns at the parts of their shards would read the user's data out of order
-                tasks = min(n_blocks, FREEZING_THREADS) if len(layout.parts(name, 0)) == 1 else 1
-            fit = budget.fit(problem, needs[name], tasks)
-            seconds = share * forecast.stage(name, needs[name], fit.allowance, n_blocks, frozen=frozen)
-            disk, files = int(share * needs[name].disk), int(share * layout.n_files(name))
-            if budget.topology.processes and share and name in layout.using_model[-1:]:
-                disk += problem.parameter_bytes  # the file from which the workers map the weights
-            stages[name] = StagePlan(**vars(fit), remaining=share, disk=disk, files=files, seconds=seconds)
-        need, fit, _ = fit_solver(problem, blocks, budget, self.request, route)
-        seconds = forecast.solver(self.request, route)
-        stages["spectrum"] = StagePlan(
-            **vars(fit), remaining=1.0, disk=need.disk, files=solver_files(problem, self.request), seconds=seconds
-        )
-        return Plan(problem, blocks, budget, self.request, route, stages, self.rates)
+        problem, budget, manifest = self.problem, self.budget, Manifest(self.problem, self.blocks, {})
+        forecast = Forecast(problem, self.blocks, budget, self.rates or assumed_rates(problem, budget.costs))
+        stages = [stage for stage in stages_of(manifest) if stage.is_on(route)]
+        plans = {stage.name: stage.plan(forecast, remaining.get(stage.name, 1.0)) for stage in stages}
+        plans["spectrum"] = plan_solves(manifest, forecast, self.request, route)
+        with_model = [stage.name for stage in stages if stage.uses_model and plans[stage.name].remaining]
+        if with_model and budget.topology.processes:  # The workers map the weights from a file in the run.
+            last = plans[with_model[-1]]
+            plans[with_model[-1]] = replace(last, disk=last.disk + problem.parameter_bytes)
+        return Plan(problem, self.blocks, budget, self.request, route, plans, self.rates)

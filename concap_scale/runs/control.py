@@ -1,27 +1,51 @@
-"""The part of a run that changes: what was last asked, where the inputs were, and how long stages took."""
+"""The part of a run that changes: what was last asked, where the inputs were, and how long the stages took."""
 
 import contextlib
 import functools
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-from concap_scale.options import Inputs, Request, Resources, from_known
-from concap_scale.runs.context import Context
-from concap_scale.runs.subsets import Subsets
-from concap_scale.solving.answers import RESULT
-from concap_scale.store import Damaged, RunStore
+from concap_scale.settings import Inputs, Request, Resources, from_known
+from concap_scale.stages.stage import Store
+from concap_scale.stages.stage3_records import RESULT
+from concap_scale.stages.stage3_solves import Solve, solves_of, stored_solves
+from concap_scale.store import older
+from concap_scale.store.metadata import Damaged, read_document, write_group
+from concap_scale.store.run import RunStore
 
 _REMEMBERED = ("memory", "device_memory", "workers", "device", "kernels")
+NOTABLE_SECONDS = 1.0  # A shorter stage is recorded with the next write, since each write is synced to the disk.
+
+
+def read_control(folder: Path) -> dict[str, Any]:
+    """Return the control document of a run or a series. Losing it loses no work, so a damaged one reads as empty."""
+    with contextlib.suppress(Damaged):
+        return read_document(folder / "control")
+    return {}
+
+
+def settings_document(inputs: Inputs | None, request: Request, resources: Resources) -> dict[str, Any]:
+    """Return the entries by which a later call finds the same settings. A user's own cluster is not remembered."""
+    remembered = {} if resources.external else {name: getattr(resources, name) for name in _REMEMBERED}
+    document = {"request": asdict(request), "resources": remembered}
+    return document if inputs is None else document | {"inputs": json.loads(json.dumps(inputs.to_document()))}
+
+
+def fitted_options(inputs: Inputs | None, request: Request) -> dict[str, Any]:
+    """Return the values of the options that a time limit may choose."""
+    of_inputs = inputs.pick("limit", "samples", "eval_points", "keep_concepts") if inputs else {}
+    return of_inputs | {"tol": request.tol, "similarity": request.similarity}
 
 
 def _stored_request(document: dict[str, Any]) -> Request:
-    """A request that release 0.1.0 stored did not ask for the context."""
-    return from_known(Request, {"context": False} | document)
+    return from_known(Request, older.current_request(document))
 
 
-def _last_solved(store: RunStore) -> Request | None:
-    """The request behind the newest spectrum of the whole, for a run that has lost its control record."""
+def _last_solved(store: RunStore) -> Request:
+    """Return the request behind the newest spectrum of the whole, for a run that has lost its control record."""
     found = []
     for key in store.spectrum_keys():
         with contextlib.suppress(Damaged):
@@ -30,35 +54,42 @@ def _last_solved(store: RunStore) -> Request | None:
                 request = _stored_request(document["request"])
                 if request.key(store.manifest.problem.n_concepts) == key:
                     found.append(((records.path / RESULT).stat().st_mtime, request))
-    return max(found, key=lambda entry: entry[0])[1] if found else None
+    if not found:
+        return Request()
+    request = max(found, key=lambda entry: entry[0])[1]
+    with_context = replace(request, context=True)  # A later call may have added it.
+    with contextlib.suppress(Damaged):
+        if all(
+            solve.is_done(store) for solve in solves_of(store.manifest, with_context, {}) if solve.timer == "context"
+        ):
+            return with_context
+    return request
 
 
 class ControlRecord:
-    """The document in `control/`. Losing it loses no work, so a damaged one reads as empty."""
+    """The document in a run's `control/`."""
 
-    def __init__(self, store: RunStore) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        try:
-            self._document = store.read_control()
-        except Damaged:
-            self._document = {}
-
-    @property
-    def request(self) -> Request:
-        return _stored_request(self._document["request"]) if "request" in self._document else self._guess
-
-    @functools.cached_property
-    def _guess(self) -> Request:
-        return _last_solved(self._store) or Request()
+        self._document = read_control(store.path)
 
     @property
     def is_lost(self) -> bool:
         return "request" not in self._document
 
     @property
-    def awaits_repair(self) -> bool:
-        """A repair was refused for want of an input, so the next call that has it should make the repair."""
-        return bool(self._document.get("awaits_repair"))
+    def request(self) -> Request:
+        """The last request that was made."""
+        return self._guessed_request if self.is_lost else _stored_request(self._document["request"])
+
+    @functools.cached_property
+    def _guessed_request(self) -> Request:
+        return _last_solved(self._store)
+
+    @property
+    def was_answered(self) -> bool:
+        """Whether some request has been carried through, as far as the record can tell."""
+        return self.is_lost or "answered" in self._document
 
     @property
     def answered(self) -> Request:
@@ -66,12 +97,24 @@ class ControlRecord:
         return _stored_request(self._document["answered"]) if "answered" in self._document else self.request
 
     @property
+    def complete(self) -> dict[str, list[str]]:
+        """The `stages` and `spectra` that answer the last request. It is empty while that is unanswered."""
+        return self._document.get("complete") or {}
+
+    @property
+    def awaits_repair(self) -> bool:
+        """Whether a repair was refused for want of an input. The next call that has the input makes it."""
+        return bool(self._document.get("awaits_repair"))
+
+    @property
     def resources(self) -> Resources:
         return from_known(Resources, self._document.get("resources", {}))
 
     @property
     def inputs(self) -> Inputs | None:
-        return Inputs.from_document(self._document["inputs"]) if "inputs" in self._document else None
+        return (
+            Inputs.from_document(older.current_inputs(self._document["inputs"])) if "inputs" in self._document else None
+        )
 
     @property
     def route(self) -> str | None:
@@ -81,45 +124,50 @@ class ControlRecord:
     def seconds(self) -> dict[str, float]:
         return dict(self._document.get("seconds", {}))
 
-    def keeping_route(self, request: Request) -> Request:
-        """A request that is made again keeps the route that it had, and so its digits."""
-        again = replace(self.request, context=request.context) == request
-        return replace(request, similarity=self.route) if self.route and again else request
+    def with_its_route(self, request: Request) -> Request:
+        """Give a request that is made again the route that it had, and so the same digits."""
+        is_repeated = replace(self.request, context=request.context) == request
+        return replace(request, similarity=self.route) if self.route and is_repeated else request
 
     def is_settled(self, request: Request, inputs: Inputs | None) -> bool:
-        """Whether this very request was carried through, and there is nothing to add about the inputs."""
-        return bool(self._document.get("complete")) and self.answered == request and not self._whereabouts(inputs)
+        """Say whether this very request was carried through, and there is nothing to add about the inputs."""
+        return bool(self.complete) and self.answered == request and self._if_moved(inputs) is None
 
-    def _whereabouts(self, inputs: Inputs | None) -> dict[str, Any]:
-        """The entry for inputs that have moved. Objects in memory never displace files, which a resume can open."""
-        if inputs is None:
-            return {}
-        document, recorded = json.loads(json.dumps(inputs.to_document())), self.inputs
-        if recorded and set(Inputs.from_document(document).in_memory()) > set(recorded.in_memory()):
-            return {}
-        # A key that an earlier release did not record stands for its default.
-        stored = {"drop_column": []} | self._document.get("inputs", {})
-        return {} if all(stored.get(key) == value for key, value in document.items()) else {"inputs": document}
+    def _if_moved(self, inputs: Inputs | None) -> Inputs | None:
+        """Return the inputs if they should be recorded. Objects never displace files, which a resume can open."""
+        recorded = self.inputs
+        if inputs is None or recorded is None:
+            return inputs
+        given = Inputs.from_document(json.loads(json.dumps(inputs.to_document())))
+        is_same = replace(given, is_scale_given=recorded.is_scale_given) == recorded
+        return None if is_same or set(given.in_memory()) > set(recorded.in_memory()) else inputs
 
     def begin(self, request: Request, resources: Resources, inputs: Inputs | None, route: str) -> None:
-        """`inputs` is None when they are the recorded ones."""
-        remembered = {} if resources.external else {name: getattr(resources, name) for name in _REMEMBERED}
-        entries = {"request": asdict(request), "resources": remembered, "route": route, "complete": None}
-        self._update(**entries | self._whereabouts(inputs))
+        """Record a request that is about to be worked on. `inputs` is None when they are the recorded ones."""
+        self._update(**settings_document(self._if_moved(inputs), request, resources), route=route, complete=None)
 
     def set_awaits_repair(self, awaits: bool) -> None:
         if awaits != self.awaits_repair:
             self._update(awaits_repair=awaits)
 
     def add_seconds(self, stage: str, seconds: float) -> None:
-        with contextlib.suppress(OSError):  # on a full disk, the error that stopped the stage says more
-            self._update(seconds=self.seconds | {stage: self.seconds.get(stage, 0.0) + seconds})
+        self._document["seconds"] = self.seconds | {stage: self.seconds.get(stage, 0.0) + seconds}
+        if seconds > NOTABLE_SECONDS:
+            with contextlib.suppress(OSError):  # On a full disk, the error that stopped the stage says more.
+                self._update()
 
-    def finish(self, request: Request) -> None:
-        stages = self._store.layout.stages_on(self.route)
-        spectra = Subsets(self._store, request).keys() + Context(self._store, request).keys()
-        self._update(answered=asdict(request), complete={"stages": stages, "spectra": spectra})
+    def finish(self, request: Request, solves: Sequence[Solve]) -> None:
+        stages = [stage.name for stage in self._store.stages.values() if stage.is_on(self.route)]
+        self._update(answered=asdict(request), complete={"stages": stages, "spectra": [solve.key for solve in solves]})
 
     def _update(self, **entries: object) -> None:
         self._document |= entries
-        self._store.write_control(self._document, durable=True)
+        write_group(self._store.control, self._document, staging=self._store.staging, durable=True)
+
+
+def is_answered(store: Store, request: Request) -> bool:
+    """Say whether a run holds all that a request needs, on the route that the request names."""
+    stages = [stage.name for stage in store.stages.values() if stage.is_on(request.similarity)]
+    if store.manifest.awaited_test or any(map(store.missing, stages)):
+        return False
+    return all(solve.is_done(store) for solve in stored_solves(store, request))

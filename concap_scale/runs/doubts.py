@@ -1,21 +1,23 @@
-"""Everything in a finished run that casts doubt on its value, as sentences."""
+"""Judges a finished run: its accuracy, and everything that casts doubt on its value."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from concap_scale.errors import Doubt
-from concap_scale.inputs.class_checks import faults_of_numbers
-from concap_scale.options import Request
-from concap_scale.runs.accuracy import doubts_of_targets, doubts_of_test
-from concap_scale.runs.context import FEWEST_POINTS
+from concap_scale.data.targets import UNLABELLED, has_class
+from concap_scale.errors import Doubt, InputError
+from concap_scale.inputs.checks import faults_of_numbers
+from concap_scale.inputs.points import TestData
+from concap_scale.remarks import require_accepted
 from concap_scale.spectrum.quadrature import entropy_terms
-from concap_scale.stages import stage1_guard as guard
-from concap_scale.stages.stage1_labels import CONSTANT
+from concap_scale.stages.stage1_guard import faults_of_checks
+from concap_scale.stages.stage1_labels import CHECK_COLUMNS, CONSTANT
+from concap_scale.stages.stage3_solves import FEWEST_FOR_CONTEXT
 from concap_scale.store import Problem, RunStore
-from concap_scale.store.layout import CHECK_COLUMNS
+from concap_scale.store.manifest import HeldOut
 
+ABOVE_CHANCE = 0.15  # of the way from chance to perfect: below this, an accuracy suggests a mistake
 MOSTLY = 0.9
 NEAR_CEILING = 1.0  # bits: at least half as many effective concepts as concepts
 NEAR_ATTAINABLE = 0.75  # bits; wholly random concepts of two classes come within about 0.5
@@ -24,56 +26,65 @@ NEAR_CONSTANT = 0.25  # bits; a bandwidth of five median distances gives about t
 NEAR_PREDICTIONS = 0.25  # bits, and that share of the predictions' entropy where it is below one bit
 
 
-def label_checks(store: RunStore) -> np.ndarray | None:
-    """The guard's record for every concept, if the run has one."""
-    has_them = "label_checks" in store.layout.stages.get("labels", ()) and not store.missing("labels")
-    return store.array("label_checks").read() if has_them else None
-
-
-def faults_of_labels(store: RunStore, request: Request) -> list[Doubt]:
-    """Return what the guard has found against the labels. These faults show only once stage 1 is done."""
-    checks = label_checks(store)
+def _faults_of_labels(store: RunStore, checks: np.ndarray | None, tol: float) -> list[Doubt]:
     if checks is None:
         return []
-    return guard.faults(checks, store.array("indices").read(), store.manifest.problem.n_concepts, request.tol)
+    return faults_of_checks(checks, store.array("indices").read(), store.manifest.problem.n_concepts, tol)
+
+
+def judge_labels(store: RunStore, new_checks: dict[int, np.ndarray], tol: float) -> None:
+    """Refuse finished labels that have failed the guard's checks. The run of an earlier release only doubts them."""
+    manifest = store.manifest
+    if manifest.is_strict:
+        require_accepted(_faults_of_labels(store, store.read_finished("label_checks"), tol), manifest.accepted)
+    elif new_checks and not manifest.has.label_checks:
+        checks = np.zeros((manifest.problem.n_concepts, CHECK_COLUMNS), np.uint16)
+        for block, found in new_checks.items():
+            checks[store.stages["labels"].rows(block)] = found
+        store.extend(manifest.with_remarks(_faults_of_labels(store, checks, tol)))
 
 
 def predictions_of(store: RunStore) -> np.ndarray | None:
-    """The model's class at each point, in its own numbers, if the run has them all."""
-    problem = store.manifest.problem
-    if problem.kind != "model" or store.missing("concepts" if problem.keep_concepts else "labels"):
-        return None
-    return problem.model_classes(store.array("predictions").read())
+    """Return the model's class at each point, in its own numbers, if the run has them all."""
+    stored = store.read_finished("predictions")
+    return None if stored is None else store.manifest.problem.model_classes(stored)
 
 
 def entropy_of(predictions: np.ndarray) -> float:
-    """The entropy of the predicted classes, in bits."""
+    """Return the entropy of the predicted classes, in bits."""
     _, counts = np.unique(predictions, return_counts=True)
     return float(entropy_terms(counts / len(predictions)).sum())
 
 
 def attainable_bits(problem: Problem) -> float | None:
-    """The most that a model with U classes can show: concepts agree on 1 / U of the points, or more, on average."""
+    """Return the most that a model with U classes can show. On average, concepts agree on 1 / U of the points."""
     if not problem.n_outputs or problem.n_concepts < problem.n_classes:
         return None
     top = 1 / problem.n_classes  # the least that the largest eigenvalue can be; the others are then equal
     return float(entropy_terms(np.array([top, 1 - top])).sum() + (1 - top) * math.log2(problem.n_concepts - 1))
 
 
-def doubts_of(store: RunStore, request: Request, bits: float) -> Iterator[Doubt]:
-    problem = store.manifest.problem
+def doubts_of(
+    store: RunStore, tol: float, bits: float, checks: np.ndarray | None, predictions: np.ndarray | None
+) -> Iterator[Doubt]:
+    """Yield all that casts doubt on a run whose capacity is `bits`."""
+    problem, test = store.manifest.problem, store.manifest.held_out
     yield from store.manifest.doubts
-    yield from faults_of_labels(store, request)
-    checks, predictions = label_checks(store), predictions_of(store)
+    yield from _faults_of_labels(store, checks, tol)
     if predictions is not None and problem.has_targets:
         targets = store.array("targets").read()
         if not store.manifest.is_strict and problem.outputs is None:  # Such a run stored no faults of its targets.
             known = {doubt.code for doubt in store.manifest.doubts}
             yield from (fault for fault in faults_of_numbers(targets, problem.n_outputs) if fault.code not in known)
-        yield from doubts_of_targets(problem, predictions, targets)
-    if store.manifest.held_out is not None:
-        yield from doubts_of_test(problem, store.manifest.held_out)
-    if min(problem.n_concepts, problem.n_points) < FEWEST_POINTS:
+        yield from _doubts_of_targets(problem, predictions, targets)
+    yield from store.manifest.on_test_data.doubts
+    if test is not None and _is_near(test.chance, test.accuracy):
+        yield Doubt(
+            "chance_accuracy",
+            f"The test accuracy is {test.accuracy:.1%}, and chance is {test.chance:.1%}. Unless the model has only "
+            "memorised, check that the test data is prepared, and its classes numbered, as the data's are.",
+        )
+    if min(problem.n_concepts, problem.n_points) < FEWEST_FOR_CONTEXT:
         return
     ceiling, attainable = math.log2(problem.n_concepts), attainable_bits(problem)
     if problem.bandwidth is not None:
@@ -132,10 +143,62 @@ def _of_bandwidth(bandwidth: float, bits: float, ceiling: float) -> Iterator[Dou
         )
 
 
-def keep_unstored_checks(store: RunStore, bands: Sequence[tuple[int, np.ndarray]], request: Request) -> None:
-    """A run of format 1 has no array for the guard's record, so only what the record says is kept."""
-    n_concepts = store.manifest.problem.n_concepts
-    checks = np.zeros((n_concepts, CHECK_COLUMNS), np.uint16)
-    for block, found in bands:
-        checks[store.layout.rows("labels", block)] = found
-    store.add_doubts(guard.faults(checks, store.array("indices").read(), n_concepts, request.tol))
+def without_signs(problem: Problem, targets: np.ndarray) -> np.ndarray:
+    """Turn the targets -1 and 1 of a single output into 0 and 1. Elsewhere, -1 marks a point without a class."""
+    are_signs = problem.n_outputs == 1 and problem.outputs is None and (abs(targets) == 1).all()
+    return targets.clip(0) if are_signs else targets
+
+
+def _comparable(problem: Problem, predictions: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the predictions and the targets of the points whose target is among the measured outputs."""
+    if problem.outputs is None:
+        targets = without_signs(problem, targets)
+        known = ~np.isin(targets, UNLABELLED)
+        return predictions[known], targets[known]
+    among = np.isin(targets, problem.outputs)
+    if len(problem.outputs) == 1:  # one output tells its class from all the others
+        known = has_class(targets)
+        return predictions[known], np.where(among, targets, -1)[known]
+    return predictions[among], targets[among]
+
+
+def accuracy_of(problem: Problem, predictions: np.ndarray, targets: np.ndarray) -> float | None:
+    hits = np.equal(*_comparable(problem, predictions, targets))
+    return float(hits.mean()) if hits.size else None
+
+
+def _chance(predictions: np.ndarray, targets: np.ndarray) -> float | None:
+    """Return the accuracy of these predictions in a random order, or None if the targets are all one class."""
+    if len(np.unique(targets)) < 2:
+        return None
+    return float(sum((targets == c).mean() * (predictions == c).mean() for c in np.unique(predictions)))
+
+
+def _is_near(chance: float | None, accuracy: float) -> bool:
+    return chance is not None and accuracy - chance < ABOVE_CHANCE * (1 - chance)
+
+
+def score_test_data(problem: Problem, predictions: np.ndarray, test_data: TestData) -> HeldOut:
+    predictions, targets = _comparable(problem, predictions, test_data.targets)
+    if not len(targets):
+        raise InputError("No target of the test data is among --outputs. Give them in the model's class numbers.")
+    accuracy, chance = float((predictions == targets).mean()), _chance(predictions, targets)
+    return HeldOut(test_data.fingerprint, len(targets), accuracy, chance)
+
+
+def _doubts_of_targets(problem: Problem, predictions: np.ndarray, targets: np.ndarray) -> Iterator[Doubt]:
+    predictions, targets = _comparable(problem, predictions, targets)
+    if not len(targets):
+        among = "among --outputs" if problem.outputs else "a class"
+        yield Doubt(
+            "no_targets",
+            f"No target is {among}, so there is no accuracy. Give the targets in the model's class numbers.",
+        )
+        return
+    accuracy, chance = (targets == predictions).mean(), _chance(predictions, targets)
+    if _is_near(chance, accuracy):
+        yield Doubt(
+            "chance_accuracy",
+            f"The model's accuracy on these targets is {accuracy:.1%}, and chance is {chance:.1%}. That usually "
+            "means the wrong preprocessing (--scale, --shift, --mean, --std) or other class numbers.",
+        )

@@ -1,24 +1,36 @@
-"""The answer of a run, put together from its stored spectra and checks."""
+"""Puts the result of a run together from the answers of its solves and from its checks."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from concap_scale.errors import Doubt
-from concap_scale.options import Request
-from concap_scale.runs.accuracy import accuracy_of
-from concap_scale.runs.context import Context
-from concap_scale.runs.doubts import attainable_bits, doubts_of, entropy_of, label_checks, predictions_of
+from concap_scale.runs.doubts import accuracy_of, attainable_bits, doubts_of, entropy_of, predictions_of
 from concap_scale.runs.result import ClassCapacity, Result
-from concap_scale.runs.subsets import HALF, Subsets
-from concap_scale.solving.answers import load_spectrum
-from concap_scale.solving.classes import load_classes
+from concap_scale.settings import Request
 from concap_scale.spectrum import Estimate
 from concap_scale.spectrum.extrapolation import extrapolate
+from concap_scale.stages import store_at
+from concap_scale.stages.stage import Store
 from concap_scale.stages.stage1_guard import share_differing
-from concap_scale.store import Problem, RunStore
+from concap_scale.stages.stage3_classes import class_views
+from concap_scale.stages.stage3_records import RESULT, load_spectrum
+from concap_scale.stages.stage3_solves import (
+    Half,
+    LargeClass,
+    Part,
+    SamplingError,
+    SmallClasses,
+    Solve,
+    SomePoints,
+    stored_solves,
+    why_no_context,
+)
+from concap_scale.store import Problem
 
+NO_GAP = "There is no gap, because the data has no targets. Give them with --targets."
 ONE_CONCEPT = 1e-6  # bits; below this, every concept gives the same labels
 
 
@@ -31,7 +43,7 @@ def _why_zero(problem: Problem) -> str:
 
 
 def _separation(whole: Estimate, classes: tuple[ClassCapacity, ...]) -> dict[str, Any]:
-    """The classes' intervals are added, not combined in quadrature, since their probes share a seed."""
+    """Return the fields on the classes. Their intervals are added, since their probes share a seed."""
     weights = [entry.size for entry in classes]
     bits, low, high = np.average([(entry.bits, *entry.interval) for entry in classes], 0, weights).tolist()
     found: dict[str, Any] = {"per_class": classes, "separation": bits, "separation_interval": (low, high)}
@@ -66,10 +78,10 @@ def _changes_of_quantity(problem: Problem) -> Iterator[str]:
 
 
 def _of_a_sample(problem: Problem, whole: Estimate, parts: dict[str, Estimate], extrapolates: bool) -> dict[str, Any]:
-    """The fields and notes of a run whose concepts were judged on some of their points."""
+    """Return the fields and notes of a run whose concepts were judged on some of their points."""
     note = f"Concepts were judged on {problem.n_points:,} of the points, which reads lower than on all."
     found: dict[str, Any] = {}
-    if halves := [estimate.bits for name, estimate in parts.items() if name.startswith(HALF)]:
+    if halves := [estimate.bits for name, estimate in parts.items() if name.startswith("half")]:
         found["half_points_bits"] = half = sum(halves) / len(halves)
         note += f" On half as many the capacity is {half:.4f} bits."
     if not extrapolates:
@@ -82,32 +94,58 @@ def _of_a_sample(problem: Problem, whole: Estimate, parts: dict[str, Estimate], 
     }
 
 
-def load_result(store: RunStore, request: Request) -> Result | None:
-    """None unless every spectrum that the request calls for is there."""
-    manifest, problem = store.manifest, store.manifest.problem
-    whole = load_spectrum(store.spectrum(request.key(problem.n_concepts)), request)
-    if whole is None or any(store.missing(stage) for stage in ("indices", "targets") if stage in store.layout.stages):
+def _solved(store: Store, request: Request) -> list[Solve] | None:
+    """Return the solves of a request, if the run has an answer to each."""
+    if any(store.missing(stage) for stage in ("indices", "targets") if stage in store.stages):
         return None
-    subsets, context, parts = Subsets(store, request), Context(store, request), {}
-    influence, halves_bits = context.influence(), context.halves_bits()
-    if context.reason is None and (influence is None or halves_bits is None):
-        return None
-    if (classes := load_classes(store) if subsets.small_classes else {}) is None:
-        return None
-    for name, (matrix, own) in subsets.separate.items():
-        if (found := load_spectrum(store.spectrum(matrix.key(own)), own)) is None:
-            return None
-        parts[name] = found.entropy
+    solves = stored_solves(store, request)
+    return solves if all(store.spectrum(solve.key).document(RESULT) is not None for solve in solves) else None
 
-    extras = _of_a_sample(problem, whole.entropy, parts, manifest.format > 1) if problem.samples_its_points else {}
-    notes = [*_changes_of_quantity(problem), *extras.pop("notes", []), *manifest.notes]
-    per_class = []
-    for target, view in subsets.classes.items():
-        part = classes.get(target) or parts[f"class{target}"]
-        class_name = manifest.class_names.get(target)
-        per_class.append(ClassCapacity(target, view.shape[0], part.bits, part.interval, class_name))
-    if per_class:
-        extras |= _separation(whole.entropy, tuple(per_class))
+
+def _per_class(store: Store, solves: list[Solve]) -> tuple[ClassCapacity, ...]:
+    found: dict[int, Estimate | None] = {}
+    for solve in solves:
+        if isinstance(solve, SmallClasses):
+            found |= solve.answers(store)
+        elif isinstance(solve, LargeClass):
+            found[solve.target] = solve.answer(store)
+    names = store.manifest.class_names
+    parts = ((target, view.shape[0], found[target]) for target, view in class_views(store).items())
+    return tuple(ClassCapacity(c, size, part.bits, part.interval, names.get(c)) for c, size, part in parts if part)
+
+
+def load_earlier_result(store: Store, request: Request) -> Result | None:
+    """Return the result that a run had before it was given targets, for as long as their classes are unsolved."""
+    manifest = replace(store.manifest, problem=replace(store.manifest.problem, has_targets=False))
+    result = load_result(store_at(store.path, manifest), request)
+    note = "The run was given targets that it has not measured yet. Resume it for that."
+    return result and replace(result, notes=(note, *(text for text in result.notes if text != NO_GAP)))
+
+
+def load_result(store: Store, request: Request) -> Result | None:
+    """Return the answer to a request, or None unless all of its solves have been made."""
+    manifest, problem, solves = store.manifest, store.manifest.problem, _solved(store, request)
+    whole = load_spectrum(store.spectrum(solves[0].key), request) if solves else None
+    if solves is None or whole is None:
+        return None
+    answers = [(solve, solve.answer(store)) for solve in solves if isinstance(solve, Part)]
+    parts = [(solve, found) for solve, found in answers if found is not None]
+    notes = list(_changes_of_quantity(problem))
+    extras: dict[str, Any] = {}
+
+    if problem.samples_its_points:
+        of_points = {solve.name: found for solve, found in parts if isinstance(solve, SomePoints)}
+        extras = _of_a_sample(problem, whole.entropy, of_points, manifest.has.extrapolation)
+        notes += extras.pop("notes")
+    notes += [*manifest.notes, *manifest.on_test_data.notes]
+    if halves := [found.bits for solve, found in parts if isinstance(solve, Half)]:
+        extras["gain_per_doubling"] = whole.entropy.bits - sum(halves) / 2
+    for solve in solves:
+        if isinstance(solve, SamplingError) and (influence := solve.answer(store)):
+            extras["sampling_error"] = influence.standard_error
+
+    if per_class := _per_class(store, solves):
+        extras |= _separation(whole.entropy, per_class)
     elif problem.has_targets and not problem.has_eval_data:
         notes.append("There is no separation, which needs every class to have an evaluation point.")
     predictions = predictions_of(store)
@@ -116,14 +154,14 @@ def load_result(store: RunStore, request: Request) -> Result | None:
     if manifest.awaited_test:
         notes.append("The run was given test data that it has not measured yet. Resume it for that.")
     if manifest.held_out and not problem.has_targets:
-        notes.append("There is no gap, because the data has no targets. Give them with --targets.")
+        notes.append(NO_GAP)
     if problem.layer is not None and not manifest.is_strict:
         notes.append("The release that made this run did not check that all of the signal passes through its layer.")
     has_one_class = predictions is not None and not np.ptp(predictions)  # A doubt says so.
     if problem.n_outputs and problem.n_concepts > 1 and whole.entropy.bits < ONE_CONCEPT and not has_one_class:
         notes.append(_why_zero(problem))
-    checks = label_checks(store)
-    doubts = tuple(doubts_of(store, request, whole.entropy.bits))
+    checks = store.read_finished("label_checks")
+    doubts = tuple(doubts_of(store, request.tol, whole.entropy.bits, checks, predictions))
     if problem.kind != "embeddings":  # their rounding is our own, and the interval allows for it
         doubts += tuple(Doubt("rounded_matrix", text) for text in whole.notes)
     return Result(
@@ -132,12 +170,12 @@ def load_result(store: RunStore, request: Request) -> Result | None:
         problem.n_concepts,
         problem.n_points,
         whole.solver,
-        whole.entropy.converged and all(part.converged for part in parts.values()),
+        whole.entropy.converged and all(found.converged for solve, found in parts if not isinstance(solve, Half)),
         whole.entropy.passes,
         whole,
         store.path,
         problem.layer,
-        notes=(*notes, *doubts),
+        notes=(*dict.fromkeys(notes), *doubts),
         doubts=doubts,
         accepted=manifest.accepted,
         decision_rule=_decision_rule(problem),
@@ -147,10 +185,8 @@ def load_result(store: RunStore, request: Request) -> Result | None:
         attainable_bits=attainable_bits(problem),
         kernel=problem.kernel,
         bandwidth=problem.bandwidth,
-        sampling_error=None if influence is None else influence.standard_error,
-        sampling_error_reason=context.reason,
+        sampling_error_reason=why_no_context(problem, request),
         prediction_bits=None if predictions is None else entropy_of(predictions),
-        gain_per_doubling=None if halves_bits is None else whole.entropy.bits - halves_bits,
         test_accuracy=manifest.held_out.accuracy if manifest.held_out else None,
         **extras,
     )

@@ -1,38 +1,28 @@
-"""The three stages, in order. Each does only the blocks that the run does not have yet."""
+"""Carries out the stages of a run, in order. Each does only the blocks that the run does not have yet."""
 
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from concap_scale.cluster import Pool
-from concap_scale.cluster.resident import Work
+from concap_scale.cluster.pool import Pool
 from concap_scale.inputs.opened import OpenInputs
 from concap_scale.kernels import get_backend
 from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress, Progress, counter
-from concap_scale.remarks import require_accepted
-from concap_scale.runs.accuracy import scored
-from concap_scale.runs.context import Context
-from concap_scale.runs.doubts import faults_of_labels, keep_unstored_checks
+from concap_scale.runs.control import ControlRecord
+from concap_scale.runs.doubts import judge_labels, score_test_data
 from concap_scale.runs.preflight import check_workers
-from concap_scale.runs.subsets import Subsets
-from concap_scale.solving.answers import SolverRecords, stored_answer
-from concap_scale.solving.classes import solve_classes
-from concap_scale.solving.engine import Engine
-from concap_scale.solving.matrices import Matrix
-from concap_scale.solving.reporting import following, passes_of_one, value_of
-from concap_scale.solving.sampling import solve_influence
-from concap_scale.stages.jobs import Allowance
-from concap_scale.stages.stage1_labels import LabelBands
-from concap_scale.stages.stage1_tangents import Predict, WriteConcepts, WriteFeatures
-from concap_scale.stages.stage2_tiles import LabelView, WriteTiles
-from concap_scale.store import EVAL, RunStore
+from concap_scale.stages.stage import Stage, Store
+from concap_scale.stages.stage1_labels import Labels
+from concap_scale.stages.stage1_tangents import Predict
+from concap_scale.stages.stage3_engine import Engine
+from concap_scale.stages.stage3_solves import Solve, stored_solves
 
 if TYPE_CHECKING:
     from concap_scale.models import Model
@@ -42,115 +32,95 @@ T = TypeVar("T")
 
 @dataclass
 class Pipeline:
-    store: RunStore
+    store: Store
     plan: Plan
     opened: OpenInputs
     pool: Pool
+    control: ControlRecord
     on_progress: OnProgress
-    on_seconds: Callable[[str, float], None]
 
-    def run(self) -> None:
-        store, problem = self.store, self.store.manifest.problem
-        self.freeze_inputs()
-        needs_model = store.manifest.awaited_test or any(store.missing(stage) for stage in store.layout.using_model)
+    def run(self) -> list[Solve]:
+        """Do all that the plan lists, and return the solves that answer its request."""
+        store = self.store
+        stages = [stage for stage in store.stages.values() if stage.is_on(self.plan.similarity)]
+
+        # Stage 0: copy the inputs into the run.
+        self.copy_inputs()
+        needs_model = store.manifest.awaited_test or any(
+            stage.uses_model and store.missing(stage.name) for stage in stages
+        )
         model = self.opened.model(store) if needs_model else None
         model = check_workers(self.pool, store, model, self.plan, self.on_progress)
         if store.manifest.awaited_test:
-            self._test(model)
+            self._measure_test_data(model, [stage for stage in stages if stage.uses_model][-1])
 
-        # Stage 1: the tangent at every point, and the class that it gives every point.
-        self._compute("features", functools.partial(WriteFeatures, store, model))
-        self._compute("eval_features", functools.partial(WriteFeatures, store, model, prefix=EVAL))
-        self._compute("concepts", functools.partial(WriteConcepts, store, model))
-        checks = self._compute("labels", functools.partial(LabelBands, store, None if problem.keep_concepts else model))
-        if checks and "label_checks" not in store.layout.stages["labels"]:
-            keep_unstored_checks(store, checks, self.plan.request)
-        if store.manifest.is_strict:
-            require_accepted(faults_of_labels(store, self.plan.request), store.manifest.accepted)
+        # Stages 1 and 2: the tangent at every point, the class that it gives every point, and the counts of agreement.
+        for stage in stages:
+            if not stage.is_copied:
+                returned = self._compute(stage, model)
+                if isinstance(stage, Labels):
+                    judge_labels(store, returned, self.plan.request.tol)
 
-        # Stage 2: agreement counts. The implicit route has no such stage.
-        self._compute("similarity", functools.partial(WriteTiles, LabelView(store)))
-
-        # Stage 3: the spectrum of the whole, then of each part that the result reports.
+        # Stage 3: the spectrum of the whole, and then of each part that the result reports.
         request = replace(self.plan.request, similarity=self.plan.similarity)
         engine = Engine(store.path / "spectrum", lambda: store.staging, self.pool, self.plan.budget, request)
-        self._solve(engine)
-        self._add_context(engine)
+        solves = stored_solves(store, request)
+        for solve in solves:
+            if not solve.is_done(store):
+                with self._timed(solve.timer):
+                    solve.run(engine, store, self.on_progress)
+            solve.drop_spent_steps(store)
+        return solves
 
-    def freeze_inputs(self) -> None:
-        """Copy the user's arrays into the run. After this no task needs them, or their loader."""
-        for stage in self.store.layout.frozen:
-            if blocks := self.store.missing(stage):
-                freeze = functools.partial(self.opened.source(self.store, stage).freeze, self.store, stage)
-                threads = ThreadPoolExecutor(self.plan.stages[stage].allowance.at_once)
+    def copy_inputs(self) -> None:
+        for stage in self.store.stages.values():
+            blocks = self.store.missing(stage.name) if stage.is_copied else []
+            if blocks:
+                copy = functools.partial(self.opened.source(self.store, stage.name).copy_block, self.store, stage.name)
+                threads = ThreadPoolExecutor(self.plan.stages[stage.name].allowance.at_once, "concap-copy")
                 try:
-                    self._follow(stage, blocks, threads.map(freeze, blocks))
+                    self._collect(stage, blocks, threads.map(copy, blocks))
                 finally:
                     threads.shutdown(cancel_futures=True)
 
-    def _test(self, model: "Model | None") -> None:
+    def _measure_test_data(self, model: "Model | None", like: Stage) -> None:
         """Stream the test data through the model. It comes first, since the run keeps no copy to resume it from."""
         store, manifest = self.store, self.store.manifest
-        test_data, allowance = self.opened.test_data(store), self.plan.stages[store.layout.using_model[-1]].allowance
+        test_data, allowance = self.opened.test_data(store), self.plan.stages[like.name].allowance
         predictions = np.empty(len(test_data.targets), np.int64)
         with self._timed("test"), self.pool.install(Predict(store, model, allowance), store.staging) as job:
             advance = counter(self.on_progress, "test", len(predictions))
             for batch, classes in job.map(test_data.batches(manifest.blocks.model), allowance.at_once):
                 predictions[batch.start : batch.start + len(classes)] = classes
                 advance(len(classes))
-        held_out = scored(manifest.problem, manifest.problem.model_classes(predictions), test_data)
-        store.extend(replace(manifest, held_out=held_out, awaited_test=None))
+        score = score_test_data(manifest.problem, manifest.problem.model_classes(predictions), test_data)
+        store.extend(replace(manifest, held_out=score, awaited_test=None))
 
-    def _compute(self, stage: str, make_job: Callable[[Allowance], Work[int, T]]) -> list[tuple[int, T]]:
-        blocks = self.store.missing(stage) if stage in self.plan.stages else []
+    def _compute(self, stage: Stage, model: "Model | None") -> dict[int, Any]:
+        """Run the stage's job on each missing block, and return what the tasks returned, by block."""
+        blocks = self.store.missing(stage.name)
         if not blocks:
-            return []
-        self.store.discard(stage, blocks)  # if a record was lost, what came from that block goes too
-        allowance = self.plan.stages[stage].allowance
-        with self.pool.install(make_job(allowance), self.store.staging) as job:
-            return self._follow(stage, blocks, job.map(blocks, allowance.at_once))
+            return {}
+        self.store.discard(stage.name, blocks)  # If a block's marker was lost, what came from that block goes too.
+        allowance = self.plan.stages[stage.name].allowance
+        with self.pool.install(stage.job(self.store, model, allowance), self.store.staging) as job:
+            return dict(self._collect(stage, blocks, job.map(blocks, allowance.at_once)))
 
-    def _follow(self, stage: str, blocks: list[int], results: Iterator[T]) -> list[T]:
-        total, collected = self.store.layout.n_blocks(stage), []
-        with self._timed(stage):
-            self.on_progress(Progress(stage, total - len(blocks), total))
+    def _collect(self, stage: Stage, blocks: list[int], results: Iterator[T]) -> list[T]:
+        """Wait for the result of each block, and report the progress."""
+        done_before, collected = stage.n_blocks - len(blocks), []
+        with self._timed(stage.name):
+            self.on_progress(Progress(stage.name, done_before, stage.n_blocks))
             for result in results:
                 collected.append(result)
-                self.on_progress(Progress(stage, total - len(blocks) + len(collected), total))
+                self.on_progress(Progress(stage.name, done_before + len(collected), stage.n_blocks))
         return collected
 
-    def _solve(self, engine: Engine) -> None:
-        store, request = self.store, engine.request
-        whole = Matrix(LabelView(store))
-        if not stored_answer(store.spectrum(whole.key(request)), request):
-            with self._timed("spectrum"):
-                found = engine.entropy(whole, passes_of_one("spectrum", request, whole.size, self.on_progress))
-            self.on_progress(Progress("spectrum", max(1, found.passes), max(1, found.passes), value_of(found)))
-        subsets = Subsets(store, request)
-        with self._timed("subsets") if len(subsets.keys()) > 1 else contextlib.nullcontext():
-            if small := subsets.small_classes:
-                solve_classes(engine, small, counter(self.on_progress, "subsets", len(small)))
-            if parts := list(subsets.separate.values()):
-                for (part, own), on_step in following(parts, "subsets", self.on_progress):
-                    replace(engine, request=replace(own, similarity="implicit")).entropy(part, on_step)
-
-    def _add_context(self, engine: Engine) -> None:
-        """The sampling error, and the two halves that show how the capacity grows with N."""
-        context = Context(self.store, engine.request)
-        if context.is_solved():
-            return
-        with self._timed("context"):
-            if context.influence() is None:
-                solve_influence(engine, self.store, context.influence_key, self.on_progress)
-            SolverRecords.of(self.store, context.influence_key).drop_checkpoints()  # also those that a kill left
-            for half, on_step in following(context.halves, "halves", self.on_progress):
-                replace(engine, request=replace(context.loose, similarity="implicit")).entropy(half, on_step)
-
     @contextlib.contextmanager
-    def _timed(self, stage: str) -> Iterator[None]:
+    def _timed(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         try:
             yield
         finally:
             get_backend("cpu").release()
-            self.on_seconds(stage, time.perf_counter() - start)
+            self.control.add_seconds(name, time.perf_counter() - start)

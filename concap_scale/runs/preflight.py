@@ -1,4 +1,4 @@
-"""The check that every worker process can do a run's work, before any is sent to it."""
+"""Checks that every worker process can do a run's work, before any is sent to it."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -23,10 +23,10 @@ class NeedsCpu(InputError):
 
 
 class CheckWorker(ModelJob):
-    """Starting the job starts the backend, which on a GPU tests its kernels."""
+    """Starts a worker's backend, which on a GPU tests its kernels, and takes one gradient of the model."""
 
     def __call__(self, _: object) -> tuple[str, bool]:
-        """The worker's kernel route, and whether it had to step down to that one."""
+        """Return the worker's kernel route, and whether it had to step down to that one."""
         if self.model is not None:
             self._check_model()
         return self.backend.describe(), bool(getattr(self.backend, "steps_down", None))
@@ -76,7 +76,7 @@ def _cannot_run(error: Exception) -> InputError:
 def check_workers(
     pool: Pool, store: RunStore, model: "Model | None", plan: Plan, on_progress: OnProgress
 ) -> "Model | None":
-    """Returns the model in the form that the workers can run."""
+    """Refuse workers that cannot do the work, and return the model in the form that the workers can run."""
     if not plan.topology.processes:
         return model
 

@@ -185,7 +185,7 @@ class Result(Tabular):
         }
 
     def summary(self) -> list[tuple[str, str]]:
-        """The result as rows of a name and a formatted value."""
+        """Return the result as rows of a name and a formatted value."""
         solver = self.solver + (f", {self.passes} passes" if self.solver != "exact" else "")
         rows = [
             ("capacity" if self.kernel is None else "entropy", f"{self.bits:.4f} bits"),
@@ -221,7 +221,13 @@ class Result(Tabular):
             yield "sampling error", f"{self.sampling_error:.4f} bits  ({SAMPLING})"
         elif self.sampling_error_reason is not None:
             yield "sampling error", f"None. {self.sampling_error_reason}"
-        yield "context", self.reading
+        allowed = "" if self.attainable_bits is None else f"  (its classes allow {self.attainable_bits:.2f})"
+        yield "ceiling, log2 N", f"{self.ceiling_bits:.2f} bits{allowed}"
+        if self.prediction_bits is not None:
+            yield "predictions alone", f"{self.prediction_bits:.2f} bits"
+        if self.gain_per_doubling is not None:
+            advice = "it has levelled off" if self.gain_per_doubling < LEVEL else "so compare it only at equal N"
+            yield "gain per doubling of N", f"{self.gain_per_doubling:+z.2f} bits  ({advice})"
         yield "effective concepts", f"{self.effective_concepts:,.1f}"
         yield "concepts x points", f"{self.n_concepts:,} x {self.n_points:,}"
 

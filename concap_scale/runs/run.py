@@ -9,12 +9,14 @@ from typing import Any
 
 from concap_scale.errors import InputError
 from concap_scale.files import exists
-from concap_scale.runs.control import ControlRecord
-from concap_scale.runs.load_result import load_result
+from concap_scale.runs.control import ControlRecord, is_answered
+from concap_scale.runs.load_result import load_earlier_result, load_result
 from concap_scale.runs.result import Result
-from concap_scale.solving.answers import RESULT
 from concap_scale.spectrum.record_names import is_step
 from concap_scale.stages import open_store
+from concap_scale.stages.stage import TiledStage
+from concap_scale.stages.stage3_records import RESULT
+from concap_scale.stages.stage3_solves import Part, SamplingError, WholeMatrix
 from concap_scale.store import Damaged, driver_of
 
 
@@ -53,7 +55,11 @@ class Run:
     @_pointing_to_repair()
     def result(self) -> Result | None:
         """The answer to the last request that was carried through, if one has been."""
-        return load_result(self._store, ControlRecord(self._store).answered)
+        control = ControlRecord(self._store)
+        result = load_result(self._store, control.answered)
+        if result is None and control.was_answered and self._store.manifest.problem.has_targets:
+            return load_earlier_result(self._store, control.answered)
+        return result
 
     @_pointing_to_repair()
     def array(self, name: str) -> Any:
@@ -64,21 +70,18 @@ class Run:
         """
         from concap_scale.store.checked import open_checked
 
-        stages = {
-            array.removesuffix("_8bit"): stage
-            for stage, arrays in self._store.layout.stages.items()
-            for array in arrays
-        }
-        if name not in stages:
-            raise InputError(f"The run has no array {name!r}. It has: {', '.join(stages)}.")
-        stage, array = stages[name], self._store.array(name)
-        if self._store.missing(stage):
+        store, stage = self._store, self._store.writer_of(name)
+        if stage is None or name.endswith("_8bit"):
+            names = (array.removesuffix("_8bit") for other in store.stages.values() for array in other.arrays())
+            raise InputError(f"The run has no array {name!r}. It has: {', '.join(names)}.")
+        if store.missing(stage.name):
             raise InputError(f"{name} is not finished in {self.path}; see `concap status`.")
-        for block in range(self._store.layout.n_blocks(stage)):
-            for index in array.chunks_in(*self._store.layout.region(stage, block)):
+        array = store.array(name)
+        for block in range(stage.n_blocks):
+            for index in array.chunks_in(*stage.region(block)):
                 if not exists(array.chunk_path(index)):
                     raise InputError(f"{array.chunk_path(index)} is missing. Run `concap verify --repair`.")
-        return open_checked(array, symmetric=name in ("similarity", "matrix"))
+        return open_checked(array, symmetric=isinstance(stage, TiledStage))
 
     @_pointing_to_repair()
     def stages(self) -> list[StageStatus]:
@@ -86,30 +89,28 @@ class Run:
         store, control = self._store, ControlRecord(self._store)
         seconds = control.seconds
         stages = [
-            StageStatus(stage, len(store.finished(stage)), store.layout.n_blocks(stage), seconds.get(stage, 0.0))
-            for stage in store.layout.stages
-            if stage in store.layout.stages_on(control.route) or store.finished(stage)
+            StageStatus(name, len(store.finished(name)), stage.n_blocks, seconds.get(name, 0.0))
+            for name, stage in store.stages.items()
+            if stage.is_on(control.route) or store.finished(name)
         ]
         records = store.spectrum(control.request.key(store.manifest.problem.n_concepts))
         answer = records.document(RESULT) if control.answered == control.request else None
         steps = sum(map(is_step, records.names()))
         done = max(1, steps) if answer else steps
-        spent = sum(seconds.get(part, 0.0) for part in ("spectrum", "subsets", "context"))
+        spent = sum(seconds.get(solve.timer, 0.0) for solve in (WholeMatrix, Part, SamplingError))
         return [*stages, StageStatus("spectrum", done, done if answer else None, spent)]
 
     def status(self) -> dict[str, Any]:
         """What `concap status --json` prints."""
         problem, control = self._store.manifest.problem, ControlRecord(self._store)
         result, stages, driver = self.result, self.stages(), driver_of(self._store.control)
-        on_route = [
-            stage for stage in stages if stage.name in (*self._store.layout.stages_on(control.route), "spectrum")
-        ]
-        whole = all(stage.done == stage.total for stage in on_route) and not self._store.manifest.awaited_test
-        finished = result is not None and control.answered == control.request and whole
+        is_done = control.answered == control.request and is_answered(
+            self._store, control.with_its_route(control.request)
+        )
         return {
             "run": str(self.path),
             "format": self._store.manifest.format,
-            "state": "running" if driver else "finished" if finished else "stopped",
+            "state": "running" if driver else "finished" if result and is_done else "stopped",
             "driver": driver,
             "n_concepts": problem.n_concepts,
             "n_points": problem.n_points,

@@ -1,6 +1,68 @@
-"""The three stages, in order."""
+"""The stages of a run, in order: its inputs are copied, and then come concepts, similarity and the spectrum.
 
-from concap_scale.store import RunStore
+A stage that writes blocks is one `Stage` class, and `stages_of` lists those that a run has. Stage 3 writes no blocks:
+it is the list that `stage3_solves.solves_of` gives.
+"""
 
-open_store = RunStore.open
-find_store = RunStore.find
+import os
+from pathlib import Path
+
+from concap_scale.errors import InputError
+from concap_scale.stages.stage import Stage, Store
+from concap_scale.stages.stage0_copies import (
+    EvalPoints,
+    GivenConcepts,
+    GivenEmbeddings,
+    GivenLabels,
+    GivenMatrix,
+    Indices,
+    InputPoints,
+    Targets,
+)
+from concap_scale.stages.stage1_labels import Labels
+from concap_scale.stages.stage1_tangents import Concepts, EvalFeatures, Features
+from concap_scale.stages.stage2_tiles import Similarity
+from concap_scale.store.manifest import Manifest
+from concap_scale.store.run import RunStore, read_manifest
+
+_IN_ORDER: tuple[type[Stage], ...] = (
+    # Stage 0: the inputs are copied into the run.
+    Indices,
+    InputPoints,
+    EvalPoints,
+    Targets,
+    GivenConcepts,
+    GivenLabels,
+    GivenMatrix,
+    GivenEmbeddings,
+    # Stage 1: the tangent at every point, and the class that it gives every point.
+    Features,
+    EvalFeatures,
+    Concepts,
+    Labels,
+    # Stage 2: the counts of agreement. The implicit route leaves them out.
+    Similarity,
+)
+
+
+def stages_of(manifest: Manifest) -> list[Stage]:
+    """List the stages that a run has, in running order."""
+    return [stage(manifest) for stage in _IN_ORDER if stage.is_needed(manifest.problem)]
+
+
+def store_at(path: Path, manifest: Manifest) -> Store:
+    """Return the run that has this manifest at `path`. Nothing is read or written."""
+    return RunStore(path, manifest, stages_of(manifest))
+
+
+def find_store(path: str | os.PathLike[str]) -> Store | None:
+    """Open the run at `path`, or return None if one could be made there."""
+    manifest = read_manifest(path)
+    return None if manifest is None else store_at(Path(path).expanduser().absolute(), manifest)
+
+
+def open_store(path: str | os.PathLike[str]) -> Store:
+    store = find_store(path)
+    if store is None:
+        raise InputError(f"there is no run at {path}. Give the folder that was `--out` when it was started.")
+    return store

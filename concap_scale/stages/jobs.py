@@ -1,10 +1,10 @@
-"""What every stage's tasks share inside one worker process: a backend and a cache."""
+"""A job is the work of one stage in one worker process. Its tasks share a backend and a cache."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from concap_scale.cluster.resources import THREADS_PER_GPU
 from concap_scale.errors import ConcapError
@@ -29,7 +29,7 @@ class Allowance:
 
 
 def _torch_threads(allowance: Allowance) -> contextlib.AbstractContextManager[None]:
-    """A task uses one core, in torch's kernels as in the others."""
+    """Hold torch's kernels to one core for each task, as the other kernels are."""
     if allowance.kernels != "torch":
         return contextlib.nullcontext()
     from concap_scale.models import single_threaded
@@ -38,7 +38,7 @@ def _torch_threads(allowance: Allowance) -> contextlib.AbstractContextManager[No
 
 
 class Job:
-    """Pickled by the driver, then called once per block, from several threads, while `running`."""
+    """Work that is sent to each worker, which calls it once per item, on several threads, while `running`."""
 
     device_bytes_per_task = 0  # that a task holds on a GPU beside the cache, where that is much
 
@@ -67,13 +67,16 @@ class Job:
             with contextlib.suppress(RuntimeError):  # a GPU that has failed would hide the task's own error
                 self.backend.release()
 
+    def __call__(self, item: Any, /) -> Any:
+        raise NotImplementedError
+
     def stop_if_withdrawn(self) -> None:
-        """Threads cannot be killed, so long tasks look now and then whether the driver has stopped."""
+        """Raise if the driver has stopped. A long task calls this now and then, since threads cannot be killed."""
         if self._withdrawn:
             raise ConcapError("the job was withdrawn")
 
     def cached(self, key: Hashable, load: Callable[[], T]) -> T:
-        """The block that `load` packs for the backend. What a GPU has no room for is kept on the host, still packed.
+        """Return the block that `load` packs, from the cache if it is there. What a GPU cannot hold stays on the host.
 
         The first blocks that fit are kept and none is evicted, since under repeated sweeps LRU would never hit.
         """

@@ -1,4 +1,4 @@
-"""A check of every band of labels against the definition in float64, whichever backend computed them."""
+"""Checks every band of labels against the definition in float64, whichever backend computed them."""
 
 import functools
 import math
@@ -26,7 +26,7 @@ MAX_NAMED = 5
 
 
 def definition(weights: np.ndarray, bias: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """The (B, classes, m) float64 scores that (B, U, D) concepts give (m, D) points."""
+    """Return the (B, classes, m) float64 scores that (B, U, D) concepts give (m, D) points."""
     rows = weights.reshape(-1, weights.shape[2])
     products = np.zeros((len(rows), len(points)))
     for start in range(0, rows.shape[1], STRETCH):
@@ -36,7 +36,7 @@ def definition(weights: np.ndarray, bias: np.ndarray, points: np.ndarray) -> np.
 
 
 def with_rival(scores: np.ndarray) -> np.ndarray:
-    """Scores by class, along axis 1. A single output competes with the constant 0."""
+    """Return the scores by class, along axis 1. A single output competes with the constant 0."""
     return np.concatenate([np.zeros_like(scores), scores], axis=1) if scores.shape[1] == 1 else scores
 
 
@@ -49,7 +49,7 @@ class Guard:
     one_in: int = ONE_IN
 
     def compare(self, weights: np.ndarray, bias: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
-        """The (B, 3) record of checks for a batch of concepts and their (B, M) labels, with no row marked lost."""
+        """Check a sample of a batch's (B, M) labels, and return its (B, 3) record, with no row marked lost."""
         rng, wanted = np.random.default_rng(seed), max(FEWEST, labels.size // self.one_in)
         n_points = min(len(self.points), max(POINTS_PER_ROW, math.isqrt(8 * wanted), wanted // len(labels)))
         rows = rng.permutation(len(labels))[: math.ceil(wanted / n_points)]
@@ -68,7 +68,7 @@ class Guard:
     def lost(
         self, weights: np.ndarray, bias: np.ndarray, own_points: np.ndarray, predicted: np.ndarray, labelled: np.ndarray
     ) -> np.ndarray:
-        """Which tangents float32 has lost, given the class of each one's own point by the network and in the labels.
+        """Say which tangents float32 has lost, given the class of each one's point by the network and in the labels.
 
         A tangent's score at x is `f(x_i) + J (x - x_i)`. Both terms were rounded to float32, and far from the other
         points they are large and cancel. The stored concept is then wrong itself, which `compare` cannot see.
@@ -91,20 +91,20 @@ class Guard:
 
 
 def _leads(scores: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """By how much the best of (B, classes, m) scores leads the second, and the sum of those two classes' noise."""
+    """Return the lead of the best of (B, classes, m) scores over the second, and the sum of their noise."""
     two = np.argpartition(scores, -2, axis=1)[:, -2:]
     best = np.take_along_axis(scores, two, axis=1)
     return best[:, 1] - best[:, 0], np.take_along_axis(noise[:, :, None], two, axis=1).sum(axis=1)
 
 
 def share_differing(checks: np.ndarray) -> float | None:
-    """The share of the checked labels that differed from the definition, or None if none were checked."""
+    """Return the share of the checked labels that differed from the definition, or None if none were checked."""
     checked = int(checks[:, CHECKED].sum())
     return int(checks[:, DIFFERED].sum()) / checked if checked else None
 
 
 def bits_at_stake(share: float, n_concepts: int) -> float:
-    """How far the capacity can move when this share of the labels, at random, is wrong.
+    """Return how far the capacity can move when this share of the labels, at random, is wrong.
 
     An agreement of two concepts involves two labels, so a share `q = 1 - (1 - share)^2` of them is replaced, and
     the density matrix becomes `(1 - q) rho + q sigma`. The entropy of that mixture is within `h(q) + q log2 N` of
@@ -120,8 +120,8 @@ def _beyond_chance(differed: int, checked: int) -> bool:
     return differed > expected and differed * (1 + math.log(expected / differed)) - expected < math.log(CHANCE)
 
 
-def faults(checks: np.ndarray, rows_in_data: np.ndarray, n_concepts: int, tol: float) -> list[Doubt]:
-    """What the (N, 3) record of a run says against its capacity. `rows_in_data` has each concept's row number."""
+def faults_of_checks(checks: np.ndarray, rows_in_data: np.ndarray, n_concepts: int, tol: float) -> list[Doubt]:
+    """List what the (N, 3) record of a run says against its capacity. `rows_in_data` has each concept's row."""
     messages = []
     lost = rows_in_data[checks[:, LOST] > 0]
     if bits_at_stake(len(lost) / n_concepts, n_concepts) > tol:

@@ -1,7 +1,8 @@
-"""Tasks that call the model."""
+"""Stage 1, first half: the model's tangent map at every point, and its activations at a layer."""
 
 import contextlib
 import gc
+import math
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,9 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.kernels.costs import LARGE_MODEL_BYTES
+from concap_scale.kernels.backend import label_dtype
+from concap_scale.kernels.costs import LARGE_MODEL_BYTES, Costs
+from concap_scale.stages.costs import TASK_SECONDS, Forecast, Need
 from concap_scale.stages.jobs import Allowance, Job
+from concap_scale.stages.stage import PointStage, Stage, Store
 from concap_scale.store import RunStore, spans
+from concap_scale.store.arrays import ArraySpec
+from concap_scale.store.manifest import Blocks, Problem
 
 if TYPE_CHECKING:
     from concap_scale.models import Model, Network, Rows
@@ -21,13 +27,119 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+def point_chunk_bytes(problem: Problem, blocks: Blocks) -> int:
+    """Return the memory of one chunk of points or of features, with the model's other inputs."""
+    named = sum(math.prod(entry.sample_shape) * np.dtype(entry.dtype).itemsize for entry in problem.named)
+    widest = max(math.prod(problem.sample_shape), problem.n_features)
+    return min(max(problem.n_concepts, problem.n_points), blocks.points) * (4 * widest + named)
+
+
+def batch_bytes(problem: Problem, blocks: Blocks) -> int:
+    """Return the memory of one batch of concepts."""
+    return min(problem.n_concepts, blocks.batch) * 4 * problem.n_outputs * problem.n_features
+
+
+def model_task_bytes(problem: Problem, blocks: Blocks) -> int:
+    """Return the memory in which one task runs the model. The threads share the weights of a large one."""
+    per_point = problem.activation_bytes + 8 * problem.n_outputs * problem.n_features
+    own_weights = min(problem.parameter_bytes, LARGE_MODEL_BYTES)
+    return own_weights + blocks.model * per_point + 2 * point_chunk_bytes(problem, blocks)
+
+
+def model_seconds(forecast: Forecast) -> float:
+    """Return the time for one worker to take every tangent, and to put the test data through the model before."""
+    problem = forecast.problem
+    test_batches = math.ceil(problem.n_test_points / forecast.blocks.model)
+    testing = problem.n_test_points * forecast.forward_seconds + test_batches * TASK_SECONDS
+    return problem.n_concepts * forecast.rates.tangent + testing
+
+
+class Features(PointStage):
+    """The activations of `--layer`, which stand in for the points when concepts are labelled."""
+
+    name = "features"
+    reads = ("points",)
+    uses_model = True
+
+    @classmethod
+    def is_needed(cls, problem: Problem) -> bool:
+        return problem.layer is not None
+
+    def arrays(self) -> dict[str, ArraySpec]:
+        return {self.name: ArraySpec((self.n_rows, self.problem.n_features), "float32", (self.blocks.points,))}
+
+    def need(self, costs: Costs) -> Need:
+        per_task = model_task_bytes(self.problem, self.blocks) + 3 * point_chunk_bytes(self.problem, self.blocks)
+        return Need(per_task, disk=4 * self.n_rows * self.problem.n_features)
+
+    def work_seconds(self, forecast: Forecast, allowance: Allowance) -> float:
+        return self.n_rows * forecast.forward_seconds
+
+    def job(self, store: Store, model: "Model | None", allowance: Allowance) -> "WriteFeatures":
+        return WriteFeatures(store, model, allowance, self.prefix)
+
+
+class EvalFeatures(Features):
+    name = "eval_features"
+    reads = ("eval_points",)
+
+    @classmethod
+    def is_needed(cls, problem: Problem) -> bool:
+        return problem.layer is not None and problem.has_eval_data
+
+
+class Concepts(Stage):
+    """The Jacobian and the bias of every tangent. With --no-keep-concepts the labels' stage makes and drops them."""
+
+    name = "concepts"
+    reads = ("points",)
+
+    @classmethod
+    def is_needed(cls, problem: Problem) -> bool:
+        return problem.kind == "model" and problem.keep_concepts
+
+    @property
+    def uses_model(self) -> bool:
+        return not self.is_copied
+
+    @property
+    def block_rows(self) -> int:
+        return self.blocks.concept_shard or self.blocks.batch
+
+    @property
+    def part_rows(self) -> int:
+        return self.blocks.batch
+
+    def arrays(self) -> dict[str, ArraySpec]:
+        problem, chunk = self.problem, (self.blocks.batch,)
+        n, u, d = problem.n_concepts, problem.n_outputs, problem.n_features
+        arrays = {
+            "concepts/weights": ArraySpec((n, u, d), "float32", chunk),
+            "concepts/bias": ArraySpec((n, u), "float64", chunk),
+        }
+        if self.uses_model:
+            arrays["predictions"] = ArraySpec((n,), label_dtype(problem.n_classes).name, chunk)
+        return arrays
+
+    def need(self, costs: Costs) -> Need:
+        problem, blocks = self.problem, self.blocks
+        disk = problem.n_concepts * problem.n_outputs * (4 * problem.n_features + 8)
+        return Need(model_task_bytes(problem, blocks) + 2 * batch_bytes(problem, blocks), disk=disk)
+
+    def work_seconds(self, forecast: Forecast, allowance: Allowance) -> float:
+        return model_seconds(forecast)
+
+    def job(self, store: Store, model: "Model | None", allowance: Allowance) -> "WriteConcepts":
+        return WriteConcepts(store, model, allowance)
+
+
 def bias_of(logits: np.ndarray, weights: np.ndarray, features: np.ndarray) -> np.ndarray:
-    """`f(x) - J x`. It is float64 because it cancels against `J x` again whenever the concept is used."""
+    """Return `f(x) - J x`. It is float64 because it cancels against `J x` again whenever the concept is used."""
     return logits - np.einsum("bud,bd->bu", weights, features, dtype=float)
 
 
 def classes_of(logits: np.ndarray) -> np.ndarray:
-    """The decision rule: the first of the largest outputs, or class 1 where a single output is above 0."""
+    """Return the class of each point: the first of the largest outputs, or class 1 where a single output is above 0."""
     classes = logits.argmax(axis=1) if logits.shape[1] > 1 else logits[:, 0] > 0
     return classes.astype(np.int64)
 
@@ -90,7 +202,7 @@ class ModelJob(Job):
         return network
 
     def compute(self, work: Callable[["Network"], T]) -> T:
-        """`work(network)`. After one failure a GPU may fail on every row, so the CPU finds the row that is to blame."""
+        """Call `work` on the network. A GPU that fails once may fail on every row, so the CPU finds the cause."""
         network = self.network()
         try:
             return work(network)
@@ -105,7 +217,7 @@ class ModelJob(Job):
             ) from error
 
     def _checked(self, network: "Network") -> "Network":
-        """Each copy is built from the factory's file, which may have been edited, or differ on another node."""
+        """Refuse a copy that gives other outputs than the run's. Its factory may be edited, or differ on this node."""
         manifest = self.store.manifest
         n_rows, n_outputs = np.shape(manifest.probe_logits)
         logits, _ = network.forward(self.store.model_rows(slice(0, n_rows)))
@@ -117,7 +229,7 @@ class ModelJob(Job):
         return network
 
     def concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The (B, U, D) weights, the (B, U) bias and the model's (B,) predictions for one batch."""
+        """Return the (B, U, D) weights, the (B, U) bias and the model's (B,) predictions for one batch."""
         problem = self.store.manifest.problem
         points, n_rows = self.store.model_rows(rows), rows.stop - rows.start
         weights = np.empty((n_rows, problem.n_outputs, problem.n_features), np.float32)
@@ -134,7 +246,7 @@ class ModelJob(Job):
         return weights, bias, classes_of(logits)
 
     def name_row(self, start: int, prefix: str, offset: int) -> str:
-        """Where the point at `start + offset` is in the user's data."""
+        """Say where the point at `start + offset` is in the user's data."""
         row = self.store.array("eval_rows" if prefix else "indices").read(slice(start + offset, start + offset + 1))[0]
         return f"row {row} of the {'evaluation data' if prefix else 'data'} (counting from 0)"
 
@@ -154,8 +266,6 @@ class WriteConcepts(ModelJob):
 
 
 class WriteFeatures(ModelJob):
-    """The activations of `--layer`, which stand in for the points when concepts are labelled."""
-
     def __init__(self, store: RunStore, model: "Model | None", allowance: Allowance, prefix: str = "") -> None:
         super().__init__(store, model, allowance)
         self._prefix = prefix
@@ -184,6 +294,8 @@ class Batch(NamedTuple):
 
 
 class Predict(ModelJob):
+    """Gives the model's classes at points that the run does not keep."""
+
     def __call__(self, batch: Batch) -> np.ndarray:
         def name_row(offset: int) -> str:
             return f"row {batch.start + offset} of the test data (counting from 0)"

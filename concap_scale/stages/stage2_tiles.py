@@ -1,26 +1,100 @@
-"""Agreement counts, one tile per task."""
+"""Stage 2: the counts of the points on which two concepts agree, one tile of the similarity matrix in each task."""
 
 import functools
 import itertools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from concap_scale.kernels import Packed
+from concap_scale.kernels.backend import label_bits, label_dtype
+from concap_scale.kernels.costs import Costs
+from concap_scale.stages.costs import Forecast, Need, count_tiles
 from concap_scale.stages.jobs import Allowance, Job
+from concap_scale.stages.stage import Store, TiledStage
+from concap_scale.stages.stage1_labels import packed_label_bytes
 from concap_scale.store import RunStore, spans
+from concap_scale.store.arrays import ArraySpec
+from concap_scale.store.layout import Region, StageLayout, blocks_over
+from concap_scale.store.manifest import Blocks, Problem
 
-SLACK = 9 / 8  # so that the halves of two chunks, drawn at random, make one piece
+if TYPE_CHECKING:
+    from concap_scale.models import Model
+
+SLAB_POINTS = 8192  # counted in one kernel call; a multiple of every stripe width
+PIECE_SLACK = 9 / 8  # so that the halves of two chunks, drawn at random, make one piece
+
+
+def counting_need(problem: Problem, blocks: Blocks) -> Need:
+    """Return the memory in which a task counts one tile."""
+    tile, slab = min(problem.n_concepts, blocks.tile), min(problem.n_points, SLAB_POINTS)
+    per_label = 2 * label_dtype(problem.n_classes).itemsize + label_bits(problem.n_classes) // 2 + 1
+    return Need(10 * tile**2 + tile * slab * per_label, cacheable=packed_label_bytes(problem))
+
+
+def counting_seconds(forecast: Forecast, allowance: Allowance) -> float:
+    """Return the time for one worker to count every tile."""
+    problem, need = forecast.problem, counting_need(forecast.problem, forecast.blocks)
+    n, tile = problem.n_concepts, min(forecast.blocks.tile, problem.n_concepts)
+    reads = 1 + n / tile * forecast.uncached_share(need, allowance)
+    return n * (n + tile) / 2 * problem.n_points * forecast.rates.count + reads * forecast.codec_seconds
+
+
+def _tile_number(i: int, j: int) -> int:
+    """Return the block that is tile (i, j), with i <= j. The tiles are numbered column by column."""
+    return math.comb(j + 1, 2) + i
+
+
+class Similarity(TiledStage):
+    name = "similarity"
+    reads = ("labels",)
+    route = "tiles"
+
+    @classmethod
+    def is_needed(cls, problem: Problem) -> bool:
+        return problem.has_labels
+
+    @property
+    def n_blocks(self) -> int:
+        return count_tiles(self.n_rows, self.block_rows)
+
+    def arrays(self) -> dict[str, ArraySpec]:
+        return {"similarity": self.square("uint16" if self.problem.n_points <= 65_535 else "uint32")}
+
+    def region(self, block: int) -> Region:
+        j = (math.isqrt(8 * block + 1) - 1) // 2
+        return self.rows(block - _tile_number(0, j)), self.rows(j)
+
+    def blocks_made_from(self, earlier: StageLayout, blocks: set[int]) -> set[int]:
+        sides = range(math.ceil(self.n_rows / self.block_rows))
+        touched = blocks_over(map(earlier.rows, blocks), self.block_rows)
+        return {_tile_number(min(i, j), max(i, j)) for i in touched for j in sides}
+
+    def outdates_spectra(self, finished: set[int]) -> bool:
+        return bool(finished)
+
+    def need(self, costs: Costs) -> Need:
+        return replace(
+            counting_need(self.problem, self.blocks), disk=self.stored_bytes(self.arrays()["similarity"].dtype)
+        )
+
+    def work_seconds(self, forecast: Forecast, allowance: Allowance) -> float:
+        return counting_seconds(forecast, allowance)
+
+    def job(self, store: Store, model: "Model | None", allowance: Allowance) -> "WriteTiles":
+        return WriteTiles(LabelView(store), allowance)
 
 
 def _cut_between_chunks(chosen: np.ndarray | None, length: int, size: int) -> list[slice]:
-    """The chosen positions in pieces of about `size` or fewer, of which no two need the same chunk."""
+    """Cut the chosen positions into pieces of about `size` or fewer, of which no two need the same chunk."""
     edges = [*range(0, length, size), length]
     if chosen is None:
         return list(itertools.starmap(slice, itertools.pairwise(edges)))
     pieces, start = [], 0
     for before, after in itertools.pairwise(np.searchsorted(chosen, edges).tolist()):
-        if after - start > SLACK * size:
+        if after - start > PIECE_SLACK * size:
             pieces.append(slice(start, before))
             start = before
     return [*pieces, slice(start, len(chosen))]
@@ -28,7 +102,7 @@ def _cut_between_chunks(chosen: np.ndarray | None, length: int, size: int) -> li
 
 @dataclass(frozen=True, eq=False)
 class LabelView:
-    """`rows` picks concepts and `columns` evaluation points, each ascending; None takes them all."""
+    """A run's labels, or a part: `rows` picks concepts and `columns` points, each ascending. None takes them all."""
 
     store: RunStore
     rows: np.ndarray | None = None
@@ -51,7 +125,7 @@ class LabelView:
         return self.store.manifest.problem.n_classes
 
     def bands(self) -> list[slice]:
-        """The view's rows in pieces that, like its `stripes`, are read without decoding any chunk twice."""
+        """Cut the view's rows into pieces that, like its `stripes`, are read without decoding any chunk twice."""
         manifest = self.store.manifest
         return _cut_between_chunks(self.rows, manifest.problem.n_concepts, manifest.blocks.band)
 
@@ -64,9 +138,6 @@ class LabelView:
             rows if self.rows is None else self.rows[rows],
             columns if self.columns is None else self.columns[columns],
         )
-
-
-SLAB_POINTS = 8192  # counted in one kernel call; a multiple of every stripe width
 
 
 class CountTiles(Job):

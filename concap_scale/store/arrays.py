@@ -1,4 +1,4 @@
-"""Zarr arrays whose chunks are read and written on the calling thread, strictly.
+"""Reads and writes the chunks of zarr arrays on the calling thread, and checks each one that it reads.
 
 The zarr library can read everything. Chunks go through the codecs here instead, for three reasons: zarr reads
 a missing chunk as zeros, it skips writing a chunk of zeros, and it decodes on a thread pool of its own that
@@ -21,11 +21,12 @@ import numpy as np
 import xxhash
 from numcodecs import Blosc
 
+from concap_scale.data import Preprocessing
 from concap_scale.files import exists, replacing, write_file
 from concap_scale.store.metadata import METADATA, Damaged, read_metadata
 
-Index = tuple[int, ...]
-Selection = slice | np.ndarray  # an array of positions ascends
+ChunkIndex = tuple[int, ...]
+Positions = slice | np.ndarray  # an array of positions ascends
 
 # Shuffling bits leaves a label only the ceil(log2 U) bits that it uses.
 BLOSC = Blosc("lz4", 1, Blosc.BITSHUFFLE, blocksize=1 << 18)
@@ -34,14 +35,28 @@ MISPLACED = "was not written for this place in this run"
 
 
 @dataclass(frozen=True)
+class Scaling:
+    """How points that are stored in 8 bits become float32: `(x * scale + shift - mean) / std`, by channel."""
+
+    dtype: str
+    scale: float
+    shift: float
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+
+
+@dataclass(frozen=True)
 class ArraySpec:
+    """The shape and type of an array, and how it is cut into chunks and files."""
+
     shape: tuple[int, ...]
     dtype: str
     leading_chunks: tuple[int, ...]  # the remaining axes are not split
     compressed: bool = False
-    # These two are left out of the repr, which names the array's content and not its files.
+    # These are left out of the repr, which names the array's content and not its files.
     shard: tuple[int, ...] = field(default=(), repr=False)  # of a file along those axes; none for a file per chunk
     seal: str = field(default="", repr=False)  # names the run and the array in each shard, unless it is empty
+    scaling: Scaling | None = field(default=None, repr=False)
 
     @functools.cached_property
     def chunks(self) -> tuple[int, ...]:
@@ -100,7 +115,7 @@ def metadata_of(spec: ArraySpec) -> dict[str, object]:
     }
 
 
-def _pieces(selection: Selection, length: int, size: int) -> Iterator[tuple[int, Selection, slice]]:
+def _pieces(selection: Positions, length: int, size: int) -> Iterator[tuple[int, Positions, slice]]:
     """Along one axis: each chunk that is touched, what to take from it, and where that goes."""
     if isinstance(selection, slice):
         start, stop, step = selection.indices(length)
@@ -118,7 +133,7 @@ def _pieces(selection: Selection, length: int, size: int) -> Iterator[tuple[int,
 
 
 class ChunkedArray:
-    """`checksums`, if they are given, are those that the chunks along the first axis were written with."""
+    """One array of a run. `checksums`, if given, are those that its chunks along the first axis were written with."""
 
     def __init__(self, path: Path, spec: ArraySpec, staging: Path, checksums: Sequence[str] = ()) -> None:
         self.path, self.spec, self._staging, self._checksums = path, spec, staging, checksums
@@ -131,38 +146,38 @@ class ChunkedArray:
         if read_metadata(self.path) | {"attributes": {}} != metadata_of(self.spec):
             raise Damaged(self.path / METADATA, "disagrees with the manifest")
 
-    def chunk_path(self, index: Index) -> Path:
+    def chunk_path(self, index: ChunkIndex) -> Path:
         """The file that holds a chunk."""
         return self._path_at(self._place(index))
 
-    def _place(self, index: Index) -> Index:
+    def _place(self, index: ChunkIndex) -> ChunkIndex:
         """The position of a chunk's file among the array's files, along every axis."""
         leading = tuple(at // count for at, count in zip(index, self.spec.per_file, strict=False))
         return leading + (0,) * (len(self.shape) - len(leading))
 
-    def _within(self, index: Index) -> Index:
+    def _within(self, index: ChunkIndex) -> ChunkIndex:
         return tuple(at % count for at, count in zip(index, self.spec.per_file, strict=False))
 
-    def _path_at(self, place: Index) -> Path:
+    def _path_at(self, place: ChunkIndex) -> Path:
         return self.path.joinpath("c", *map(str, place))
 
-    def _seal(self, place: Index) -> bytes:
-        """What tells a shard from any other of its shape, whose checksums are as sound as its own."""
+    def _seal(self, place: ChunkIndex) -> bytes:
+        """Return a hash of the shard's run and place. It tells the shard from another whose checksums are as sound."""
         name = "/".join([self.spec.seal, "c", *map(str, place)])
         return xxhash.xxh3_128_digest(name.encode()) if self.spec.seal else b""
 
-    def chunks_in(self, *selection: Selection) -> Iterator[Index]:
+    def chunks_in(self, *selection: Positions) -> Iterator[ChunkIndex]:
         for parts in self._parts(selection):
             yield tuple(part[0] for part in parts)
 
-    def _parts(self, selection: tuple[Selection, ...]) -> Iterator[tuple[tuple[int, Selection, slice], ...]]:
+    def _parts(self, selection: tuple[Positions, ...]) -> Iterator[tuple[tuple[int, Positions, slice], ...]]:
         if 0 in self.shape:
             return iter(())
         whole = selection + (slice(None),) * (len(self.spec.leading_chunks) - len(selection))
         return itertools.product(*map(_pieces, whole, self.shape, self.spec.chunks))
 
     @contextlib.contextmanager
-    def _opened(self, index: Index) -> Iterator[tuple[io.BufferedReader, int]]:
+    def _opened(self, index: ChunkIndex) -> Iterator[tuple[io.BufferedReader, int]]:
         """A chunk's file, positioned at the chunk, and the number of bytes that the chunk takes there."""
         path = self.chunk_path(index)
         try:
@@ -187,13 +202,13 @@ class ChunkedArray:
             file.seek(start)
             yield file, size
 
-    def checksum(self, index: Index) -> bytes:
+    def checksum(self, index: ChunkIndex) -> bytes:
         """The checksum that is stored with a chunk. The chunk itself is not read."""
         with self._opened(index) as (file, size):
             file.seek(max(0, size - 4), os.SEEK_CUR)
             return file.read(4)
 
-    def payload(self, index: Index) -> np.ndarray:
+    def payload(self, index: ChunkIndex) -> np.ndarray:
         """A chunk's bytes before decompression, once they have passed the checksum."""
         with self._opened(index) as (file, size):
             raw = np.empty(size, np.uint8)
@@ -207,7 +222,7 @@ class ChunkedArray:
             raise Damaged(path, "has the wrong size")
         return body
 
-    def read_chunk(self, index: Index) -> np.ndarray:
+    def read_chunk(self, index: ChunkIndex) -> np.ndarray:
         body = self.payload(index)
         if self.spec.compressed:
             return np.asarray(BLOSC.decode(body, out=np.empty(self.spec.chunks, self.dtype)))
@@ -219,14 +234,14 @@ class ChunkedArray:
         body = BLOSC.encode(chunk) if self.spec.compressed else chunk.reshape(-1).view(np.uint8)
         return body, _crc32c(body)  # type: ignore[return-value]  # an array of bytes serves as bytes do
 
-    def _shape_of(self, selection: tuple[Selection, ...]) -> tuple[int, ...]:
+    def _shape_of(self, selection: tuple[Positions, ...]) -> tuple[int, ...]:
         leading = tuple(
             len(range(length)[chosen] if isinstance(chosen, slice) else chosen)
             for chosen, length in zip(selection, self.shape, strict=False)
         )
         return leading + self.shape[len(leading) :]
 
-    def read(self, *selection: Selection) -> np.ndarray:
+    def read(self, *selection: Positions) -> np.ndarray:
         """The outer product of the selections along the first axes. Raises `Damaged`, never returns filler."""
         out = np.empty(self._shape_of(selection), self.dtype)
         for parts in self._parts(selection):
@@ -261,18 +276,18 @@ class ChunkedArray:
             yield add
 
     def _require_whole(self, region: tuple[slice, ...], sizes: tuple[int, ...], what: str) -> None:
-        """Two writers that shared a file would each replace the other's part of it."""
+        """Refuse a region that covers part of a file, since two writers of one file would undo each other's work."""
         for chosen, size, length in zip(region, sizes, self.shape, strict=False):
             start, stop, _ = chosen.indices(length)
             if start % size or (stop % size and stop != length):
                 raise ValueError(f"{region} is not whole {what} of {self.path}")
 
     @contextlib.contextmanager
-    def _new_file(self, place: Index) -> Iterator[Callable[[Index, np.ndarray], None]]:
+    def _new_file(self, place: ChunkIndex) -> Iterator[Callable[[ChunkIndex, np.ndarray], None]]:
         table = np.full((*self.spec.per_file, 2), ABSENT, "<u8")
         with replacing(self._path_at(place), staging=self._staging) as file:
 
-            def put(index: Index, chunk: np.ndarray) -> None:
+            def put(index: ChunkIndex, chunk: np.ndarray) -> None:
                 body, checksum = self.encode(chunk)
                 table[self._within(index)] = file.tell(), len(body) + len(checksum)
                 file.writelines((body, checksum))
@@ -281,7 +296,7 @@ class ChunkedArray:
             if self.spec.shard:
                 file.writelines((self._seal(place), table.tobytes(), _crc32c(table.tobytes())))
 
-    def _chunks_of(self, values: np.ndarray, region: tuple[slice, ...]) -> Iterator[tuple[Index, np.ndarray]]:
+    def _chunks_of(self, values: np.ndarray, region: tuple[slice, ...]) -> Iterator[tuple[ChunkIndex, np.ndarray]]:
         """Each chunk's index and its values, padded with zeros. A chunk is valid until the next is asked for."""
         if values.shape != self._shape_of(region):
             raise ValueError(f"{values.shape} values do not fill {region} of {self.path}")
@@ -294,3 +309,19 @@ class ChunkedArray:
                 chunk = buffer
                 chunk[tuple(map(slice, piece.shape))] = piece
             yield tuple(part[0] for part in parts), chunk
+
+
+class ScaledArray(ChunkedArray):
+    """Points that are written in their own 8 bits, and read in float32 as the run's preprocessing makes them."""
+
+    def __init__(self, path: Path, spec: ArraySpec, staging: Path, scaling: Scaling) -> None:
+        super().__init__(path, spec, staging)
+        self._steps = Preprocessing(scaling.scale, scaling.shift, mean=scaling.mean, std=scaling.std)
+        self._channels = max(len(values or [0]) for values in (scaling.mean, scaling.std))
+
+    def read(self, *selection: Positions) -> np.ndarray:
+        return self.scaled(super().read(*selection))
+
+    def scaled(self, stored: np.ndarray) -> np.ndarray:
+        by_channel = stored.reshape(len(stored), self._channels, np.prod(stored.shape[1:]) // self._channels)
+        return self._steps.apply(by_channel).reshape(stored.shape)

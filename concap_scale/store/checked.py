@@ -9,9 +9,8 @@ from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import LocalStore, WrapperStore
 
-from concap_scale.store.arrays import ChunkedArray, metadata_of
+from concap_scale.store.arrays import ChunkedArray, ScaledArray, metadata_of
 from concap_scale.store.metadata import METADATA
-from concap_scale.store.scaled import ScaledArray
 
 
 class _Checked(WrapperStore):

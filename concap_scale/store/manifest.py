@@ -1,33 +1,42 @@
 """The sizes and fingerprints of a run's inputs, and how it is cut into blocks. Both are fixed when the run is made."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import xxhash
 
-from concap_scale.errors import Doubt, InputError, stored_doubts
-from concap_scale.options import from_known
+from concap_scale.errors import Doubt, InputError
+from concap_scale.remarks import REFUSALS
+from concap_scale.settings import from_known
+from concap_scale.store import older
+from concap_scale.store.arrays import Scaling
 
 FORMAT = 3
 MAX_CLASSES = 65_536  # labels are stored in 16 bits
 MASKED = 1e3  # a logit beyond this is judged on its own scale alone
 
 
+# These fingerprints tell one run's shards from another's. None of them can join a run after it is made.
+SEALED = (
+    "concepts",
+    "data",
+    "embeddings",
+    "evaluation points",
+    "labels",
+    "layer",
+    "matrix",
+    "outputs",
+    "preprocessing",
+    "weights",
+)
+
+
 def spans(length: int, size: int) -> list[slice]:
     """`range(length)` in consecutive pieces of `size`; the last may be shorter."""
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """How points that are stored in 8 bits become float32: `(x * scale + shift - mean) / std`, by channel."""
-
-    dtype: str
-    scale: float
-    shift: float
-    mean: tuple[float, ...] | None
-    std: tuple[float, ...] | None
 
 
 class NamedInput(NamedTuple):
@@ -85,6 +94,10 @@ class Problem:
         return self.kind not in ("matrix", "embeddings")
 
     @property
+    def has_tangents(self) -> bool:
+        return self.kind in ("model", "concepts")
+
+    @property
     def matrix_size(self) -> int:
         """The rows of the matrix that is solved. The cosine kernel has the eigenvalues of a D x D matrix."""
         return min(self.n_concepts, self.n_features) if self.kernel == "cosine" else self.n_concepts
@@ -130,13 +143,20 @@ class HeldOut:
     n_points: int
     accuracy: float
     chance: float | None = None  # the accuracy of the same predictions in a random order, if the targets vary
-    # Only runs that are not strict have these faults. Others refuse them, or keep them among their doubts.
-    n_beyond: int = 0  # targets for which the model has no output
-    other_depth: bool = False  # only one of the data and the test data has 8 bits
+
+
+@dataclass(frozen=True)
+class TestRemarks:
+    """What the checks said of one set of test data. It goes when other test data replaces that."""
+
+    doubts: tuple[Doubt, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The root document of a run. Only targets, test data and remarks may be added after it is first written."""
+
     problem: Problem
     blocks: Blocks
     fingerprints: dict[str, Any]  # by the name that a refusal uses
@@ -150,23 +170,49 @@ class Manifest:
     notes: tuple[str, ...] = ()  # what else was found then, such as files that were left out
     held_out: HeldOut | None = None
     awaited_test: str | None = None  # the fingerprint of test data that has been given, and not yet measured
+    test_remarks: dict[str, TestRemarks] = field(default_factory=dict)  # by the fingerprint of the test data
     probes: dict[str, list[list[float]]] = field(default_factory=dict)  # the model's, from all over the data
     accepted: tuple[str, ...] = ()  # the codes that the user gave to --accept
     is_strict: bool = False  # The run was made by release 0.3.0 or later, which refuses what earlier ones doubted.
+    first_options: dict[str, Any] = field(default_factory=dict)  # those that a time limit may have chosen
+
+    @property
+    def has(self) -> older.Format:
+        return older.FORMATS[self.format]
+
+    @property
+    def seal(self) -> str:
+        """The name of the run in the seal of each shard."""
+        identity = json.dumps([self.fingerprints.get(name) for name in SEALED], sort_keys=True)
+        return xxhash.xxh3_128_hexdigest(identity.encode())
+
+    @property
+    def on_test_data(self) -> TestRemarks:
+        """What was said of the test data that has been measured."""
+        return self.test_remarks.get(self.held_out.fingerprint if self.held_out else "", TestRemarks())
+
+    def accepted_codes(self, *, is_resumed: bool) -> set[str]:
+        """Return the refusals that the run was made despite. An earlier release read every input as it was."""
+        codes = {*self.accepted, *(doubt.code for doubt in (*self.doubts, *self.on_test_data.doubts))}
+        return codes | set(REFUSALS) if is_resumed and not self.is_strict else codes
 
     def to_document(self) -> dict[str, Any]:
-        names = {str(target): name for target, name in self.class_names.items()}
-        return asdict(self) | {"class_names": names, "doubt_codes": [doubt.code for doubt in self.doubts]}
+        document = _with_doubt_codes(self)
+        document["class_names"] = {str(target): name for target, name in self.class_names.items()}
+        document["test_remarks"] = {key: _with_doubt_codes(said) for key, said in self.test_remarks.items()}
+        return document
 
     @classmethod
-    def from_document(cls, document: dict[str, Any]) -> "Manifest":
+    def from_document(cls, stored: dict[str, Any]) -> "Manifest":
+        document = _with_remarks_read(older.current_manifest(stored))
         parts = {
             "problem": Problem.from_document(document["problem"]),
             "blocks": from_known(Blocks, document["blocks"]),
             "class_names": {int(target): name for target, name in document.get("class_names", {}).items()},
-            "doubts": stored_doubts(document.get("doubts", ()), document.get("doubt_codes")),
-            "notes": tuple(document.get("notes", ())),
             "accepted": tuple(document.get("accepted", ())),
+            "test_remarks": {
+                key: from_known(TestRemarks, _with_remarks_read(said)) for key, said in document["test_remarks"].items()
+            },
         }
         if document.get("held_out"):
             parts["held_out"] = from_known(HeldOut, document["held_out"])
@@ -176,32 +222,33 @@ class Manifest:
         problem = replace(self.problem, has_targets=True)
         return replace(self, problem=problem, fingerprints=self.fingerprints | {"targets": fingerprint})
 
-    def with_remarks(
-        self, class_names: dict[int, str], doubts: Iterable[Doubt], notes: Iterable[str] = ()
-    ) -> "Manifest":
+    def with_remarks(self, doubts: Iterable[Doubt], notes: Iterable[str] = ()) -> "Manifest":
         """Add the notes, and the doubts whose codes are new to the run. The wording of an old one may have changed."""
         known = {doubt.code for doubt in self.doubts}
         all_doubts = tuple(dict.fromkeys((*self.doubts, *(doubt for doubt in doubts if doubt.code not in known))))
         all_notes = tuple(dict.fromkeys((*self.notes, *notes)))
-        return replace(self, class_names=self.class_names or class_names, doubts=all_doubts, notes=all_notes)
+        return replace(self, doubts=all_doubts, notes=all_notes)
 
-    def accepting(self, codes: Iterable[str]) -> "Manifest":
+    def with_accepted(self, codes: Iterable[str]) -> "Manifest":
         return replace(self, accepted=tuple(dict.fromkeys((*self.accepted, *codes))))
 
-    def with_test_data(self, fingerprint: str | None) -> "Manifest":
-        """Other test data takes the place of the old once it is measured. Without any, the run awaits none."""
-        is_measured = self.held_out is not None and self.held_out.fingerprint == fingerprint
-        return replace(self, awaited_test=None if is_measured else fingerprint)
+    def with_test_data(self, fingerprint: str | None, said: TestRemarks) -> "Manifest":
+        """Mark test data as awaited, unless the run has measured it already or none is given."""
+        measured = self.held_out and self.held_out.fingerprint
+        remarks = {key: old for key, old in self.test_remarks.items() if key == measured}
+        if fingerprint is not None and fingerprint != measured and said != TestRemarks():
+            remarks[fingerprint] = said
+        return replace(self, awaited_test=None if fingerprint == measured else fingerprint, test_remarks=remarks)
 
     def extends(self, stored: "Manifest") -> bool:
-        """Whether this is `stored` with nothing changed but targets, test data or remarks added, as a run allows."""
+        """Say whether this is `stored` with nothing changed but targets, test data or remarks added."""
         if self.problem.has_targets and not stored.problem.has_targets:
             stored = stored.with_targets(self.fingerprints["targets"])
-        remarked = replace(stored, class_names=self.class_names, doubts=self.doubts, notes=self.notes)
-        return replace(remarked, held_out=self.held_out, awaited_test=self.awaited_test, accepted=self.accepted) == self
+        growing = ("class_names", "doubts", "notes", "accepted", "held_out", "awaited_test", "test_remarks")
+        return replace(stored, **{name: getattr(self, name) for name in growing}) == self
 
     def differences(self, fingerprints: dict[str, Any], probe_logits: list[list[float]]) -> list[str]:
-        """Which of the given inputs are not this run's, in words."""
+        """List, in words, which of the given inputs are not this run's."""
         found = []
         for name, now in fingerprints.items():
             then = self.fingerprints.get(name, {} if isinstance(now, dict) else now)
@@ -236,3 +283,12 @@ class Manifest:
         sizes = np.abs(then).max(axis=0)
         ordinary = sizes[sizes < MASKED]
         return bool((np.abs(then - now) <= rounding * np.maximum(sizes, ordinary.max(initial=0))).all())
+
+
+def _with_doubt_codes(part: Manifest | TestRemarks) -> dict[str, Any]:
+    return asdict(part) | {"doubt_codes": [doubt.code for doubt in part.doubts]}
+
+
+def _with_remarks_read(document: dict[str, Any]) -> dict[str, Any]:
+    doubts = tuple(map(Doubt, document["doubt_codes"], document["doubts"]))
+    return document | {"doubts": doubts, "notes": tuple(document.get("notes", ()))}

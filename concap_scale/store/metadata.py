@@ -1,16 +1,20 @@
-"""JSON documents that know when they are damaged."""
+"""Reads and writes JSON documents with a checksum, and names the damage that a checksum finds."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import google_crc32c
 
 from concap_scale.errors import ConcapError
 from concap_scale.files import exists, write_file
 
+T = TypeVar("T")
+
 METADATA = "zarr.json"
+MENDS_PER_FILE = 2
 
 
 class Damaged(ConcapError):
@@ -51,7 +55,7 @@ def read_metadata(folder: Path) -> dict[str, Any]:
 
 
 def read_attributes(folder: Path) -> dict[str, Any]:
-    """The attributes of the zarr group in `folder`."""
+    """Read the attributes of the zarr group in `folder`."""
     metadata = read_metadata(folder)
     if metadata["node_type"] != "group" or not isinstance(metadata.get("attributes"), dict):
         raise Damaged(folder / METADATA, "is not a zarr group")
@@ -66,9 +70,22 @@ def read_document(folder: Path) -> dict[str, Any]:
 
 
 def damage(check: Callable[..., object], *args: object) -> list[Damaged]:
-    """The damage that `check(*args)` raises, as a list that is empty if there is none."""
+    """Return the damage that `check(*args)` raises, as a list that is empty if there is none."""
     try:
         check(*args)
     except Damaged as found:
         return [found]
     return []
+
+
+def retry_mended(attempt: Callable[[], T], mend: Callable[[Damaged], None]) -> T:
+    """Call `attempt` until it meets no damage. `mend` sees to it that the next attempt writes a damaged file again."""
+    mended: Counter[Path] = Counter()
+    while True:
+        try:
+            return attempt()
+        except Damaged as damage:
+            if mended[damage.path] == MENDS_PER_FILE:
+                raise ConcapError(f"{damage}, even after it was written again. Check the disk.") from None
+            mended[damage.path] += 1
+            mend(damage)

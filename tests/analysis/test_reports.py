@@ -17,12 +17,12 @@ import concap_scale as cs
 from concap_scale import analysis
 from concap_scale.analysis import plots
 from concap_scale.analysis.given_runs import open_stores
-from concap_scale.analysis.history import Measurement, write_index
-from concap_scale.analysis.history_index import OF_A_LOOP
+from concap_scale.analysis.history import Measurement
 from concap_scale.analysis.reporting import run_plots
 from concap_scale.analysis.reporting.assembly import subjects
 from concap_scale.files import write_output
 from concap_scale.spectrum.quadrature import entropy_terms
+from concap_scale.store.metadata import write_group
 from concap_scale.tables import Table
 from tests.frozen import frozen_folder
 
@@ -128,7 +128,7 @@ def test_the_drawn_tail_adds_up_to_the_capacity(iterated):
 
 def test_report_command_on_runs_that_cannot_be_compared(concap, trained, iterated, tmp_path):
     one = cs.entropy(labels=[[0]], out=tmp_path / "history/one", workers=1)
-    write_index(tmp_path / "history", OF_A_LOOP, analysis.History([Measurement("only", 3, one)]))
+    write_group(tmp_path / "history", {"tracker": 1, "measurements": [{"name": "only", "step": 3, "run": "one"}]})
     flags = ["--out", tmp_path / "r.html", "--export", tmp_path, "--format", "pdf", "--track", tmp_path / "history"]
     status, out, error = concap("report", iterated.paths[0], one.path, *flags)
     assert (status, out) == (0, f"{tmp_path / 'r.html'}\n")

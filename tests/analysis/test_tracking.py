@@ -16,7 +16,7 @@ from torch import nn
 
 import concap_scale as cs
 from concap_scale import analysis
-from concap_scale.analysis.checkpoints import timeline
+from concap_scale.analysis.checkpoints import place_checkpoints
 from concap_scale.analysis.history import Measurement
 from concap_scale.store.metadata import write_group
 from testkit import naive
@@ -37,9 +37,9 @@ from tests.models.support import save_text_classifier, sentences
 def test_checkpoints_are_in_natural_order(tmp_path, names, steps, axis):
     for name in [*names, "notes.txt", "._epoch1.pt"]:
         (tmp_path / name).write_text(name)
-    found = timeline(tmp_path)
+    found = place_checkpoints([tmp_path])
     assert (list(found.files), found.steps, found.axis) == (names, steps, axis)
-    assert list(timeline([tmp_path / name for name in names[::-1]]).files) == names[::-1]
+    assert list(place_checkpoints([tmp_path / name for name in names[::-1]]).files) == names[::-1]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_checkpoints_are_in_natural_order(tmp_path, names, steps, axis):
 def test_steps_come_from_the_name_or_the_checkpoint(tmp_path, saved, kept):
     for name, step in saved.items():
         torch.save({"global_step": step, "state_dict": {}}, tmp_path / name)
-    found = timeline(tmp_path)
+    found = place_checkpoints([tmp_path])
     assert list(zip(found.files, found.steps, strict=True)) == list(saved.items())[:kept]
     assert (found.axis, sorted(note.split()[0] for note in found.notes)) == ("step", sorted(list(saved)[kept:]))
 

@@ -14,10 +14,10 @@ from concap_scale.cluster import Resources, gpus, resources
 from concap_scale.kernels.cuda import CudaBackend, SelfTestError
 from concap_scale.kernels.torch import TorchBackend, on_gpu
 from concap_scale.planning.blocks import choose_blocks
-from concap_scale.planning.budget import Budget
 from concap_scale.stages import jobs as tasks
 from concap_scale.stages import open_store
-from concap_scale.stages.stage2_products import MultiplyStripes, Share
+from concap_scale.stages.costs import Budget
+from concap_scale.stages.stage2_operators import MultiplyStripes, Share
 from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import Problem
 from testkit import naive

@@ -44,7 +44,7 @@ def label(tmp_path):
 
 
 def doubts(checks, tol=1e-3):
-    return guard.faults(checks, 1000 + np.arange(len(checks)), len(checks), tol)
+    return guard.faults_of_checks(checks, 1000 + np.arange(len(checks)), len(checks), tol)
 
 
 @pytest.mark.parametrize("kind", ["plain", "one output", "masked", "far away", "ties", "fewer points"])

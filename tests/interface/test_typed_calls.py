@@ -12,7 +12,8 @@ import pytest
 
 import concap_scale as cs
 from concap_scale.data import Preprocessing, Selection
-from concap_scale.options import CapacityOptions, EntropyOptions, Inputs, Request, Resources, flags_of
+from concap_scale.options import INPUT_KINDS, CapacityOptions, EntropyOptions, declared_in
+from concap_scale.settings import Inputs, Request, Resources
 
 ROOT = Path(__file__).parents[2]
 PUBLIC = {name: getattr(module, name) for module in (cs, cs.analysis) for name in module.__all__}
@@ -38,19 +39,10 @@ def test_a_docstring_has_every_argument_and_an_example_that_runs(name, tmp_path,
 
 
 def test_every_setting_is_a_keyword_and_its_help_gives_its_default():
-    settings = {f.name for kind in (Inputs, Selection, Preprocessing, Request, Resources) for f in fields(kind)}
-    named = {
-        "model",
-        "data",
-        "labels",
-        "matrix",
-        "concepts",
-        "embeddings",
-        "selection",
-        "preprocessing",
-        "is_scale_given",
-    }
-    assert {*flags_of(CapacityOptions), *flags_of(EntropyOptions)} == settings - named
+    settings = {f.name for kind in (Inputs, Request, Resources) for f in fields(kind)}
+    named = {*INPUT_KINDS, "data", "is_scale_given"}
+    assert set(declared_in(CapacityOptions, EntropyOptions)) == settings - named
+    assert (Inputs().selection, Inputs().preprocessing) == (Selection(), Preprocessing())
     assert f"tol: Half-width of the 95% numerical interval. Default: {Request().tol}." in cs.capacity.__doc__
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import concap_scale as cs
+from concap_scale.store.older import current_inputs
 from tests.frozen import frozen_folder
 from tests.refusals.support import PIXELS, X, Y, definition, measure, refused, trained
 
@@ -81,10 +82,10 @@ def test_a_stored_run_is_continued_by_its_command_only_if_that_release_had_doubt
 
 
 def test_a_stored_run_of_a_script_resumes_without_allow_pickle(tmp_path):
-    from concap_scale.options import Inputs
+    from concap_scale.settings import Inputs
 
     torch.jit.script(trained()).save(tmp_path / "script.pt")
-    document = Inputs(str(tmp_path / "script.pt"), data=X).to_document()
-    assert not Inputs.from_document(document).allow_pickle
+    document = Inputs(model=str(tmp_path / "script.pt"), data=X).to_document()
+    assert not Inputs.from_document(current_inputs(document)).allow_pickle
     del document["output_key"]
-    assert Inputs.from_document(document).allow_pickle
+    assert Inputs.from_document(current_inputs(document)).allow_pickle

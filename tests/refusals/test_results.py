@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import concap_scale as cs
-from concap_scale.solving import sampling
+from concap_scale.stages import stage3_sampling as sampling
 from tests.refusals.support import Applied, X, measure, perceptron, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::concap_scale.ConcapWarning")

@@ -11,12 +11,13 @@ from torch import nn
 
 import concap_scale as cs
 from concap_scale.analysis.given_runs import paired_error
-from concap_scale.options import Request
-from concap_scale.runs.context import Context
-from concap_scale.solving import engine, sampling
+from concap_scale.settings import Request
 from concap_scale.stages import open_store
-from concap_scale.submit import plan
+from concap_scale.stages import stage3_engine as engine
+from concap_scale.stages import stage3_sampling as sampling
+from concap_scale.stages.stage3_solves import Half, stored_influence, stored_solves
 from testkit import naive
+from testkit.plans import plan
 from tests.store.runs import FAST
 
 X = np.random.default_rng(0).normal(size=(1200, 5)).astype(np.float32)
@@ -63,7 +64,7 @@ def test_the_error_is_that_of_a_brute_force_jackknife(tmp_path, options):
 
 def test_the_points_influences_average_to_the_capacity(tmp_path):
     result = cs.capacity(network(), X[:N], tmp_path, eval_data=X[-70:], **FAST)
-    assert Context(open_store(tmp_path), Request()).influence().evaluated.of_sample.sum() == pytest.approx(result.bits)
+    assert stored_influence(open_store(tmp_path)).evaluated.of_sample.sum() == pytest.approx(result.bits)
 
 
 def test_probes_give_the_dense_error_after_every_solver_and_from_a_sample_of_the_points(tmp_path, monkeypatch):
@@ -82,13 +83,18 @@ def test_probes_give_the_dense_error_after_every_solver_and_from_a_sample_of_the
 
 def test_the_context_is_the_ceiling_the_predictions_and_the_gain_on_two_halves(tmp_path):
     result = cs.capacity(network(), X[:N], tmp_path, **FAST)
-    labels, halves = labels_of(result), Context(open_store(tmp_path), Request()).halves
-    assert sorted(np.concatenate([half.view.rows for half in halves])) == list(range(N))
-    bits = [naive.capacity(labels[np.ix_(half.view.rows, half.view.rows)]) for half in halves]
+    labels, store = labels_of(result), open_store(tmp_path)
+    halves = [solve.view(store) for solve in stored_solves(store, Request()) if isinstance(solve, Half)]
+    assert sorted(np.concatenate([half.rows for half in halves])) == list(range(N))
+    bits = [naive.capacity(labels[np.ix_(half.rows, half.rows)]) for half in halves]
     assert result.gain_per_doubling == pytest.approx(result.bits - np.mean(bits))
     assert result.prediction_bits == pytest.approx(naive.bits(np.bincount(labels.diagonal()) / N))
     assert result.ceiling_bits == pytest.approx(np.log2(N))
-    assert f"ceiling of {np.log2(N):.2f}" in str(result)
+    rows = dict(result.summary())
+    assert rows["ceiling, log2 N"].startswith(f"{np.log2(N):.2f} bits")
+    assert rows["predictions alone"] == f"{result.prediction_bits:.2f} bits"
+    assert rows["gain per doubling of N"].startswith(f"{result.gain_per_doubling:+.2f} bits")
+    assert f"ceiling of {np.log2(N):.2f}" in result.reading
     assert result.doubts == ()
 
 

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 
 import concap_scale as cs
-from concap_scale import api
 from concap_scale.store import Blocks, Damaged
 from testkit import naive
 from testkit.forks import Command
 from tests.store import runs
-from tests.store.runs import HARMS, chunks, contents, faults, flip, work
+from tests.store.runs import HARMS, chunks, contents, faults, flip, repair, work
 
 TILES = {f"similarity {block}" for block in range(6)}
 SECOND_BAND = {"labels 1", "similarity 1", "similarity 2", "similarity 4"}
@@ -48,10 +47,6 @@ def originals(tmp_path_factory, files):
 @pytest.fixture
 def copy_of(originals, tmp_path):
     return lambda kind: shutil.copytree(originals[kind], tmp_path / kind)
-
-
-def repair(run):
-    return api.repair(run, api.verify(run))
 
 
 @pytest.mark.parametrize("kind", ["model", "layer", "matrix", "randomized"])

@@ -7,12 +7,11 @@ import pytest
 import torch
 
 import concap_scale as cs
-from concap_scale import api
 from concap_scale.store.metadata import read_document, write_group
 from testkit import naive
 from testkit.forks import Command
 from tests.store import runs
-from tests.store.runs import contents, faults, work
+from tests.store.runs import contents, faults, repair, work
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +99,7 @@ def test_the_same_values_in_other_forms_are_the_same_run(original, tmp_path):
     assert result.bits == cs.open_run(original[1]).result.bits
     assert not done
     runs.flip(run / "concepts/bias/c/0/0")  # the run still knows the files
-    assert api.repair(run, api.verify(run)).bits == result.bits
+    assert repair(run).bits == result.bits
 
 
 def test_a_finished_run_learns_where_its_inputs_went(files, tmp_path):
@@ -108,7 +107,7 @@ def test_a_finished_run_learns_where_its_inputs_went(files, tmp_path):
     moved = runs.Files(files.folder.rename(tmp_path / "moved"))
     runs.flip(run / "points/c/1/0")
     cs.capacity(out=run, **moved.options())
-    api.repair(run, api.verify(run))
+    repair(run)
     assert faults(run) == []
 
 
@@ -126,7 +125,7 @@ def test_a_newer_format_is_refused_by_name(original, tmp_path, with_checksum):
         write_group(run, {"format": 4})
     else:
         (run / "zarr.json").write_text((run / "zarr.json").read_text().replace('"format": 3', '"format": 4'))
-    for call in (cs.open_run, cs.resume, api.verify, lambda out: cs.capacity(out=out, **files.options())):
+    for call in (cs.open_run, cs.resume, faults, lambda out: cs.capacity(out=out, **files.options())):
         with pytest.raises(cs.InputError, match=r"has run format 4.* reads up to format 3") as refusal:
             call(run)
         assert ("damaged" in str(refusal.value)) != with_checksum

@@ -8,11 +8,10 @@ from PIL import Image
 from torch import nn
 
 import concap_scale as cs
-from concap_scale import api
 from concap_scale.stages import open_store
 from testkit import naive
 from tests.store import runs
-from tests.store.runs import FAST
+from tests.store.runs import FAST, repair
 
 X = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
 OTHERS = np.random.default_rng(1).normal(size=(50, 4)).astype(np.float32)
@@ -107,7 +106,7 @@ def test_points_of_8_bits_are_stored_in_8_bits_and_read_as_the_model_gets_them(t
     # The same values in a wider container can repair the run.
     runs.flip(tmp_path / "small/points_8bit/c/0/0")
     with pytest.raises(cs.InputError, match="still needs"):
-        api.repair(tmp_path / "small", api.verify(tmp_path / "small"))
+        repair(tmp_path / "small")
     cs.capacity(data=pixels.astype("f4"), out=tmp_path / "small", **options)
     np.testing.assert_array_equal(cs.open_run(tmp_path / "small").array("points")[:], read[1])
 

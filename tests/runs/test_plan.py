@@ -18,19 +18,20 @@ from torch import nn
 import concap_scale as cs
 from concap_scale.cluster import Topology
 from concap_scale.cluster.resources import gpu_topology
-from concap_scale.options import Request, Resources, as_arguments, seconds_of
+from concap_scale.option_checks import check_seconds
+from concap_scale.options import as_arguments
 from concap_scale.planning import deadline
 from concap_scale.planning.advice import Disk, refusal, refuse_unless_it_fits
 from concap_scale.planning.blocks import choose_blocks
-from concap_scale.planning.budget import Budget
 from concap_scale.planning.plan import Planner
-from concap_scale.planning.rates import Rates
 from concap_scale.runs.driver import Driver
+from concap_scale.settings import Request, Resources
+from concap_scale.stages.costs import Budget, Rates
 from concap_scale.store import Problem
-from concap_scale.store.manifest import Scaling
+from concap_scale.store.arrays import Scaling
 from concap_scale.submit import MEMORY_PER_GPU
-from concap_scale.submit import plan as launch_plan
 from testkit import naive
+from testkit.plans import plan as launch_plan
 from tests.store import runs
 
 GB = 10**9
@@ -112,7 +113,7 @@ def test_a_small_run_stays_under_its_planned_peak_and_is_not_far_under(tmp_path)
     np.save(tmp_path / "labels.npy", np.random.default_rng(0).integers(0, 4, (2600, 300), np.uint8))
     script = """
 import concap_scale as cs
-from concap_scale.launch.plan import plan as launch_plan
+from testkit.plans import plan as launch_plan
 options = dict(labels="labels.npy", solver="exact", workers=1, device="cpu")
 print(launch_plan(**options).peak_memory)
 cs.entropy(**options)
@@ -226,10 +227,10 @@ def test_a_time_limit_gives_up_no_more_than_it_must(hours, free, given, changed)
 def test_a_time_limit_that_nothing_fits_or_that_has_no_unit_is_refused(tmp_path):
     with pytest.raises(cs.InputError, match=r"No settings bring the job within 1\.0 s"):
         deadline.within(plan_for(5000), tmp_path, 1, [])
-    assert [seconds_of(limit) for limit in ("6h", "1.5 days", "90m", 20)] == [21_600, 129_600, 5400, 20]
+    assert [check_seconds(limit) for limit in ("6h", "1.5 days", "90m", 20)] == [21_600, 129_600, 5400, 20]
     for limit in ("6", "h", "-1h", "soon", "4:00:00", "", 0):
         with pytest.raises(cs.InputError, match="--within takes"):
-            seconds_of(limit)
+            check_seconds(limit)
 
 
 def test_a_run_within_a_time_keeps_the_settings_that_were_first_chosen(concap, tmp_path, monkeypatch):

@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 import concap_scale as cs
-from concap_scale import api
 from concap_scale.runs import driver
 from concap_scale.stages import open_store
 from concap_scale.stages.jobs import Allowance
@@ -20,11 +19,11 @@ from concap_scale.stages.stage1_labels import LabelBands
 from concap_scale.stages.stage1_tangents import WriteConcepts, WriteFeatures
 from concap_scale.stages.stage2_tiles import LabelView, WriteTiles
 from concap_scale.store import Blocks, lease
-from concap_scale.submit import plan as launch_plan
 from testkit import kills, naive
 from testkit.forks import Command
+from testkit.plans import plan as launch_plan
 from tests.store import runs
-from tests.store.runs import chunks, contents, faults, markers, work
+from tests.store.runs import chunks, contents, faults, markers, repair, work
 
 FEW = Blocks(points=64, model=32, batch=32, band=32, stripe=64, tile=32)  # 2 of concepts, 2 of labels, 3 tiles
 WIDE = Blocks(points=1, model=1, batch=1, band=256, stripe=256, tile=256)
@@ -137,13 +136,13 @@ def test_a_kill_between_any_two_writes_of_a_repair(files, tmp_path, monkeypatch)
     sound, bits = chunks(run), cs.open_run(run).result.bits
     for file in ("points/c/0/0", "concepts/weights/c/1/0/0"):
         runs.flip(run / file)
-    states = states_during(lambda: api.repair(run, api.verify(run)), run, monkeypatch)
+    states = states_during(lambda: repair(run), run, monkeypatch)
     assert len(states) > 15
     for state in states:
         if "labels 1" not in markers(state):  # nothing that came from a block outlives it
             assert not markers(state) & {"similarity 1", "similarity 2"}
             assert not (state / "spectrum/exact").exists()
-        assert api.repair(state, api.verify(state)).bits == bits
+        assert repair(state).bits == bits
         assert chunks(state) == sound
 
 
@@ -181,7 +180,7 @@ def test_a_signal_loses_only_the_block_in_flight(calm, files, tmp_path, monkeypa
     run = runs.create(tmp_path / "run", **files.options())
     outcome = Command("resume", run, around=functools.partial(runs.signalled, run, "labels 2", number)).wait()
     assert outcome.status == status
-    assert ("`concap resume`" in outcome.stderr) == (status > 0)
+    assert ("goes on with the same command" in outcome.stderr) == (status > 0)
     assert "Traceback" not in outcome.stderr
     assert {"labels 0", "labels 1"} == {marker for marker in markers(run) if marker.startswith("labels")}
     monkeypatch.setattr(lease, "SILENCE_SECONDS", float("inf"))  # a dead driver on this host costs no wait

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import concap_scale as cs
-from concap_scale import api
 from concap_scale.stages import open_store
 from concap_scale.store import Lease
 from testkit import naive
 from testkit.forks import Command
 from testkit.mounts import bindfs
 from tests.store import runs
+from tests.store.runs import faults, repair
 
 LABELS = naive.smooth_labels(runs.N, 60)
 BITS = pytest.approx(naive.capacity(LABELS), abs=1e-9)
@@ -41,11 +41,11 @@ def test_create_kill_resume_repair_compare_and_clean_up(disk, tmp_path, monkeypa
 
         runs.flip(run / "labels/c/1/0")
         with (run / "spectrum/exact/result/zarr.json").open():  # a reader, whose file lingers when it is taken back
-            assert api.repair(run, api.verify(run)).bits == BITS
+            assert repair(run).bits == BITS
         other = cs.entropy(labels=LABELS[::-1], out=mount / "other", **runs.FAST)
         assert cs.divergence(run, other, out=mount / "work", **runs.FAST).bits > 0
         assert cs.resume(run, solver="lanczos").bits == BITS
-        assert api.verify(run) == leftovers(disk) == []
+        assert faults(run) == leftovers(disk) == []
 
         monkeypatch.setattr(tempfile, "tempdir", str(mount))
         assert cs.entropy(labels=LABELS, **runs.FAST).bits == BITS
@@ -75,4 +75,4 @@ def test_a_host_that_has_cached_names_as_absent_still_finds_the_other_hosts_work
         cs.resume(first / "run", progress=looking_from_the_second)
         with runs.work() as done:
             assert cs.resume(second / "run").bits == BITS
-        assert done == api.verify(second / "run") == []
+        assert done == faults(second / "run") == []

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 import concap_scale as cs
-from concap_scale.runs import subsets
-from concap_scale.solving import classes
 from concap_scale.spectrum.extrapolation import column_parts, extrapolate
-from concap_scale.stages import open_store
+from concap_scale.stages import open_store, stage3_solves
+from concap_scale.stages import stage3_classes as classes
 from concap_scale.stages.jobs import Allowance
-from concap_scale.stages.stage2_products import MultiplyStripes, Share
+from concap_scale.stages.stage2_operators import MultiplyStripes, Share
 from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import ChunkedArray
 from testkit import naive
@@ -35,7 +34,7 @@ def test_many_classes_cost_one_sweep_and_one_record(tmp_path, monkeypatch):
 
 def test_large_classes_are_solved_by_themselves_and_a_tight_budget_takes_more_sweeps(tmp_path, monkeypatch):
     groups = classes._groups
-    monkeypatch.setattr(subsets, "EXACT_UP_TO", 39)
+    monkeypatch.setattr(stage3_solves, "EXACT_UP_TO", 39)
     monkeypatch.setattr(classes, "_groups", lambda views, _: groups(views, 200))
     assert_per_class_is_right(cs.entropy(labels=LABELS, targets=TARGETS, out=tmp_path, **runs.FAST))
     assert (tmp_path / "spectrum/exact-class1").exists()

@@ -11,7 +11,7 @@ from torch import nn
 import concap_scale as cs
 from concap_scale.data import ModelTraits, open_array, open_points
 from concap_scale.inputs.points import PointsSource
-from concap_scale.options import Inputs
+from concap_scale.settings import Inputs
 from tests.runs.test_inputs import OTHERS, X, judged_on, labels_of, network
 
 pytestmark = pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")

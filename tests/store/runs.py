@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 
 import concap_scale as cs
-from concap_scale.options import split
-from concap_scale.runs.driver import Driver
+from concap_scale.runs.driver import Driver, resume_run
 from concap_scale.runs.verify import find_faults
-from concap_scale.stages import open_store
-from concap_scale.store import Blocks, RunStore
+from concap_scale.settings import settings_of
+from concap_scale.stages import open_store, store_at
+from concap_scale.store import Blocks
 
 BLOCKS = Blocks(points=32, model=4, batch=8, band=16, stripe=32, tile=16)
 N = 40  # 2 blocks of points, 5 of concepts, 3 of labels and 6 tiles
@@ -74,9 +74,9 @@ class Files:
 
 def create(out, blocks=BLOCKS, **options):
     """A run with its inputs frozen and nothing computed."""
-    with Driver(*split(FAST | options)) as driver:
+    with Driver(*settings_of(FAST | options)) as driver:
         store = driver.open(out)
-        driver.prepare(RunStore(store.path, replace(store.manifest, blocks=blocks)))
+        driver.prepare(store_at(store.path, replace(store.manifest, blocks=blocks)))
     return out
 
 
@@ -101,6 +101,10 @@ def interrupt(run, stage, done, **options):
 
 def faults(run):
     return sorted(fault.file for fault in find_faults(open_store(run)))
+
+
+def repair(run):
+    return resume_run(open_store(run), None, None, {}, list(find_faults(open_store(run))))
 
 
 def markers(run):

@@ -4,7 +4,7 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from concap_scale.solving.answers import SolverRecords
+from concap_scale.stages.stage3_records import SolverRecords
 from concap_scale.store import ChunkedArray, Damaged, Records
 from concap_scale.store.arrays import ArraySpec
 from concap_scale.store.checked import open_checked

@@ -11,12 +11,11 @@ import pytest
 import zarr
 
 import concap_scale as cs
-from concap_scale import api
 from concap_scale.stages import open_store
 from testkit import naive
 from tests.frozen import frozen_folder
 from tests.store import runs
-from tests.store.runs import contents, faults, markers, work
+from tests.store.runs import contents, faults, markers, repair, work
 
 FROZEN = frozen_folder("format-1")
 
@@ -124,7 +123,7 @@ def test_the_finished_run_knows_its_inputs_and_goes_on_from_its_steps(here):
 def test_the_finished_run_is_repaired_from_its_recorded_inputs(here, labels):
     runs.flip(here / "finished/concepts/bias/c/1/0")
     runs.flip(here / "finished/points/c/0/0")
-    api.repair("finished", api.verify("finished"))
+    repair("finished")
     np.testing.assert_array_equal(cs.open_run("finished").array("labels")[:], labels)
 
 
@@ -146,8 +145,8 @@ def test_plain_zarr_reads_every_array_of_a_new_run(tmp_path, kind):
         "matrix": {"matrix": naive.counts(naive.smooth_labels(40, 30)).astype(np.float32)},
     }[kind]
     store = open_store(runs.finished(tmp_path / "run", similarity="tiles", **options))
-    ours = {name: store.array(name) for names in store.layout.stages.values() for name in names}
-    ours |= {f"finished/{stage}": store.array(f"finished/{stage}") for stage in store.layout.stages}
+    ours = {name: store.array(name) for stage in store.stages.values() for name in stage.arrays()}
+    ours |= {f"finished/{stage}": store.array(f"finished/{stage}") for stage in store.stages}
     for key in store.spectrum_keys():
         ours |= {f"spectrum/{key}/result/{name}": array for name, array in store.spectrum(key).arrays("result")}
     members = zarr.open(store.path, mode="r").members(max_depth=None)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
-from concap_scale.stages import open_store
-from concap_scale.store import Lease, Manifest, Problem, RunStore, driver_of, lease
+from concap_scale.stages import open_store, store_at
+from concap_scale.store import Lease, Manifest, Problem, driver_of, lease
 from tests.store.runs import BLOCKS, contents
 
 
@@ -29,7 +29,7 @@ def as_if_elsewhere(path, silent_for=0.0, **changes):
 
 
 def new_store(path, fingerprint="a"):
-    return RunStore(path, Manifest(Problem("labels", 4, 4, 2), BLOCKS, {"labels": fingerprint, "targets": None}))
+    return store_at(path, Manifest(Problem("labels", 4, 4, 2), BLOCKS, {"labels": fingerprint, "targets": None}))
 
 
 def test_one_holder_at_a_time(tmp_path):

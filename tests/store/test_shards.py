@@ -11,10 +11,10 @@ import xxhash
 import zarr
 
 import concap_scale as cs
-from concap_scale import api
 from testkit import naive
 from tests.frozen import frozen_folder
 from tests.store import runs
+from tests.store.runs import repair
 
 TALL = replace(runs.BLOCKS, points=4, batch=4, point_shard=16, concept_shard=32)
 
@@ -46,7 +46,7 @@ def test_swapped_shards_fail_verify_and_are_repaired(tmp_path_factory, original)
         (run / first).write_bytes(sound[second])
         (run / second).write_bytes(sound[first])
     assert runs.faults(run) == sorted(name for pair in pairs for name in pair)
-    api.repair(run, api.verify(run))
+    repair(run)
     assert runs.chunks(run) == sound
 
 

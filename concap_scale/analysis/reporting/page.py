@@ -1,7 +1,6 @@
 """One self-contained HTML page about some runs, and its figures and tables as files."""
 
 import functools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
@@ -15,18 +14,10 @@ from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.sweeps import Sweep
 from concap_scale.analysis.work_folder import refuse_inside_runs
 from concap_scale.errors import InputError
-from concap_scale.files import FIGURE_SUFFIXES, check_default_page, check_output
-from concap_scale.options import (
-    FIGURE_FORMAT,
-    REPORT_FILE,
-    REPORT_TITLE,
-    ResourceOptions,
-    listing_options,
-    split_solving,
-)
+from concap_scale.files import FIGURE_SUFFIXES, Folder, check_default_page, check_output
+from concap_scale.options import FIGURE_FORMAT, REPORT_FILE, REPORT_TITLE, ResourceOptions, listing_options
 from concap_scale.progress import OnProgress
-
-Folder = str | os.PathLike[str]
+from concap_scale.settings import split_solving
 
 
 def check_report(

@@ -15,10 +15,10 @@ from concap_scale.analysis.reporting import run_plots
 from concap_scale.analysis.reporting.content import SAMPLING_LIMITS, Picture, Section
 from concap_scale.analysis.reporting.run_plots import RENYI_ORDERS, Runs
 from concap_scale.analysis.sweeps import Sweep
-from concap_scale.options import SOURCES
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.result import Result
 from concap_scale.runs.run import Run
+from concap_scale.settings import SOURCES
 from concap_scale.spectrum.quadrature import entropy_terms
 from concap_scale.store import RunStore
 from concap_scale.tables import HALF_WIDTH, LOW_HIGH, SAMPLING_ERROR, Table

@@ -1,22 +1,39 @@
-"""The capacities of many small classes, from one sweep over the labels, stored as one record."""
+"""Finds the concepts and points of each class, and solves many small classes in one sweep over the labels."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from concap_scale import spectrum
+from concap_scale.data.targets import has_class
 from concap_scale.kernels import get_backend
-from concap_scale.planning.solves import plan_solve
-from concap_scale.solving.answers import RESULT
-from concap_scale.solving.engine import Engine
-from concap_scale.spectrum import Estimate
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage2_tiles import LabelView
-from concap_scale.store import Records, RunStore
+from concap_scale.stages.stage3_costs import plan_solve
+from concap_scale.stages.stage3_engine import Engine
+from concap_scale.store import RunStore
 
-CLASSES = "exact-classes"
 LEAST_ROOM = 64 << 20  # for the gathered labels, however tight the budget
+
+
+def _members(targets: np.ndarray) -> dict[int, np.ndarray]:
+    """Return the ascending positions of each class."""
+    order = np.argsort(targets, kind="stable")
+    classes, firsts = np.unique(targets[order], return_index=True)
+    return dict(zip(classes.tolist(), np.split(order, firsts[1:]), strict=True))
+
+
+def class_views(store: RunStore) -> dict[int, LabelView]:
+    """Return each class's concepts on its own points, or nothing if some class has no evaluation point."""
+    problem = store.manifest.problem
+    if not problem.has_targets or problem.has_eval_data:
+        return {}
+    targets = store.array("targets").read()
+    labelled = set(targets[has_class(targets)].tolist())
+    rows = {c: members for c, members in _members(targets).items() if c in labelled}
+    columns = _members(targets[store.array("eval_indices").read()]) if problem.has_tangents else rows
+    return {c: LabelView(store, rows[c], columns[c]) for c in rows} if rows.keys() <= columns.keys() else {}
 
 
 class GatherClasses(Job):
@@ -27,7 +44,7 @@ class GatherClasses(Job):
         self._store, self._views = views[0].store, views
 
     def __call__(self, block: int) -> list[np.ndarray]:
-        band = self._store.layout.rows("labels", block)
+        band = self._store.stages["labels"].rows(block)
         labels = self._store.array("labels").read(band)
         return [labels[np.ix_(_within(view.rows, band) - band.start, view.columns)] for view in self._views]  # type: ignore[arg-type]
 
@@ -39,7 +56,7 @@ def _within(rows: np.ndarray | None, band: slice) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _InMemory:
-    """As much of an operator as the exact solver needs."""
+    """Some labels in memory, with as much of an operator as the exact solver needs."""
 
     labels: np.ndarray
     n_classes: int
@@ -55,7 +72,7 @@ class _InMemory:
 
 
 def _groups(views: list[LabelView], room: int) -> Iterator[list[LabelView]]:
-    """The classes in as few groups as fit in `room` bytes. Each group costs one sweep."""
+    """Put the classes in as few groups as fit in `room` bytes. Each group costs one sweep."""
     group: list[LabelView] = []
     used = 0
     for view in views:
@@ -68,27 +85,16 @@ def _groups(views: list[LabelView], room: int) -> Iterator[list[LabelView]]:
     yield group
 
 
-def solve_classes(engine: Engine, classes: Mapping[int, LabelView], on_class: Callable[[int], None]) -> None:
-    """Store the capacity of each class, unless that has been done. `on_class` is told of each that is finished."""
-    views = list(classes.values())
+def solve_classes(engine: Engine, views: list[LabelView], on_class: Callable[[int], None]) -> np.ndarray:
+    """Return a row for each class: its capacity and the ends of its interval. `on_class` is told of each."""
     store, found = views[0].store, []
-    if Records(engine.folder / CLASSES, engine.folder).document(RESULT) is not None:
-        return
     (allowance,) = plan_solve([LabelView(store)], engine.budget, engine.request).allowances
     for group in _groups(views, max(LEAST_ROOM, allowance.cache_bytes)):
         with engine.pool.install(GatherClasses(group, allowance), engine.hold()) as job:
-            bands = dict(job.map(range(store.layout.n_blocks("labels")), allowance.at_once))
+            bands = dict(job.map(range(store.stages["labels"].n_blocks), allowance.at_once))
         with engine.lapack_threads():
             for pieces in zip(*(bands[block] for block in sorted(bands)), strict=True):
                 entropy = spectrum.exact(_InMemory(np.concatenate(pieces), group[0].n_classes)).entropy  # type: ignore[arg-type]
                 found.append((entropy.bits, *entropy.interval))
                 on_class(1)
-    arrays = {"targets": np.array(list(classes), np.int64), "bits": np.array(found)}
-    Records(engine.folder / CLASSES, engine.hold()).save(RESULT, arrays)
-
-
-def load_classes(store: RunStore) -> dict[int, Estimate] | None:
-    if (arrays := store.spectrum(CLASSES).load(RESULT)) is None:
-        return None
-    rows = zip(arrays["targets"].tolist(), arrays["bits"].tolist(), strict=True)
-    return {target: Estimate(bits, (low, high), converged=True) for target, (bits, low, high) in rows}
+    return np.array(found)

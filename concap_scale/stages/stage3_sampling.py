@@ -11,13 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from concap_scale.planning.solves import plan_solve
 from concap_scale.progress import OnProgress, counter
-from concap_scale.solving.answers import RESULT, SolverRecords
-from concap_scale.solving.engine import Engine
-from concap_scale.solving.matrices import Matrix
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage2_tiles import LabelView
+from concap_scale.stages.stage3_costs import plan_solve
+from concap_scale.stages.stage3_engine import Engine
+from concap_scale.stages.stage3_records import RESULT, Matrix, SolverRecords
 from concap_scale.store import Records, RunStore, spans
 
 SAMPLE = 3000  # points whose influence is found, which gives the error to about 2%

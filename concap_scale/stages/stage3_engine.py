@@ -1,10 +1,11 @@
-"""The entropy of a matrix, or the divergence of two: planned, checkpointed, and stored when it is found."""
+"""The engine of stage 3. It plans a solve, gives the solver its operator and checkpoints, and stores the answer."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
 import numpy as np
 
@@ -13,18 +14,17 @@ from concap_scale.borrowed import blas_threads
 from concap_scale.cluster import Pool
 from concap_scale.cluster.resources import available_cores
 from concap_scale.files import partial_name
-from concap_scale.options import Request
-from concap_scale.planning.budget import Budget
-from concap_scale.planning.solves import plan_solve
-from concap_scale.solving.answers import SolverRecords, save_spectrum, stored_answer
-from concap_scale.solving.matrices import Matrix
+from concap_scale.progress import OnProgress, Progress, ignore
+from concap_scale.settings import Request
 from concap_scale.spectrum import Estimate, Operator, Spectrum, Step, Term
 from concap_scale.spectrum.estimate import OnStep, first_batch
 from concap_scale.spectrum.influence import DENSE_UP_TO, Logarithm, exact_influence, probed_influence
 from concap_scale.spectrum.record_names import is_plain_lanczos
 from concap_scale.spectrum.shares import shares_of_space
-from concap_scale.stages.stage2_embeddings import Embedded
-from concap_scale.stages.stage2_operators import Implicit, Mixture, Tiled
+from concap_scale.stages.costs import Budget
+from concap_scale.stages.stage2_operators import Embedded, Implicit, Mixture, Tiled
+from concap_scale.stages.stage3_costs import plan_solve
+from concap_scale.stages.stage3_records import Matrix, SolverRecords, save_spectrum, stored_answer
 from concap_scale.store import Damaged
 
 ALGEBRA_THREADS = 8  # the solver's own work is bound by memory beyond this
@@ -42,7 +42,7 @@ class Limits(TypedDict):
 
 @dataclass(frozen=True)
 class Engine:
-    """Keeps its records in `folder`, which is a run's `spectrum` group or the work folder of an analysis.
+    """Solves matrices, and keeps their records in `folder`: a run's `spectrum` group, or an analysis's work folder.
 
     `hold` makes the caller the folder's only writer, or checks that it still is, and returns the staging folder.
     It is not called while every answer is stored already.
@@ -55,8 +55,9 @@ class Engine:
     request: Request
 
     def entropy(self, matrix: Matrix, on_step: OnStep) -> Estimate:
+        """Return the entropy of a matrix, from its stored answer if there is one."""
         request, key = self.request, matrix.key(self.request)
-        if known := self._known_to_its_run(matrix) or self._stored(key):
+        if known := self._known_to_its_run(matrix) or self._stored(key, keeps_steps=matrix.keeps_steps):
             return known
         solver = request.solver_for(matrix.size)
         with self._operators([matrix], on_step) as ((operator,), limits):
@@ -68,19 +69,18 @@ class Engine:
                         found = spectrum.randomized(operator, self._checkpoints(matrix), rank=request.rank, **limits)
                     else:
                         found = spectrum.lanczos(operator, self._checkpoints(matrix), **limits)
-        # The steps of a whole run, and of its classes, serve a tighter tolerance later. A sample's are only disk.
-        return self._keep(key, found, with_steps=matrix.view.is_whole or matrix.subset.startswith("class"))
+        return self._keep(key, found, keeps_steps=matrix.keeps_steps)
 
     def divergence(self, a: Matrix, b: Matrix, on_step: OnStep) -> Estimate:
-        """`K((a + b) / 2) - (K(a) + K(b)) / 2`, which lies between 0 and 1 bit."""
+        """Return `K((a + b) / 2) - (K(a) + K(b)) / 2`, which lies between 0 and 1 bit."""
         if a.identity == b.identity:
             return Estimate(0.0, (0.0, 0.0), converged=True)
         a, b = sorted((a, b), key=lambda matrix: matrix.identity)  # so that the order changes no digit
         key = a.key(self.request, b)
-        return (self._stored(key) or self._solve_divergence(a, b, key, on_step)).within(0.0, 1.0)
+        return (self._stored(key, keeps_steps=False) or self._solve_divergence(a, b, key, on_step)).within(0.0, 1.0)
 
     def shares(self, matrix: Matrix, diagonal: np.ndarray, on_step: OnStep) -> np.ndarray:
-        """Each row's part of the entropy in bits, from a new solve. `diagonal` is that of the density matrix."""
+        """Solve again for each row's part of the entropy, in bits. `diagonal` is that of the density matrix."""
         with self._operators([matrix], on_step) as ((operator,), limits), self._algebra_threads():
             if self.request.solver_for(matrix.size) == "exact":
                 return spectrum.exact_shares(operator)
@@ -121,22 +121,27 @@ class Engine:
             bits = mixed.bits - (first.bits + second.bits) / 2
             error = mixed.half_width + (first.half_width + second.half_width) / 2
             found = Estimate(bits, (bits - error, bits + error), converged=True)
-        return self._keep(key, Spectrum(solver, a.size, found, np.empty(0), np.empty(0)), with_steps=False)
+        return self._keep(key, Spectrum(solver, a.size, found, np.empty(0), np.empty(0)), keeps_steps=False)
 
-    def _stored(self, key: str) -> Estimate | None:
-        return stored_answer(SolverRecords(self.folder / key, self.folder), self.request)
+    def _stored(self, key: str, *, keeps_steps: bool) -> Estimate | None:
+        """Return a stored answer, and delete any spent steps that a stop has left beside it."""
+        records = SolverRecords(self.folder / key, self.folder)
+        found = stored_answer(records, self.request)
+        if found and found.converged and not keeps_steps and records.checkpoints():
+            self._records(key).drop_checkpoints()
+        return found
 
     def _records(self, key: str) -> SolverRecords:
         return SolverRecords(self.folder / key, self.hold())
 
-    def _keep(self, key: str, found: Spectrum, *, with_steps: bool) -> Estimate:
+    def _keep(self, key: str, found: Spectrum, *, keeps_steps: bool) -> Estimate:
         save_spectrum(self._records(key), found, self.request)
-        if found.entropy.converged and not with_steps:
+        if found.entropy.converged and not keeps_steps:
             self._records(key).drop_checkpoints()
         return found.entropy
 
     def _known_to_its_run(self, matrix: Matrix) -> Estimate | None:
-        """An analysis takes the capacity of a whole run from that run, if it is within the tolerance."""
+        """For an analysis, return the capacity that a whole run has stored, if it is within the tolerance."""
         if not (matrix.identity and matrix.view.is_whole):
             return None
         with contextlib.suppress(Damaged):
@@ -147,7 +152,7 @@ class Engine:
         return None
 
     def _checkpoints(self, matrix: Matrix) -> SolverRecords:
-        """An analysis starts from a copy of the steps that a run has taken already: all of them, or none."""
+        """Return a matrix's records. An analysis starts from a copy of all the steps that its run has taken."""
         records = self._records(matrix.key(self.request))
         if matrix.identity and matrix.view.is_whole and not records.path.exists():
             source = matrix.view.store.spectrum(self.request.key(matrix.size))
@@ -160,7 +165,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _operators(self, matrices: Sequence[Matrix], on_step: OnStep) -> Iterator[tuple[list[Operator], Limits]]:
-        """The matrices as operators, and the limits of a solver on them."""
+        """Open the matrices as operators, and give the limits of a solver on them."""
         request, views = self.request, [matrix.view for matrix in matrices]
         plan, staging = plan_solve(views, self.budget, request), self.hold()
 
@@ -185,7 +190,7 @@ class Engine:
 
     @property
     def _cores(self) -> int:
-        """Workers that are threads of the driver lend it their cores between passes."""
+        """The cores for the solver's algebra. Workers that are threads of the driver lend theirs between passes."""
         return available_cores() if self.budget.topology.processes else self.budget.topology.workers
 
     def _algebra_threads(self) -> contextlib.AbstractContextManager[None]:
@@ -196,5 +201,25 @@ class Engine:
             return spectrum.exact(operator)
 
     def lapack_threads(self) -> contextlib.AbstractContextManager[object]:
-        """LAPACK gets our cores, but never more than the caller's own limit."""
+        """Give LAPACK our cores, but never more than the caller's own limit."""
         return blas_threads(self._cores)
+
+
+T = TypeVar("T")
+
+
+def describe_value(found: Step | Estimate) -> str:
+    return f"{found.bits:.4f} ± {found.half_width:.4f} bits"
+
+
+def following(items: Sequence[T], stage: str, progress: OnProgress | None) -> Iterator[tuple[T, OnStep]]:
+    """Report many solves as one stage. Yield each item, with a callback that shows its solver's steps."""
+
+    def report(done: int, step: Step | None = None) -> None:
+        detail = f"pass {step.passes}: {describe_value(step)}" if step else ""
+        (progress or ignore)(Progress(stage, done, len(items), detail))
+
+    for done, item in enumerate(items):
+        report(done)
+        yield item, functools.partial(report, done)
+    report(len(items))

@@ -1,15 +1,14 @@
-"""How fast one worker does each kind of work: assumed, or measured in about a second."""
+"""Measures, in about a second, how fast one worker does each kind of work."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from concap_scale.kernels import Costs, Tile, label_dtype
-from concap_scale.planning.budget import Budget
+from concap_scale.kernels import Tile, label_dtype
 from concap_scale.spectrum import WIDTH
+from concap_scale.stages.costs import SCORE_FLOPS, Budget, Rates
 from concap_scale.stages.jobs import Job
 from concap_scale.store import Problem
 from concap_scale.store.arrays import BLOSC
@@ -19,33 +18,10 @@ if TYPE_CHECKING:
 
 WIDEST_TRIAL = 4097  # points with more features than this are labelled at the same rate
 TRIAL_BLOCKS = 3  # of points: a run prepares its slopes once for many
-SCORE_FLOPS = 50  # what storing and comparing one score costs, which counts when D is small
-
-
-@dataclass(frozen=True)
-class Rates:
-    """Seconds per unit on one core or one GPU."""
-
-    flop: float  # of labelling
-    count: float  # per pair of concepts and point
-    implicit: float  # per label and pass
-    tiled: float  # per entry of the whole matrix and pass
-    codec: float  # per byte of labels read or written
-    tangent: float  # per point
-    host_flop: float = 1 / 80e9  # of the solver's own algebra, on one core of the driver
-    disk: float = 1 / 1e9  # per byte
-
-
-def assumed_rates(problem: Problem, costs: Costs) -> Rates:
-    classes = max(2, problem.n_classes)
-    # One forward and U backward passes; a small convolutional network does about 20 flops per weight in each.
-    tangent = 20 * problem.parameter_bytes / 4 * (problem.n_outputs + 1) * costs.model_flop
-    implicit = costs.implicit(problem.n_concepts, classes)
-    return Rates(costs.flop, costs.count(classes), implicit, costs.tiled, costs.codec, tangent)
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    """The quickest of a few calls. The first may only compile and allocate."""
+    """Return the time of the quickest of a few calls. The first may only compile and allocate."""
     times: list[float] = []
     while len(times) < 2 or (sum(times) < 0.3 and len(times) < 4):
         start = time.perf_counter()

@@ -1,0 +1,172 @@
+"""What a stage's costs are reckoned in: the memory that it needs, the budget that it has, and the rates of a worker."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import psutil
+
+from concap_scale.cluster import Topology
+from concap_scale.data.points import TARGET_BYTES
+from concap_scale.kernels import Costs, costs_of
+from concap_scale.kernels.backend import label_dtype
+from concap_scale.stages.jobs import Allowance
+from concap_scale.store import Problem
+from concap_scale.store.manifest import Blocks
+
+MB = 1_000_000
+TASK_SECONDS = 0.01
+SCORE_FLOPS = 50  # what storing and comparing one score costs, which counts when D is small
+USABLE = 0.92  # of the budget; the rest is for what the allocator holds back
+LIBRARY_BYTES = 380 * MB  # Python, NumPy, Dask, zarr and Numba while it compiles
+TORCH_BYTES = 240 * MB
+
+
+def count_tiles(size: int, tile: int) -> int:
+    """Count the tiles on and above the diagonal of a square matrix."""
+    return math.comb(math.ceil(size / tile) + 1, 2)
+
+
+@dataclass(frozen=True)
+class Need:
+    """The bytes that a stage needs."""
+
+    per_task: int
+    shared: int = 0  # in the driver, however many tasks run
+    cacheable: int = 0  # worth keeping, if there is room
+    disk: int = 0
+    passing: int = 0  # the part of `per_task` that holds cacheable blocks while they are in use
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A stage within a budget. Both sizes are in bytes on one node."""
+
+    allowance: Allowance
+    least_memory: int  # with one task at a time and no cache
+    peak_memory: int
+
+
+@dataclass(frozen=True)
+class StagePlan(Fit):
+    remaining: float  # the share of its work that is still to do
+    disk: int  # still to be written
+    files: int  # likewise, with folders
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The workers and the memory that a call has. `resident` is what its process held when the budget was made."""
+
+    topology: Topology
+    device_memory: int | None = None
+    resident: int = field(default_factory=lambda: psutil.Process().memory_info().rss)
+
+    @property
+    def costs(self) -> Costs:
+        return costs_of(self.topology.device, self.topology.kernels)
+
+    @property
+    def device_bytes(self) -> int | None:
+        """The memory of one GPU that may be used, if the device or the user has told it."""
+        return min(filter(None, [self.topology.device_memory, self.device_memory]), default=None)
+
+    @property
+    def device_cache_bytes(self) -> int:
+        """What one GPU is counted on to keep of the blocks, before the host's cache is used. It is 0 on the CPU."""
+        assumed = self.costs.device_cache_bytes
+        return self.device_bytes // 2 if assumed and self.device_bytes else assumed
+
+    def allowance(self, at_once: int = 1, cache_bytes: int = 0) -> Allowance:
+        return Allowance(self.topology.device, self.device_memory, at_once, cache_bytes, kernels=self.topology.kernels)
+
+    def fit(self, problem: Problem, need: Need, tasks: int, *, uses_model: bool = False) -> Fit:
+        """Run as many of the `tasks` at once as there is room for, and give what is left to the caches."""
+        topology, processes = self.topology, max(1, self.topology.processes)
+        fixed = self._idle_bytes(problem) + need.shared + (self.model_bytes(problem) if uses_model else 0)
+        room = int(topology.memory * USABLE) - fixed
+        per_node = max(1, min(math.ceil(min(tasks, topology.slots) / topology.nodes), room // need.per_task))
+        cache = max(0, room - per_node * need.per_task) // processes
+        if topology.process_memory is not None:  # Dask pauses a worker for good at 80% of its limit
+            busy = LIBRARY_BYTES + TORCH_BYTES + need.per_task * math.ceil(per_node / processes)
+            busy += self.worker_model_bytes(problem) if uses_model else 0
+            cache = max(0, min(cache, int(0.6 * topology.process_memory) - busy))
+        kept = min(cache * processes, max(0, need.cacheable - self.device_cache_bytes * processes))
+        allowance = self.allowance(min(per_node * topology.nodes, topology.slots), cache)
+        return Fit(allowance, math.ceil((fixed + need.per_task) / USABLE), fixed + per_node * need.per_task + kept)
+
+    def worker_model_bytes(self, problem: Problem) -> int:
+        """Return the weights in one worker process: one copy, and another while a further thread builds its network."""
+        topology = self.topology
+        several_networks = topology.device == "cpu" and topology.slots > topology.processes * topology.nodes
+        return problem.parameter_bytes * (2 if several_networks else 1)
+
+    def model_bytes(self, problem: Problem) -> int:
+        """Return the bytes of all the copies of the model on one node. The driver has two while it builds a network."""
+        in_workers = self.topology.processes * self.worker_model_bytes(problem)
+        return problem.parameter_bytes + max(problem.parameter_bytes, in_workers)
+
+    def _idle_bytes(self, problem: Problem) -> int:
+        """Return what our processes on a node hold before any work."""
+        uses_torch = problem.kind == "model" or (problem.kind == "concepts" and self.costs.labels_with_torch)
+        libraries = LIBRARY_BYTES + (TORCH_BYTES if uses_torch else 0)
+        # Some builds of torch are heavier. Past 1 GB, though, the memory is the caller's own.
+        driver = max(libraries, min(self.resident + 150 * MB, 1000 * MB, self.topology.memory // 2))
+        driver += problem.n_test_points * TARGET_BYTES
+        return driver + self.topology.processes * (libraries + self.costs.process_bytes)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Seconds per unit on one core or one GPU."""
+
+    flop: float  # of labelling
+    count: float  # per pair of concepts and point
+    implicit: float  # per label and pass
+    tiled: float  # per entry of the whole matrix and pass
+    codec: float  # per byte of labels read or written
+    tangent: float  # per point
+    host_flop: float = 1 / 80e9  # of the solver's own algebra, on one core of the driver
+    disk: float = 1 / 1e9  # per byte
+
+
+def assumed_rates(problem: Problem, costs: Costs) -> Rates:
+    classes = max(2, problem.n_classes)
+    # One forward and U backward passes; a small convolutional network does about 20 flops per weight in each.
+    tangent = 20 * problem.parameter_bytes / 4 * (problem.n_outputs + 1) * costs.model_flop
+    implicit = costs.implicit(problem.n_concepts, classes)
+    return Rates(costs.flop, costs.count(classes), implicit, costs.tiled, costs.codec, tangent)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A job's sizes, with the budget and the rates from which its times are projected."""
+
+    problem: Problem
+    blocks: Blocks
+    budget: Budget
+    rates: Rates
+
+    def resized(self, n_concepts: int, n_points: int) -> "Forecast":
+        """Return the forecast for a part of the labels."""
+        return replace(self, problem=replace(self.problem, n_concepts=max(1, n_concepts), n_points=max(1, n_points)))
+
+    @property
+    def forward_seconds(self) -> float:
+        """The time of the model's forward pass at one point."""
+        return self.rates.tangent / (self.problem.n_outputs + 1)
+
+    @property
+    def codec_seconds(self) -> float:
+        """The time for one worker, with all its threads, to read or to write every label."""
+        problem = self.problem
+        label_bytes = problem.n_concepts * problem.n_points * label_dtype(problem.n_classes).itemsize
+        return label_bytes * self.rates.codec / self.budget.topology.threads_per_worker
+
+    def parallel(self, allowance: Allowance) -> int:
+        return min(allowance.at_once, self.budget.topology.workers)
+
+    def uncached_share(self, need: Need, allowance: Allowance, owners: int = 1) -> float:
+        """Return the share of the blocks that is read again each time, when `owners` processes keep different ones."""
+        room = allowance.cache_bytes + self.budget.device_cache_bytes
+        return max(0.0, 1 - room * owners / max(1, need.cacheable))
