@@ -7,7 +7,7 @@ import numpy as np
 import concap_scale as cs
 from bench import gpu_kernels
 from bench.harness import WORK, as_flags, concap
-from concap_scale.cluster.gpus import visible_gpus
+from concap_scale.cluster.node import visible_gpus
 
 ROUTES = ("tiles", "implicit")
 COMPARED_ROWS = 2048

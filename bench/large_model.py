@@ -10,9 +10,9 @@ from torch import nn
 
 import concap_scale as cs
 from bench.harness import WORK
-from concap_scale.cluster import Pool, Resources
-from concap_scale.cluster.local import LOOPBACK
-from concap_scale.options import Request
+from concap_scale.cluster import Pool
+from concap_scale.cluster.clients import LOOPBACK
+from concap_scale.options import Request, Resources
 from concap_scale.planning.budget import LIBRARY_BYTES, TORCH_BYTES, Budget
 from concap_scale.planning.needs import stage_needs
 from concap_scale.planning.plan import Planner

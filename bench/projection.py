@@ -3,7 +3,7 @@
 from pathlib import Path
 from unittest import mock
 
-from concap_scale.cluster.resources import gpu_topology
+from concap_scale.cluster.node import gpu_topology
 from concap_scale.options import Request
 from concap_scale.planning.advice import Disk
 from concap_scale.planning.blocks import choose_blocks

@@ -9,7 +9,8 @@ import concap_scale as cs
 from bench.harness import CORES, WORK, best_seconds
 from bench.whole import RUN
 from concap_scale import spectrum
-from concap_scale.cluster import Pool, Resources
+from concap_scale.cluster import Pool
+from concap_scale.options import Resources
 from concap_scale.stages import open_store
 from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage2_operators import Implicit

@@ -5,14 +5,13 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from concap_scale.cluster import Resources, Topology
-from concap_scale.cluster.gpus import visible_gpus
-from concap_scale.cluster.resources import DRIVER_CORES, gpu_topology
+from concap_scale.cluster import Topology
+from concap_scale.cluster.node import DRIVER_CORES, gpu_topology, visible_gpus
 from concap_scale.cluster.slurm import SlurmJob, SlurmOptions, find_sbatch, sbatch
 from concap_scale.errors import InputError, whole_number
 from concap_scale.factories import hub_name
 from concap_scale.files import write_file
-from concap_scale.options import Inputs, Options, split
+from concap_scale.options import Inputs, Options, Resources, split
 from concap_scale.planning.advice import refuse_unless_it_fits
 from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress

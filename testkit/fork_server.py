@@ -9,7 +9,7 @@ import numpy as np
 from concap_scale.kernels import get_backend
 
 MODULES = ["concap_scale.cli", "concap_scale.models", "concap_scale.api"]
-MODULES += [f"concap_scale.cluster.{name}" for name in ("external", "local", "worker")]
+MODULES += [f"concap_scale.cluster.{name}" for name in ("clients", "on_dask")]
 MODULES += ["torch.fx.experimental.symbolic_shapes", "distributed.http.health", "dask.array", "pynvml"]
 
 for name in MODULES:

@@ -122,7 +122,7 @@ def _serve(scheduler_file, wires=None):
     import dask
     from distributed import Scheduler, Worker
 
-    from concap_scale.cluster.local import SETTINGS
+    from concap_scale.cluster.clients import SETTINGS
 
     async def serve():
         where = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_file": scheduler_file}

@@ -21,7 +21,7 @@ from concap_scale.solving.repair import needs_repair, repairing
 from concap_scale.spectrum import Estimate
 from concap_scale.spectrum.estimate import OnStep
 from concap_scale.store import Damaged, Lease, RunStore
-from concap_scale.store.holding import holding, is_vacant
+from concap_scale.store.lease import holding, is_vacant
 from concap_scale.store.metadata import read_document, write_group
 from concap_scale.store.scratch import folder_or_scratch
 

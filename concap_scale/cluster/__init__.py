@@ -1,7 +1,6 @@
-"""Where tasks run. The only importer of Dask and Dask-CUDA, and it imports them only when a task is run."""
+"""Where tasks run. Only this package imports Dask and Dask-CUDA, and it does so only when they are needed."""
 
+from concap_scale.cluster.node import Topology
 from concap_scale.cluster.pool import Installed, Pool
-from concap_scale.cluster.resources import Topology, memory_limit
-from concap_scale.options import Resources
 
-__all__ = ["Installed", "Pool", "Resources", "Topology", "memory_limit"]
+__all__ = ["Installed", "Pool", "Topology"]

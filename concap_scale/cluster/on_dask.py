@@ -1,59 +1,162 @@
-"""A job on Dask's workers, as the driver sees it."""
+"""A job on Dask's workers: first the workers' side, and then the driver's.
 
+The job is sent to each worker once, as a plugin. A task then carries only the job's token and its own item.
+"""
+
+import asyncio
 import contextlib
+import functools
 import itertools
+import operator
+import pickle
 import queue
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, Worker, WorkerPlugin, get_worker
 
 from concap_scale.cluster import scheduler
-from concap_scale.cluster.resident import FolderUnseen
-from concap_scale.cluster.scheduler import RESUME, Background, LostScheduler, WorkerFacts, ask, worker_name, workers_of
-from concap_scale.cluster.worker import Failure, JobPlugin, run_and_add, run_here, run_task
+from concap_scale.cluster.in_process import WITHDRAWN, Resident, Work
+from concap_scale.cluster.node import own_version
+from concap_scale.cluster.scheduler import (
+    RESUME,
+    LostScheduler,
+    WorkerFacts,
+    call_while_alive,
+    clean_up_within,
+    list_workers,
+    name_worker,
+)
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.remarks import warn
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
+_residents: dict[str, Resident] = {}  # the jobs that this worker process holds, by token
+
+
+class FolderUnseen(InputError):
+    """This worker does not share the driver's folder, so it must do no work."""
+
+
+class JobPlugin(WorkerPlugin):
+    """Carries a job to the workers. The scheduler keeps it for any worker that restarts or joins late.
+
+    A worker proves that it shares the run's folder by opening `witness`, a new file there that an old copy would lack.
+    """
+
+    def __init__(self, token: str, job: object, witness: Path | None = None) -> None:
+        self.name = token
+        self._pickled, self._version, self._witness = pickle.dumps(job), own_version(), witness
+
+    def setup(self, worker: Worker) -> None:
+        if self.name not in _residents:  # workers may share a process
+            _residents[self.name] = Resident(self._unpickle)
+
+    def teardown(self, worker: Worker) -> None:
+        if self.name in _residents:
+            _residents.pop(self.name).close()
+
+    def _unpickle(self) -> Work:
+        if self._version != own_version():  # it joined after the cluster was checked
+            raise InputError(
+                f"A worker has version {own_version()} of concap-scale, and the driver has {self._version}. "
+                "Install the same on every node."
+            )
+        if self._witness is not None:
+            try:
+                self._witness.open("r+b").close()
+            except OSError as error:
+                raise FolderUnseen(
+                    f"Cannot write to the run at {self._witness.parent} ({error.strerror}). "
+                    "Put it on a file system that every node has at the same path."
+                ) from None
+        try:
+            return pickle.loads(self._pickled)
+        except (ImportError, AttributeError) as error:
+            raise InputError(f"Cannot load the model ({error}). Install what it imports on every node.") from None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error meant for the user, returned as a value so that Dask logs no traceback."""
+
+    error: Exception
+    address: str = ""  # of the worker
+
+
+def _attempt_item(token: str, item: object, address: str) -> object:
+    try:
+        resident = _residents.get(token)
+        if resident is None:
+            raise ConcapError(WITHDRAWN)
+        return resident.run(item)
+    except (ConcapError, OSError, MemoryError) as error:
+        return Failure(error, address)
+
+
+def run_task(token: str, item: object) -> object:
+    return _attempt_item(token, item, get_worker().address)
+
+
+async def run_and_add(token: str, items: list[object]) -> object:
+    """Run the items on the worker's own threads, and add their results in order, so that only one sum travels."""
+    worker = get_worker()
+    on_a_thread = functools.partial(asyncio.get_running_loop().run_in_executor, worker.executor)
+    attempts = (on_a_thread(_attempt_item, token, item, worker.address) for item in items)
+    results = await asyncio.gather(*attempts, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+        if isinstance(result, Failure):
+            return result
+    return await on_a_thread(functools.reduce, operator.iadd, results)
+
+
+async def run_here(token: str, item: object, dask_worker: Worker) -> object:
+    """Run one item through `Client.run`, which reaches a chosen worker where the scheduler might move a task."""
+    return await asyncio.to_thread(_attempt_item, token, item, dask_worker.address)
+
 
 @contextlib.contextmanager
-def installed_on_dask(client: Client, job: object, folder: Path | None, left_out: set[str]) -> Iterator["OnDask"]:
-    """`left_out` collects the addresses of workers that cannot see `folder`. It outlasts the job."""
+def install_on_dask(client: Client, job: object, folder: Path | None, left_out: set[str]) -> Iterator["OnDask"]:
+    """Keep `job` on the workers during the block. Those that cannot see `folder` are added to `left_out`."""
     token = f"concap/{client.id}/{type(job).__name__}/{uuid.uuid4().hex}"
     with contextlib.ExitStack() as stack:
-        witness = folder and folder / f"{uuid.uuid4().hex}.witness"
-        if witness:
+        witness = None
+        if folder is not None:
+            witness = folder / f"{uuid.uuid4().hex}.witness"
             witness.touch()
             stack.callback(witness.unlink, missing_ok=True)
-        plugin = JobPlugin(token, job, witness)
+        register = functools.partial(client.register_plugin, JobPlugin(token, job, witness), name=token)
+        unregister = functools.partial(client.unregister_worker_plugin, token)
         try:
             try:
-                ask(client, lambda: client.register_plugin(plugin, name=token))
+                call_while_alive(client, register)
             except OSError:  # a worker died meanwhile, and the others may not have been reached
-                ask(client, lambda: client.register_plugin(plugin, name=token))
+                call_while_alive(client, register)
             yield OnDask(client, token, left_out)
         except LostScheduler:
             raise
         except BaseException as error:
             if client.status != "running" and isinstance(error, Exception):
                 raise LostScheduler from None
-            Background(lambda: client.unregister_worker_plugin(token)).ends_within(scheduler.PARTING_SECONDS)
+            clean_up_within(scheduler.PARTING_SECONDS, unregister)
             raise
         # The work is done, so a worker or a scheduler that is lost just now can only matter to the next job.
         with contextlib.suppress(Exception):
-            ask(client, lambda: client.unregister_worker_plugin(token))
+            call_while_alive(client, unregister)
 
 
 class OnDask(Generic[Item, Value]):
     def __init__(self, client: Client, token: str, left_out: set[str]) -> None:
         self._client, self._token, self._left_out = client, token, left_out
-        self._owners: list[str] = []
+        self._owners: list[str] = []  # the name of the worker of each thread; `spread` deals items out to them
 
     def map(self, items: Iterable[Item], at_once: int) -> Iterator[tuple[Item, Value]]:
         waiting, running = iter(items), {}
@@ -67,9 +170,9 @@ class OnDask(Generic[Item, Value]):
 
         start(itertools.islice(waiting, at_once))
         while running:
-            future = self._next(finished)
+            future = self._wait_for_next(finished)
             item = running.pop(future)
-            result = self._result(future, running)
+            result = self._fetch_result(future, running)
             if isinstance(result, Failure):
                 start([item])
             else:
@@ -77,9 +180,9 @@ class OnDask(Generic[Item, Value]):
                 yield item, result
 
     def spread(self, items: Sequence[Item]) -> Iterator[Value]:
-        # A worker that restarts keeps its name and changes its address. Dask cannot be given the name itself:
-        # Dask-CUDA's are integers, which it refuses while that worker is down.
-        workers = self._usable_workers()
+        # Items belong to a worker's name, which it keeps when it restarts at a new address. Tasks are still placed by
+        # address, since Dask-CUDA's names are integers, and Dask refuses those while that worker is down.
+        workers = self._list_usable_workers()
         addresses = {str(worker["name"]): address for address, worker in workers.items()}
         if not self._owners:
             threads = sorted((k, str(worker["name"])) for worker in workers.values() for k in range(worker["nthreads"]))
@@ -93,7 +196,7 @@ class OnDask(Generic[Item, Value]):
             while running:
                 future = next(iter(running))
                 owned = running.pop(future)
-                result = self._result(future, running)
+                result = self._fetch_result(future, running)
                 if isinstance(result, Failure):
                     running[self._submit(run_and_add, owned)] = owned
                 else:
@@ -102,30 +205,37 @@ class OnDask(Generic[Item, Value]):
         return collect()
 
     def on_each_worker(self, item: Item) -> dict[str, Value | Exception]:
-        client, workers = self._client, self._usable_workers()
-        results = ask(client, lambda: client.run(run_here, self._token, item, workers=list(workers), on_error="return"))
+        client, workers = self._client, self._list_usable_workers()
+        run = functools.partial(client.run, run_here, self._token, item, workers=list(workers), on_error="return")
         return {
-            worker_name(address, workers[address]): result.error if isinstance(result, Failure) else result
-            for address, result in results.items()
+            name_worker(address, workers[address]): result.error if isinstance(result, Failure) else result
+            for address, result in call_while_alive(client, run).items()
         }
 
-    def _usable_workers(self) -> dict[str, WorkerFacts]:
-        return {address: facts for address, facts in workers_of(self._client).items() if address not in self._left_out}
+    def _list_usable_workers(self) -> dict[str, WorkerFacts]:
+        workers = list_workers(self._client)
+        return {address: facts for address, facts in workers.items() if address not in self._left_out}
 
     def _submit(self, task: Callable[..., object], item: Item | list[Item], address: str | None = None) -> Future:
-        """The placement is only a preference, since a task that is tied to a worker stalls when that one dies."""
-        preferred = [address] if address else self._running_workers() if self._left_out else None
+        """Start a task. Its worker is only a preference, since a task that is tied to one stalls if that one dies."""
+        preferred = [address] if address else None
+        if preferred is None and self._left_out:
+            preferred = self._wait_for_workers()
         key = f"{self._token.split('/')[-2]}-{uuid.uuid4().hex}"
         return self._client.submit(
             task, self._token, item, key=key, workers=preferred, allow_other_workers=bool(preferred)
         )
 
-    def _running_workers(self, unless: Callable[[], bool] = bool) -> list[str]:
-        """Wait until some worker can work. Dask itself waits for ever when all have gone or are paused."""
+    def _wait_for_workers(self, finished: queue.SimpleQueue[Future] | None = None) -> list[str]:
+        """Wait until some worker is running, or a task arrives in `finished`, and return the running workers.
+
+        Dask itself would wait for ever when all have gone or are paused.
+        """
         deadline = time.monotonic() + scheduler.PATIENCE_SECONDS
         while True:
-            running = [address for address, facts in self._usable_workers().items() if facts["status"] == "running"]
-            if running or unless():
+            workers = self._list_usable_workers()
+            running = [address for address, facts in workers.items() if facts["status"] == "running"]
+            if running or (finished is not None and not finished.empty()):
                 return running
             if time.monotonic() > deadline:
                 raise ConcapError(
@@ -134,41 +244,45 @@ class OnDask(Generic[Item, Value]):
                 )
             time.sleep(scheduler.LOOK_SECONDS)
 
-    def _next(self, finished: "queue.SimpleQueue[Future]") -> Future:
+    def _wait_for_next(self, finished: queue.SimpleQueue[Future]) -> Future:
         while True:
             with contextlib.suppress(queue.Empty):
                 return finished.get(timeout=scheduler.LOOK_SECONDS)
-            self._running_workers(unless=lambda: not finished.empty())
+            self._wait_for_workers(finished)
 
     def _wait(self, future: Future) -> None:
         if not future.done():
             # Dask's own time-outs are avoided, since one that expires can log "exception was never retrieved".
             finished: queue.SimpleQueue[Future] = queue.SimpleQueue()
             future.add_done_callback(finished.put)
-            self._next(finished)
+            self._wait_for_next(finished)
 
-    def _result(self, future: Future, others: Iterable[Future]) -> Value | Failure:
-        """The task's value, or a `Failure` if its worker is left out and another must run it. Other errors raise."""
+    def _fetch_result(self, future: Future, others: Iterable[Future]) -> Value | Failure:
+        """Return the task's value, or a `Failure` if its worker is left out and another must run it.
+
+        Any other failure is raised, once the `others` that are in flight have ended.
+        """
         self._wait(future)
         try:
-            result = ask(self._client, future.result)
+            result = call_while_alive(self._client, future.result)
         except KilledWorker:
             result = Failure(ConcapError(f"One task killed several workers in a row. {RESUME} with a lower --memory."))
-        if isinstance(result, Failure) and isinstance(result.error, FolderUnseen):
+        if not isinstance(result, Failure):
+            return result
+        if isinstance(result.error, FolderUnseen):
             self._leave_out(result)
-        elif isinstance(result, Failure):
-            for other in others:
-                self._wait(other)
-            # A bad row can leave a GPU failing every task, and only its own task knows the cause.
-            ended = [result, *(ask(self._client, other.result) for other in others if other.status == "finished")]
-            errors = [end.error for end in ended if isinstance(end, Failure) and type(end.error) is InputError]
-            raise errors[0] if errors else result.error
-        return result
+            return result
+        for other in others:
+            self._wait(other)
+        # A bad row can leave a GPU failing every task, and only its own task knows the cause.
+        ended = [call_while_alive(self._client, other.result) for other in others if other.status == "finished"]
+        errors = [end.error for end in (result, *ended) if isinstance(end, Failure) and type(end.error) is InputError]
+        raise errors[0] if errors else result.error
 
     def _leave_out(self, failure: Failure) -> None:
         address = failure.address
         if address not in self._left_out:
             self._left_out.add(address)
             self._owners = []
-            name = worker_name(address, workers_of(self._client).get(address))
+            name = name_worker(address, list_workers(self._client).get(address))
             warn(f"Worker {name} is left out of the run. {failure.error}")

@@ -7,10 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from concap_scale.cluster.gpus import visible_gpus
-from concap_scale.cluster.on_threads import OnThreads
-from concap_scale.cluster.resident import Work
-from concap_scale.cluster.resources import Topology, local_topology
+from concap_scale.cluster.in_process import OnThreads, Work
+from concap_scale.cluster.node import Topology, local_topology, visible_gpus
 from concap_scale.options import Resources
 
 if TYPE_CHECKING:
@@ -35,7 +33,7 @@ class Installed(Protocol[Item, Value]):
         """
 
     def on_each_worker(self, item: Item) -> dict[str, Value | Exception]:
-        """Run `item` once on every worker. Returns each one's result or exception, by the worker's name."""
+        """Run `item` once on every worker, and return each one's result or exception by the worker's name."""
 
 
 class Pool(contextlib.ExitStack):
@@ -45,22 +43,22 @@ class Pool(contextlib.ExitStack):
         super().__init__()
         self.resources = resources
         self._topology = topology
-        self._small = False
+        self._has_little_work = False
         self._left_out: set[str] = set()
 
     @property
     def topology(self) -> Topology:
         if self._topology is None and self.resources.external:
-            from concap_scale.cluster.external import survey
+            from concap_scale.cluster.clients import survey_cluster
 
-            self._topology = survey(self.client, self.resources)
-        self._topology = self._topology or local_topology(self.resources)
+            self._topology = survey_cluster(self.client, self.resources)
+        elif self._topology is None:
+            self._topology = local_topology(self.resources)
         return self._topology
 
     @functools.cached_property
     def client(self) -> "Client":
-        from concap_scale.cluster.external import external_client
-        from concap_scale.cluster.local import cuda_cluster
+        from concap_scale.cluster.clients import cuda_cluster, external_client
 
         if self.resources.external:
             return self.enter_context(external_client(self.resources))
@@ -77,22 +75,22 @@ class Pool(contextlib.ExitStack):
         return threads
 
     def expect(self, seconds: float) -> None:
-        """Say how long the next jobs would take on all the workers. Little work for GPUs needs no cluster."""
-        self._small = seconds * self.topology.workers < SMALL_SECONDS and "client" not in vars(self)
+        """Say how long the next jobs would take on all the workers, so that little work for GPUs starts no cluster."""
+        self._has_little_work = seconds * self.topology.workers < SMALL_SECONDS and "client" not in vars(self)
 
     @property
     def in_this_process(self) -> bool:
         """Whether jobs run on threads of this process. On this machine's CPUs they always do, so no port is opened."""
-        return not self.resources.external and (self.topology.device == "cpu" or self._small)
+        return not self.resources.external and (self.topology.device == "cpu" or self._has_little_work)
 
     @contextlib.contextmanager
     def install(self, job: Work[Item, Value], folder: Path | None = None) -> Iterator[Installed[Item, Value]]:
         """Send `job` to every worker once. A worker that cannot write to `folder` does none of its tasks."""
         if self.in_this_process:
-            with OnThreads(job, self._threads) as installed:
-                yield installed
+            with OnThreads(job, self._threads) as on_threads:
+                yield on_threads
         else:
-            from concap_scale.cluster.on_dask import installed_on_dask
+            from concap_scale.cluster.on_dask import install_on_dask
 
-            with installed_on_dask(self.client, job, folder, self._left_out) as on_dask:
+            with install_on_dask(self.client, job, folder, self._left_out) as on_dask:
                 yield on_dask

@@ -1,18 +1,17 @@
-"""What the driver asks of a Dask scheduler. Dask waits for ever on one that is stopped or cut off, so every
-blocking call runs on a thread that the driver can leave behind."""
+"""Calls to a Dask scheduler that cannot hang the driver.
 
-import asyncio
-import contextlib
+Dask waits for ever on a scheduler that is stopped or cut off. So every blocking call runs on a thread of its own, which
+the driver can leave behind.
+"""
+
 import math
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import Generic, TypedDict, TypeVar
 
-import distributed.utils
 from distributed import Client
 
-from concap_scale.borrowed import Loan
 from concap_scale.errors import ConcapError
 
 T = TypeVar("T")
@@ -40,7 +39,7 @@ class WorkerFacts(TypedDict):
     status: str
 
 
-class Background(Generic[T]):
+class _BackgroundCall(Generic[T]):
     """A call on a daemon thread, which starts at once."""
 
     def __init__(self, call: Callable[[], T]) -> None:
@@ -54,11 +53,14 @@ class Background(Generic[T]):
         except BaseException as error:
             self._error = error
 
-    def ends_within(self, seconds: float, hopeless: Callable[[], bool] = bool) -> bool:
-        """Time is counted in ticks, so that a driver that was suspended does not find it all used up."""
+    def ends_within(self, seconds: float, client: Client | None = None) -> bool:
+        """Wait for the call, and return whether it has ended. The wait is cut short if `client` stops running.
+
+        Time is counted in ticks, so that a driver that was suspended does not find it all used up.
+        """
         for _ in range(math.ceil(seconds / TICK_SECONDS)):
             self._thread.join(TICK_SECONDS)
-            if not self._thread.is_alive() or hopeless():
+            if not self._thread.is_alive() or (client is not None and client.status != "running"):
                 break
         return not self._thread.is_alive()
 
@@ -68,10 +70,15 @@ class Background(Generic[T]):
         return self._value
 
 
-def workers_of(client: Client) -> dict[str, WorkerFacts]:
-    """Every worker's facts, by its address. `Client.scheduler_info` would list only the first five."""
-    answer = Background(lambda: client.sync(client.scheduler.identity, n_workers=-1))
-    answered = answer.ends_within(SILENCE_SECONDS, hopeless=lambda: client.status != "running")
+def clean_up_within(seconds: float, call: Callable[[], object]) -> None:
+    """Make a call that cleans up, ignoring its errors, and leave it behind if it takes longer than `seconds`."""
+    _BackgroundCall(call).ends_within(seconds)
+
+
+def list_workers(client: Client) -> dict[str, WorkerFacts]:
+    """Return every worker's facts by its address. `Client.scheduler_info` would list only the first five."""
+    answer = _BackgroundCall(lambda: client.sync(client.scheduler.identity, n_workers=-1))
+    answered = answer.ends_within(SILENCE_SECONDS, client)
     if client.status != "running":
         raise LostScheduler
     if not answered:
@@ -82,56 +89,20 @@ def workers_of(client: Client) -> dict[str, WorkerFacts]:
         raise LostScheduler from None
 
 
-def ask(client: Client, call: Callable[[], T]) -> T:
+def call_while_alive(client: Client, call: Callable[[], T]) -> T:
     """Make a blocking call of the client's, and wait for as long as the scheduler shows that it is alive."""
-    answer = Background(call)
+    answer = _BackgroundCall(call)
     while not answer.ends_within(LOOK_SECONDS):
-        workers_of(client)
+        list_workers(client)
     try:
         return answer.result()
     except CancelledError:
         raise LostScheduler from None
     except Exception:
-        workers_of(client)  # if the scheduler is gone, that is the cause to report
+        list_workers(client)  # if the scheduler is gone, that is the cause to report
         raise
 
 
-def ignore_unread_timers(client: Client) -> None:
-    """For a client of our own, whose event loop ends with it.
-
-    A stream that closes just as its timer expires leaves a future that nobody reads, which asyncio would log whenever
-    the garbage is collected.
-    """
-
-    def report(loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
-        if not ("future" in context and isinstance(context.get("exception"), TimeoutError)):
-            loop.default_exception_handler(context)
-
-    async def install() -> None:
-        asyncio.get_running_loop().set_exception_handler(report)
-
-    client.sync(install)
-
-
-def worker_name(address: str, worker: WorkerFacts | None) -> str:
-    """How messages name a worker. Dask-CUDA names a local one after its GPU, and others go by their address."""
+def name_worker(address: str, worker: WorkerFacts | None) -> str:
+    """Return what messages call a worker. Dask-CUDA names a local one after its GPU; others have only an address."""
     return address if worker is None or worker["name"] == address else f"{worker['name']} at {address}"
-
-
-@contextlib.contextmanager
-def _replacing_offload_thread() -> Iterator[None]:
-    """Give Dask a new executor. After a fork, its own believes that it still has its thread, and runs no call."""
-    before = getattr(distributed.utils, "_offload_executor", None)
-    if before is None:
-        yield
-        return
-    fresh = ThreadPoolExecutor(1, thread_name_prefix="Dask-Offload")
-    distributed.utils._offload_executor = fresh
-    try:
-        yield
-    finally:
-        distributed.utils._offload_executor = before
-        fresh.shutdown(wait=False)
-
-
-fresh_offload_thread = Loan(_replacing_offload_thread)

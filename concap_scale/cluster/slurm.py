@@ -1,5 +1,6 @@
-"""A SLURM job script that stops before its time limit and requeues itself, and handing it to sbatch."""
+"""Writes a SLURM job script that stops before its time limit and requeues itself, and hands it to sbatch."""
 
+import math
 import os
 import re
 import shlex
@@ -15,11 +16,12 @@ from concap_scale.errors import ConcapError, InputError, whole_number
 WARNING_SECONDS = 180  # before the time limit, or half of a shorter one
 SBATCH_SECONDS = 300
 
+# Options that the script must set itself, each with the flag of ours to use in its place, if there is one.
 _RESERVED = {"wrap": "", "array": "", "a": "", "signal": "", "no-requeue": "", "time": "--time", "t": "--time"}
-# Options that sbatch would refuse together, or that mean the same. The user's replaces ours.
+# Each of these options of the user's replaces the one of ours that means the same, or that sbatch would refuse with it.
 _RIVALS = {"mem-per-cpu": "mem", "mem-per-gpu": "mem", "cpus-per-gpu": "cpus-per-task", "c": "cpus-per-task"}
 _RIVALS |= dict.fromkeys(("gpus", "G", "gpus-per-node", "gpus-per-task"), "gres") | {"o": "output", "J": "job-name"}
-# Variables that ask for a rival of an option that we give, so that sbatch would take or refuse the two together.
+# sbatch does not get these variables. Each asks for a rival of one of our options, and it would take or refuse both.
 _RIVAL_VARIABLES = {
     f"SBATCH_{name}"
     for name in (
@@ -37,8 +39,8 @@ _RIVAL_VARIABLES = {
 }
 
 
-def _seconds(time: str) -> int:
-    """Read a time limit in one of SLURM's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+def _parse_time_limit(time: str) -> int:
+    """Return the seconds of a time limit in one of SLURM's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
     if match := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", time):
         parts = [int(part) for part in match[2].split(":")]
         units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
@@ -48,8 +50,8 @@ def _seconds(time: str) -> int:
     raise InputError(f"--time takes a minute or more, as in 90, 4:00:00 or 2-12, not {time!r}.")
 
 
-def _option(text: str) -> tuple[str, str | None]:
-    """The name and value of `--name=value`, `--name value`, `-n value` or `--flag`."""
+def _parse_option(text: str) -> tuple[str, str | None]:
+    """Return the name and value of `--name=value`, `--name value`, `-n value` or `--flag`."""
     match = re.fullmatch(r"--([a-z][a-z-]+)(?:(?:=| +)(.*))?|-([A-Za-z]) *(.+)?", text)
     if not match or not text.isprintable():
         raise InputError(f"--sbatch takes one option of sbatch on one line, as in --sbatch=--qos=long, not {text!r}.")
@@ -76,13 +78,13 @@ class SlurmOptions:
                 raise InputError(f"--{flag} takes a name on one line, not {value!r}.")
         object.__setattr__(self, "max_requeues", whole_number(self.max_requeues, "--max-requeues", 0))
         if self.time is not None:
-            _seconds(self.time)
+            _parse_time_limit(self.time)
         for text in self.sbatch:
-            _option(text)
+            _parse_option(text)
 
     @property
     def warning_seconds(self) -> int:
-        return WARNING_SECONDS if self.time is None else min(WARNING_SECONDS, _seconds(self.time) // 2)
+        return WARNING_SECONDS if self.time is None else min(WARNING_SECONDS, _parse_time_limit(self.time) // 2)
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ class SlurmJob:
     memory: int
     options: SlurmOptions
 
-    def _directives(self) -> dict[str, str | None]:
+    def _merge_options(self) -> dict[str, str | None]:
+        """Return our options and the user's, by name. A switch has the value None, and an empty value drops one."""
         options, logs = self.options, str(self.logs)
         # A directive cannot hold a newline, and a backslash turns off %j. Such a run logs where it was submitted.
         plain = logs.isprintable() and "\\" not in logs
@@ -113,19 +116,19 @@ class SlurmJob:
             "ntasks": "1",
             "cpus-per-task": str(self.cores),
             "gres": f"gpu:{self.gpus}" if self.gpus else "",
-            "mem": f"{-(-self.memory >> 20)}M",
+            "mem": f"{math.ceil(self.memory / 2**20)}M",
             "requeue": None,
             "signal": f"B:USR1@{options.warning_seconds}",
         }
-        theirs = dict(map(_option, options.sbatch))
+        theirs = dict(map(_parse_option, options.sbatch))
         replaced = {_RIVALS.get(name, name) for name in theirs}
         merged = {name: value for name, value in ours.items() if name not in replaced} | theirs
         return {name: value for name, value in merged.items() if value != ""}
 
     def arguments(self) -> list[str]:
-        """The directives again, for sbatch's command line. Only there do they outrank the SBATCH_* variables."""
+        """Return the script's options as arguments of sbatch, since only there do they outrank SBATCH_* variables."""
         words = []
-        for name, value in self._directives().items():
+        for name, value in self._merge_options().items():
             if len(name) == 1:
                 words += [f"-{name}", *filter(None, [value])]
             else:
@@ -133,14 +136,14 @@ class SlurmJob:
         return words
 
     def log(self, job_id: str) -> str | None:
-        """Where the job's output goes, if that is known."""
-        pattern = self._directives().get("output")
+        """Return the path of the job's output, or None if the user has left it to SLURM."""
+        pattern = self._merge_options().get("output")
         return pattern and re.sub("%[%j]", lambda match: "%" if match[0] == "%%" else job_id, pattern)
 
     def script(self) -> str:
         lines = [
             "#!/bin/bash",
-            *(_directive(name, value) for name, value in self._directives().items()),
+            *(_format_directive(name, value) for name, value in self._merge_options().items()),
             "",
             f"cd {_quote(str(self.folder))} || exit 1",
             f"command=({' '.join(map(_quote, self.command))})",
@@ -152,8 +155,8 @@ class SlurmJob:
         return "\n".join(lines)
 
 
-def _directive(name: str, value: str | None) -> str:
-    """sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing."""
+def _format_directive(name: str, value: str | None) -> str:
+    """Return one #SBATCH line. sbatch reads these itself: it knows quotes and backslashes, and expands nothing."""
     flag, joint = (f"-{name}", " ") if len(name) == 1 else (f"--{name}", "=")
     if value is None:
         return f"#SBATCH {flag}"

@@ -19,7 +19,6 @@ from concap_scale.analysis.checkpoints import EPOCH
 from concap_scale.analysis.history_index import expected_doubts
 from concap_scale.analysis.series import named_progress, named_warnings
 from concap_scale.api import capacity
-from concap_scale.cluster import Resources
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.experiments import figures
 from concap_scale.experiments.datasets import Library, Splits
@@ -29,7 +28,7 @@ from concap_scale.experiments.settings import TOYS, Experiment, Trial
 from concap_scale.experiments.training import Learner, Snapshot, train
 from concap_scale.experiments.zoo import Zoo, ZooNetwork, describe
 from concap_scale.files import write_file
-from concap_scale.options import CapacityOptions, SolveOptions, split_solving
+from concap_scale.options import CapacityOptions, Resources, SolveOptions, split_solving
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.remarks import doubt, without_warnings
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from concap_scale.cluster import Pool
-from concap_scale.cluster.resident import Work
+from concap_scale.cluster.in_process import Work
 from concap_scale.inputs.opened import OpenInputs
 from concap_scale.kernels import get_backend
 from concap_scale.planning.plan import Plan

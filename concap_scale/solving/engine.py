@@ -11,7 +11,7 @@ import numpy as np
 from concap_scale import spectrum
 from concap_scale.borrowed import blas_threads
 from concap_scale.cluster import Pool
-from concap_scale.cluster.resources import available_cores
+from concap_scale.cluster.node import available_cores
 from concap_scale.files import partial_name
 from concap_scale.options import Request
 from concap_scale.planning.budget import Budget

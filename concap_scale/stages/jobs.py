@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
-from concap_scale.cluster.resources import THREADS_PER_GPU
+from concap_scale.cluster.node import THREADS_PER_GPU
 from concap_scale.errors import ConcapError
 from concap_scale.kernels import Block, get_backend
 from concap_scale.kernels.device_backend import DeviceBackend

@@ -1,8 +1,11 @@
-"""One driver at a time, on a file system that several hosts share.
+"""Makes a driver the only writer of a folder, even on a file system that several hosts share.
 
-The driver holds `control/lease-<n>` with the highest n, and touches it as a heartbeat. Taking over means
-creating n + 1 exclusively, so of two contenders only one wins. On the holder's own host its process is looked
-up and nobody waits. From another host, the lease is free once its heartbeat has been silent for a while.
+The driver holds `control/lease-<n>` with the highest n, and touches it as a heartbeat. Taking over means creating n + 1
+exclusively, so of two contenders only one wins. On the holder's own host its process is looked up, and nobody waits.
+From another host, the lease is free once its heartbeat has been silent for a while.
+
+`filelock.SoftFileLease` does not serve. It makes each contender sit out the whole silence, however old the last beat,
+and takes the lease in a copied or moved folder for a live one.
 """
 
 import contextlib
@@ -13,29 +16,31 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import psutil
 
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.files import CACHE_SECONDS, exists, make_folder, partial_name
+from concap_scale.files import CACHE_SECONDS, LINGERING, exists, is_debris, make_folder, partial_name, remove_tree
 from concap_scale.remarks import warn
+from concap_scale.store.metadata import Damaged
 
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = CACHE_SECONDS
 LOST = "was moved, deleted or taken over by another driver while this one was at work. Its finished blocks are kept."
 
 
-def _machine() -> str:
-    """Names the space in which a process id means something."""
+def _identify_machine() -> str:
+    """Return a name for the space in which this process's id is unique: its boot and namespace, or else its host."""
     with contextlib.suppress(OSError):
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
     return socket.gethostname()
 
 
-def _started(pid: int) -> float | None:
-    """Seconds from boot to the start of a living process, which tell it from a later one with its id."""
+def _find_start_time(pid: int) -> float | None:
+    """Return the seconds from boot to the start of a living process. They tell it from a later one with its id."""
     try:
         process = psutil.Process(pid)
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()
@@ -43,18 +48,18 @@ def _started(pid: int) -> float | None:
         return None
 
 
-def _leases(control: Path) -> dict[int, Path]:
+def _list_leases(control: Path) -> dict[int, Path]:
     listed = control.glob("lease-*") if exists(control) else ()
     return {int(path.name[6:]): path for path in listed if path.name[6:].isdecimal() and exists(path)}
 
 
-def _contents(path: Path) -> bytes:
+def _read_lease(path: Path) -> bytes:
     with contextlib.suppress(FileNotFoundError):
         return path.read_bytes()
     return b""
 
 
-def _beat(path: Path) -> float | None:
+def _read_heartbeat(path: Path) -> float | None:
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # opening refreshes NFS's cache
         return os.fstat(file.fileno()).st_mtime
     return None
@@ -65,15 +70,15 @@ class _Holder(NamedTuple):
     is_here: bool  # on this machine, where it is known to be alive
 
 
-def _holder(path: Path) -> _Holder | None:
-    """Who holds `path`, unless they are known to be dead or it is a copy of another folder's lease."""
+def _find_holder(path: Path) -> _Holder | None:
+    """Return who holds the lease, or None if they are known to be dead or it is a copy of another folder's."""
     try:
         holder = json.loads(path.read_bytes())
         # Some file systems number their inodes anew on each host, or for each name of a file.
         original = holder["inode"] == path.stat().st_ino or holder.get("folder") == str(path.parent.resolve())
-        is_here = holder["machine"] == _machine()
+        is_here = holder["machine"] == _identify_machine()
         if is_here:
-            started = _started(holder["pid"])
+            started = _find_start_time(holder["pid"])
             if started is None or abs(started - holder["started"]) >= 2:
                 return None
         return _Holder(f"process {holder.get('pid')} on {holder.get('host')}", is_here) if original else None
@@ -82,15 +87,17 @@ def _holder(path: Path) -> _Holder | None:
 
 
 def driver_of(control: Path) -> str | None:
-    """The driver that seems to be at work, without waiting to be sure."""
-    for path in _leases(control).values():
-        holder = _holder(path)
-        if holder and (holder.is_here or time.time() - (_beat(path) or 0) < SILENCE_SECONDS):
+    """Name the driver that seems to be at work, if there is one, without waiting to be sure."""
+    for path in _list_leases(control).values():
+        holder = _find_holder(path)
+        if holder and (holder.is_here or time.time() - (_read_heartbeat(path) or 0) < SILENCE_SECONDS):
             return holder.name
     return None
 
 
 class Lease:
+    """Holds the lease in `control` during a `with` block, and refuses to enter while another driver has it."""
+
     def __init__(self, control: Path) -> None:
         self._control = control
         self._stop = threading.Event()
@@ -100,15 +107,15 @@ class Lease:
 
     def __enter__(self) -> "Lease":
         make_folder(self._control)
-        earlier = _leases(self._control)
+        earlier = _list_leases(self._control)
         self._path = self._control / f"lease-{max(earlier, default=0) + 1}"
         draft = partial_name(self._control)
         try:
             draft.touch()
-            self._take(draft, {path: _contents(path) for path in earlier.values()})
+            self._take(draft, {path: _read_lease(path) for path in earlier.values()})
             draft.unlink(missing_ok=True)
             self._file = self._path.open("r+b", buffering=0)  # only now, or the draft would linger on NFS
-            threading.Thread(target=self._keep, name="concap-lease", daemon=True).start()
+            threading.Thread(target=self._keep_beating, name="concap-lease", daemon=True).start()
         except BaseException:
             self.__exit__()
             draft.unlink(missing_ok=True)
@@ -126,29 +133,36 @@ class Lease:
                 self._path.unlink()
 
     def check(self) -> None:
+        """Raise if the heartbeat has found the lease gone or taken over."""
         if self._lost:
             raise ConcapError(f"{self._control.parent} {LOST}")
 
     def _is_held(self) -> bool:
-        return bool(self._text) and _contents(self._path) == self._text
+        return bool(self._text) and _read_lease(self._path) == self._text
 
     def _take(self, draft: Path, earlier: dict[Path, bytes]) -> None:
+        """Wait out the `earlier` leases, given with their contents, and then make `draft` the only one."""
         now = draft.stat()  # the file system's clock is the one that all hosts share
         for path in earlier:
             self._wait_until_free(path, now.st_mtime)
-        me = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid(), "started": _started(os.getpid())}
+        me = {
+            "host": socket.gethostname(),
+            "machine": _identify_machine(),
+            "pid": os.getpid(),
+            "started": _find_start_time(os.getpid()),
+        }
         where = {"inode": now.st_ino, "folder": str(self._control.resolve()), "token": uuid.uuid4().hex}
         self._text = json.dumps(me | where).encode()
         draft.write_bytes(self._text)
-        self._claim(draft)
+        self._link_draft(draft)
         # Numbers start again once a lease is released, so a driver that came meanwhile may hold a lower one.
-        others = [path for path in _leases(self._control).values() if path != self._path]
-        if any(_contents(path) not in (b"", earlier.get(path)) for path in others):
+        others = [path for path in _list_leases(self._control).values() if path != self._path]
+        if any(_read_lease(path) not in (b"", earlier.get(path)) for path in others):
             raise self._refusal("a driver that has just started")
         for path in others:
             path.unlink(missing_ok=True)
 
-    def _claim(self, draft: Path) -> None:
+    def _link_draft(self, draft: Path) -> None:
         try:
             try:
                 os.link(draft, self._path)
@@ -161,18 +175,19 @@ class Lease:
             raise self._refusal("a driver that has just started") from None
 
     def _wait_until_free(self, path: Path, now: float) -> None:
-        holder, beat = _holder(path), _beat(path)
+        """Return once nobody holds `path`, or refuse if its holder is alive. `now` is on the file system's clock."""
+        holder, beat = _find_holder(path), _read_heartbeat(path)
         if holder is None or beat is None:
             return
         if not holder.is_here:
             start, patience, told = time.monotonic(), SILENCE_SECONDS - max(0, now - beat), False
-            while _beat(path) == beat:
+            while _read_heartbeat(path) == beat:
                 waited = time.monotonic() - start
                 if waited >= patience:
                     return
                 if waited > 2 * HEARTBEAT_SECONDS and not told:
-                    message = f"{holder.name} last held {self._control.parent}, and has gone silent."
-                    warn(f"{message} Taking over in {patience - waited:.0f} s.")
+                    silent = f"{holder.name} last held {self._control.parent}, and has gone silent."
+                    warn(f"{silent} Taking over in {patience - waited:.0f} s.")
                     told = True
                 time.sleep(0.1)
             if not path.exists():
@@ -184,9 +199,59 @@ class Lease:
             f"{self._control.parent} is in use by {holder}. Wait for it or stop it; `concap status` shows its progress."
         )
 
-    def _keep(self) -> None:
+    def _keep_beating(self) -> None:
         while not self._lost and not self._stop.wait(HEARTBEAT_SECONDS):
             with contextlib.suppress(OSError):  # a hiccup of the file system is not a loss
                 self._lost = not self._is_held()
                 if not self._lost:
                     os.utime(self._path)
+
+
+def is_vacant(folder: Path) -> bool:
+    """Return whether the folder is empty, apart from what a driver leaves if it is killed before it claims it."""
+    return (
+        folder.is_dir()
+        and all(child.name == "control" or is_debris(child) for child in folder.iterdir())
+        and all(child.name.startswith("lease-") or is_debris(child) for child in folder.glob("control/*"))
+    )
+
+
+def _delete_staged(path: Path) -> None:
+    """Delete a file or a folder. A folder is renamed first, so that nobody can add to it while it is emptied."""
+    with contextlib.suppress(FileNotFoundError):
+        if exists(path) and path.is_dir():
+            remove_tree(path, path.parent)
+        elif not path.name.startswith(LINGERING):
+            path.unlink()
+
+
+@contextlib.contextmanager
+def holding(folder: Path, claim: Callable[[], None]) -> Iterator[tuple[Lease, Path]]:
+    """Take the folder's lease, call `claim` to mark the folder as ours, and give the lease with a staging folder.
+
+    Every write passes through the staging folder, which lives only as long as the hold. Tasks can outlive their
+    driver, and without it they can write nothing: not under a later driver, nor into a new run at the same path.
+    """
+    shared = folder / "control" / "staging"
+    own = shared / uuid.uuid4().hex
+    with contextlib.ExitStack() as stack:
+        try:
+            make_folder(folder)
+            lease = stack.enter_context(Lease(shared.parent))
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+        claim()
+        make_folder(shared)
+        for earlier in list(shared.iterdir()):
+            _delete_staged(earlier)
+        try:
+            own.mkdir()
+            yield lease, own
+        except Exception as error:
+            if isinstance(error, FileNotFoundError | Damaged) and not own.exists():
+                raise ConcapError(f"{folder} {LOST}") from None
+            raise
+        finally:
+            with contextlib.suppress(OSError):
+                _delete_staged(own)
+                shared.rmdir()

@@ -13,9 +13,8 @@ import numpy as np
 from concap_scale.errors import Doubt, InputError
 from concap_scale.files import exists, is_partial, remove_tree
 from concap_scale.store.arrays import ChunkedArray
-from concap_scale.store.holding import holding, is_vacant
 from concap_scale.store.layout import Layout, Region
-from concap_scale.store.lease import Lease
+from concap_scale.store.lease import Lease, holding, is_vacant
 from concap_scale.store.manifest import FORMAT, Manifest
 from concap_scale.store.metadata import METADATA, Damaged, damage, read_attributes, read_document, write_group
 from concap_scale.store.records import Records

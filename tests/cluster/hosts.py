@@ -63,7 +63,7 @@ def main():
         client.wait_for_workers(2, timeout=120)
 
         def hosts():
-            return sorted(worker["host"] for worker in scheduler.workers_of(client).values())
+            return sorted(worker["host"] for worker in scheduler.list_workers(client).values())
 
         report = {"hosts at first": hosts()}
         unplug = at("labels", 4, lambda: subprocess.run(["ip", "link", "set", "cable3", "down"], check=True))

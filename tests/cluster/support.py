@@ -17,7 +17,7 @@ import pytest
 import threadpoolctl
 
 import concap_scale as cs
-from concap_scale.cluster.gpus import installed_gpus
+from concap_scale.cluster.node import installed_gpus
 
 ROUTES = ("tiles", "implicit")
 # The budget sets the block sizes, and float32 results change with those.

@@ -5,8 +5,9 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from concap_scale import doctor
 from concap_scale.cli import app
-from concap_scale.cluster import gpus, packages
+from concap_scale.cluster import node
 from concap_scale.kernels.cpu import CpuBackend
 from tests.cluster.support import python, without_a_gpu
 
@@ -57,7 +58,7 @@ def test_a_gpu_without_cupy_is_named_with_what_to_install(stub_gpus):
     ],
 )
 def test_the_cuda_versions_that_a_node_can_run(driver, capability, usable):
-    assert packages.usable_majors(driver, [gpus.Gpu("0", capability=capability)]) == usable
+    assert doctor.find_usable_majors(driver, [node.Gpu("0", capability=capability)]) == usable
 
 
 @pytest.mark.parametrize(
@@ -74,5 +75,5 @@ def test_the_cuda_versions_that_a_node_can_run(driver, capability, usable):
     ],
 )
 def test_install_commands_name_only_what_is_missing(usable, installed, torch_cuda, commands):
-    found = packages.install_commands(usable, dict.fromkeys(installed, "1"), torch_cuda)
+    found = doctor.suggest_installs(usable, dict.fromkeys(installed, "1"), torch_cuda)
     assert [shlex.split(command) for command in found] == [[sys.executable, "-m", "pip", *words] for words in commands]

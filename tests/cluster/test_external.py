@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,14 @@ import pytest
 from distributed import Client
 
 import concap_scale as cs
-from concap_scale.cluster import Pool, Resources, external, scheduler
-from concap_scale.cluster.worker import JobPlugin
+from concap_scale.cluster import Pool, clients, scheduler
+from concap_scale.cluster.on_dask import JobPlugin
+from concap_scale.options import Resources
 from concap_scale.stages import open_store
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage2_operators import Implicit
 from concap_scale.stages.stage2_tiles import LabelView
+from testkit import naive
 from tests.cluster.support import (
     NETWORK,
     ODD_NAME,
@@ -104,6 +107,23 @@ def test_a_users_client_takes_a_model_in_memory_and_stays_open(cluster, problem,
     assert cluster.client.submit(abs, -1).result() == 1 and not cluster.jobs()
 
 
+def test_repeated_calls_leave_no_threads_behind(cluster, tmp_path):
+    def call(name):
+        labels = naive.smooth_labels(60, 40)
+        cs.entropy(labels=labels, out=tmp_path / name, scheduler=cluster.address, device="cpu")
+
+    def new_threads():
+        return [thread.name for thread in threading.enumerate() if thread not in before]
+
+    call("first")  # Dask starts some threads once, for the whole process.
+    before = set(threading.enumerate())
+    for name in "abc":
+        call(name)
+    with contextlib.suppress(AssertionError):  # A thread that was told to stop may need a moment.
+        wait_for(lambda: not new_threads(), seconds=20)
+    assert new_threads() == []
+
+
 def test_a_killed_drivers_job_is_removed_and_a_living_ones_is_not(cluster):
     with Pool(Resources(client=cluster.client)) as living, living.install(Job(Allowance())):
         kept = cluster.jobs()
@@ -112,7 +132,7 @@ def test_a_killed_drivers_job_is_removed_and_a_living_ones_is_not(cluster):
         assert len(cluster.jobs()) == 2
 
         def after_connecting():
-            with external.external_client(Resources(scheduler=cluster.address)):
+            with clients.external_client(Resources(scheduler=cluster.address)):
                 return cluster.jobs()
 
         wait_for(lambda: after_connecting() == kept, seconds=30)
@@ -143,7 +163,7 @@ def test_a_model_that_one_worker_cannot_load_is_refused(cluster, problem, tmp_pa
     name, folder = f"only_here_{as_object}", str(tmp_path)
     (tmp_path / f"{name}.py").write_text(NETWORK + "class Mine(nn.Sequential): pass")
     monkeypatch.syspath_prepend(folder)
-    able, unable = scheduler.workers_of(cluster.client)
+    able, unable = scheduler.list_workers(cluster.client)
     cluster.client.run(lambda: sys.path.append(folder), workers=[able])
     model = (module := __import__(name)).Mine(module.build()) if as_object else f"{name}:build"
     with pytest.raises(cs.InputError, match=f"Worker {unable}: Cannot load the model.*No module named '{name}'"):
@@ -154,7 +174,7 @@ def test_a_model_that_one_worker_cannot_load_is_refused(cluster, problem, tmp_pa
 def test_a_worker_with_another_version_is_refused(cluster, tmp_path):
     (info := tmp_path / "concap_scale-0.0.1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: concap-scale\nVersion: 0.0.1\n")
-    folder, (_, odd) = str(tmp_path), scheduler.workers_of(cluster.client)
+    folder, (_, odd) = str(tmp_path), scheduler.list_workers(cluster.client)
     cluster.client.run(lambda: sys.path.insert(0, folder), workers=[odd])
     try:
         with pytest.raises(cs.InputError, match=f"Worker {odd} has version 0.0.1 of concap-scale"):
@@ -166,7 +186,7 @@ def test_a_worker_with_another_version_is_refused(cluster, tmp_path):
 def test_a_worker_that_joins_late_with_another_version_does_no_work(cluster, monkeypatch):
     with Pool(Resources(client=cluster.client)) as checked:
         assert checked.topology.workers == 2
-        monkeypatch.setattr("concap_scale.cluster.worker.own_version", lambda: "0.0.1")
+        monkeypatch.setattr("concap_scale.cluster.on_dask.own_version", lambda: "0.0.1")
         with pytest.raises(cs.InputError, match=r"driver has 0\.0\.1"), checked.install(Job(Allowance())) as job:
             list(job.map([0], at_once=1))
 
@@ -238,11 +258,11 @@ def forward_only():
 )
 def test_gpus_that_are_idle_or_shared_are_reported(gpus, on_gpus, message):
     with pytest.warns(cs.ConcapWarning, match=message):
-        assert external._all_on_gpus(gpus) == on_gpus
+        assert clients._check_gpus(gpus) == on_gpus
 
 
 def test_what_is_not_a_cluster_is_refused(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(external, "CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(clients, "CONNECT_SECONDS", 0.2)
     (tmp_path / "empty.json").touch()
     closed = Client(cluster.address, set_as_default=False)
     closed.close()
@@ -280,7 +300,7 @@ def test_a_run_outlives_a_worker_then_stops_cleanly_without_workers_or_scheduler
 
     monkeypatch.setattr(scheduler, "LOOK_SECONDS", 0.05)
     monkeypatch.setattr(scheduler, "PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr(external, "CONNECT_SECONDS", 2)
+    monkeypatch.setattr(clients, "CONNECT_SECONDS", 2)
     with Pool(Resources(**options)) as idle:
         assert idle.topology.workers == 1
         with pytest.raises(cs.ConcapError, match="No worker has been at work"):

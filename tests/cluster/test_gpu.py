@@ -8,8 +8,8 @@ import pytest
 
 import concap_scale as cs
 from concap_scale.cluster import pool
-from concap_scale.cluster.gpus import visible_gpus
-from concap_scale.cluster.local import cuda_cluster
+from concap_scale.cluster.clients import cuda_cluster
+from concap_scale.cluster.node import visible_gpus
 from testkit import naive
 from tests.cluster.support import ROUTES, python
 

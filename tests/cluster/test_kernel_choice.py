@@ -10,9 +10,10 @@ import torch
 
 import concap_scale as cs
 from concap_scale import kernels
-from concap_scale.cluster import Resources, gpus, resources
+from concap_scale.cluster import node
 from concap_scale.kernels.cuda import CudaBackend, SelfTestError
 from concap_scale.kernels.torch import TorchBackend, on_gpu
+from concap_scale.options import Resources
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.budget import Budget
 from concap_scale.stages import jobs as tasks
@@ -27,13 +28,12 @@ from tests.kernels.test_cuda_faults import Tf32
 
 def on_a_node(monkeypatch, n_gpus, installed, cores=64, **options):
     """The topology on a node whose torch can use its GPUs if "torch" is among the `installed`."""
-    monkeypatch.setattr(resources, "visible_gpus", lambda: list(map(str, range(n_gpus))))
-    monkeypatch.setattr(resources, "describe_gpu", lambda name: gpus.Gpu(name, memory=80 - int(name)))
-    monkeypatch.setattr(resources, "available_cores", lambda: cores)
-    for module in gpus, resources:
-        monkeypatch.setattr(module, "is_installed", installed.split().__contains__)
+    monkeypatch.setattr(node, "visible_gpus", lambda: list(map(str, range(n_gpus))))
+    monkeypatch.setattr(node, "describe_gpu", lambda name: node.Gpu(name, memory=80 - int(name)))
+    monkeypatch.setattr(node, "available_cores", lambda: cores)
+    monkeypatch.setattr(node, "is_installed", installed.split().__contains__)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: "torch" in installed)
-    return resources.local_topology(Resources(**options))
+    return node.local_topology(Resources(**options))
 
 
 @pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")
@@ -82,7 +82,7 @@ def test_four_gpus_get_the_threads_that_the_cores_can_run(monkeypatch, cores, th
 
 @pytest.mark.parametrize(("has", "allowed", "rows"), [(80e9, None, 128), (16e9, None, 64), (80e9, 2e9, 8)])
 def test_the_models_batch_is_sized_from_the_device(has, allowed, rows):
-    topology = replace(resources.gpu_topology(1, 10**11), device_memory=has)
+    topology = replace(node.gpu_topology(1, 10**11), device_memory=has)
     problem = Problem("model", 10**5, 10**5, sample_shape=(784,)).with_outputs(10, 784, activation_bytes=10**7)
     assert choose_blocks(problem, Budget(topology, allowed)).model == rows
 

@@ -22,10 +22,11 @@ import tornado.locks
 from distributed import Client, Security
 
 import concap_scale as cs
-from concap_scale.cluster import Pool, Resources, local, pool
-from concap_scale.cluster.local import cores_for_worker, cuda_cluster
-from concap_scale.cluster.scheduler import workers_of
-from concap_scale.doctor import examine
+from concap_scale.cluster import Pool, clients, pool
+from concap_scale.cluster.clients import choose_cores, cuda_cluster
+from concap_scale.cluster.scheduler import list_workers
+from concap_scale.doctor import examine_workers
+from concap_scale.options import Resources
 from concap_scale.stages.jobs import Allowance, Job
 from testkit import naive
 from tests.cluster.support import (
@@ -88,7 +89,7 @@ def test_a_worker_runs_its_items_at_once_and_returns_their_sum_or_their_error(on
 
 
 def test_closing_during_a_heartbeat_logs_nothing(capfd, monkeypatch):
-    monkeypatch.setattr(local, "is_installed", lambda _: False)
+    monkeypatch.setattr(clients, "is_installed", lambda _: False)
     beating = threading.Event()
 
     async def slow_reply(**_):
@@ -102,7 +103,7 @@ def test_closing_during_a_heartbeat_logs_nothing(capfd, monkeypatch):
 
 
 def test_a_stream_timer_that_expires_unread_logs_nothing_but_other_lost_errors_do(caplog, monkeypatch):
-    monkeypatch.setattr(local, "is_installed", lambda _: False)
+    monkeypatch.setattr(clients, "is_installed", lambda _: False)
 
     async def leave_unread():
         tornado.locks.Event().wait(timedelta(milliseconds=1))  # as Dask's batched streams wait
@@ -146,7 +147,7 @@ def test_visible_devices_are_read_as_cuda_reads_them_and_hidden_ones_leave_the_c
     }
     script = f"""
 import json, os, concap_scale as cs
-from concap_scale.cluster.gpus import visible_gpus
+from concap_scale.cluster.node import visible_gpus
 os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 found = dict(unset=visible_gpus())
 for os.environ["CUDA_VISIBLE_DEVICES"] in {list(expected)}:
@@ -186,7 +187,7 @@ print(os.getpid())
 def test_a_worker_named_by_uuid_keeps_to_our_cores_and_off_our_stdout(stub_gpus):
     script = """
 import os
-from concap_scale.cluster.local import cuda_cluster
+from concap_scale.cluster.clients import cuda_cluster
 os.sched_setaffinity(0, core := {max(os.sched_getaffinity(0))})
 with cuda_cluster(["GPU-stub-2"]) as client:
     look = lambda: (os.write(1, b"noise"), os.sched_getaffinity(0) == core, os.environ["CUDA_VISIBLE_DEVICES"])
@@ -206,12 +207,12 @@ with cuda_cluster(["GPU-stub-2"]) as client:
     ],
 )
 def test_workers_keep_near_their_gpu_only_where_all_their_threads_fit(allowed, cores):
-    assert cores_for_worker(near=set(range(32)), allowed=set(allowed), wanted=12) == set(cores)
+    assert choose_cores(near=set(range(32)), allowed=set(allowed), wanted=12) == set(cores)
 
 
 @pytest.mark.parametrize("with_dask_cuda", [pytest.param(True, marks=needs_dask_cuda), False])
 def test_only_our_own_client_reaches_a_cluster_that_we_start(monkeypatch, with_dask_cuda):
-    monkeypatch.setattr(local, "is_installed", lambda _: with_dask_cuda)
+    monkeypatch.setattr(clients, "is_installed", lambda _: with_dask_cuda)
     with cuda_cluster(["0"]) as client:
         assert type(client.cluster).__name__ == ("LocalCUDACluster" if with_dask_cuda else "LocalCluster")
         assert client.submit(abs, -1).result() == 1
@@ -222,7 +223,7 @@ def test_only_our_own_client_reaches_a_cluster_that_we_start(monkeypatch, with_d
         # A stranger need not check who we are, so each server must ask for the stranger's certificate.
         trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
-        ((worker, facts),) = workers_of(client).items()
+        ((worker, facts),) = list_workers(client).items()
         for server in (address, worker, facts["nanny"]):
             plain = socket.create_connection(("127.0.0.1", int(server.rpartition(":")[2])), timeout=10)
             with contextlib.suppress(ssl.SSLError, ConnectionError), plain, trusting.wrap_socket(plain) as stranger:
@@ -246,7 +247,7 @@ def test_one_gpu_needs_no_dask_cuda_and_its_worker_keeps_freed_memory(monkeypatc
             "dask_cuda" in sys.modules,
         )
 
-    monkeypatch.setattr(local, "is_installed", lambda _: False)
+    monkeypatch.setattr(clients, "is_installed", lambda _: False)
     before = settings()
     with cuda_cluster(["3"], threads=5) as client:
         assert list(client.run(look).values()) == [("3", 5, True, False)]
@@ -307,7 +308,7 @@ class TestDaskCuda:
 
     def test_the_doctor_names_each_gpu_that_fails(self, client):
         with Pool(Resources(client=client)) as pool:
-            reports = examine(pool)
+            reports = examine_workers(pool)
         assert [(report.worker[:4], report.device, report.route) for report in reports] == [
             ("0 at", "cuda", None),
             ("1 at", "cuda", None),
@@ -327,7 +328,7 @@ class TestDaskCuda:
         assert killed and result.bits == pytest.approx(alone["implicit"].bits, abs=1e-6)
         client.wait_for_workers(2, timeout=120)
         assert victim not in client.run(os.getpid).values()
-        assert sorted(worker["name"] for worker in workers_of(client).values()) == [0, 1]
+        assert sorted(worker["name"] for worker in list_workers(client).values()) == [0, 1]
 
     def test_a_step_down_on_an_emulated_gpu_reaches_the_user(self, client, problem, tmp_path):
         client.run(emulate_a_gpu_without_int8)

@@ -17,7 +17,7 @@ from torch import nn
 
 import concap_scale as cs
 from concap_scale.cluster import Topology
-from concap_scale.cluster.resources import gpu_topology
+from concap_scale.cluster.node import gpu_topology
 from concap_scale.options import Request, Resources, as_arguments, seconds_of
 from concap_scale.planning import deadline
 from concap_scale.planning.advice import Disk, refusal, refuse_unless_it_fits

@@ -98,7 +98,10 @@ def test_a_silent_host_is_waited_out_aloud(tmp_path, quick):
 @pytest.mark.parametrize("left", ["long silent", "copied", "reused pid", "garbled"])
 def test_a_lease_that_nobody_holds_costs_no_wait(tmp_path, monkeypatch, left):
     path = tmp_path / "lease-1"
-    changes = {"copied": {"inode": -1}, "reused pid": {"machine": lease._machine(), "pid": os.getpid(), "started": -9}}
+    changes = {
+        "copied": {"inode": -1},
+        "reused pid": {"machine": lease._identify_machine(), "pid": os.getpid(), "started": -9},
+    }
     as_if_elsewhere(path, 1000 * (left == "long silent"), **changes.get(left, {}))
     if left == "garbled":
         path.write_text("[")
