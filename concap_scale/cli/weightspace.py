@@ -16,12 +16,14 @@ from concap_scale.cli.output import progress as showing_progress
 from concap_scale.errors import InputError
 from concap_scale.files import FIGURE_SUFFIXES, check_output
 from concap_scale.progress import Progress
+from concap_scale.tables import Table, csv_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from concap_scale.weightspace import Machine
-    from concap_scale.weightspace.tables import Row
+    from concap_scale.weightspace import FiniteSizeMean, Law, Learning, Machine, Storage, Thresholds, VolumeClass
+
+    Row = FiniteSizeMean | Law | Learning | Storage | Thresholds | VolumeClass
 
 T = TypeVar("T")
 MAX_VALUES = 1000
@@ -44,7 +46,7 @@ def thresholds(machine: Kind, hidden: Hidden = 3, seed: Seed = 0, json: Json = F
     from concap_scale import weightspace as ws
 
     output = _Output(ws.Machine(machine, hidden, seed), json, csv)
-    output.one(ws.thresholds(output.machine))
+    output.print_rows([ws.thresholds(output.machine)], is_single=True)
 
 
 @app.command()
@@ -61,9 +63,9 @@ def storage(
     from concap_scale import weightspace as ws
 
     output = _Output(ws.Machine(machine, hidden, seed), json, csv, plot)
-    loads = _loads(alpha)
-    rows = _collect((ws.storage(output.machine, load) for load in loads), len(loads))
-    output.table(rows)
+    loads = _parse_loads(alpha)
+    rows = _collect_rows((ws.storage(output.machine, load) for load in loads), len(loads))
+    output.print_rows(rows)
     output.draw(lambda plots: plots.storage_figure(output.machine, rows))
 
 
@@ -82,9 +84,9 @@ def spectrum(
     from concap_scale import weightspace as ws
 
     output = _Output(ws.Machine(machine, hidden, seed), json, csv, plot)
-    orders = None if r is None else _numbers("--r", r)
-    rows = _collect(ws.spectrum(output.machine, alpha, orders), len(orders) if orders else None)
-    output.table(rows, alpha=alpha)
+    orders = None if r is None else _parse_numbers("--r", r)
+    rows = _collect_rows(ws.spectrum(output.machine, alpha, orders), len(orders) if orders else None)
+    output.print_rows(rows, alpha=alpha)
     output.draw(lambda plots: plots.spectrum_figure(output.machine, alpha, rows))
 
 
@@ -102,9 +104,9 @@ def learning(
     from concap_scale import weightspace as ws
 
     output = _Output(ws.Machine(machine, hidden, seed), json, csv, plot)
-    loads = _loads(alpha)
-    rows = _collect((ws.learning(output.machine, load) for load in loads), len(loads))
-    output.table(rows)
+    loads = _parse_loads(alpha)
+    rows = _collect_rows((ws.learning(output.machine, load) for load in loads), len(loads))
+    output.print_rows(rows)
     output.draw(lambda plots: plots.learning_figure(output.machine, rows))
 
 
@@ -114,7 +116,7 @@ def large_k(machine: Kind, hidden: Hidden = 1001, alpha: Load = 10.0, json: Json
     from concap_scale import weightspace as ws
 
     output = _Output(ws.Machine(machine, hidden), json, csv)
-    output.table(ws.large_k_laws(output.machine, alpha), alpha=alpha, gamma=ws.gamma_constant())
+    output.print_rows(ws.large_k_laws(output.machine, alpha), alpha=alpha, gamma=ws.gamma_constant())
 
 
 @app.command()
@@ -137,12 +139,12 @@ def experiment(
     from concap_scale import weightspace as ws
 
     output = _Output(ws.Machine(machine, hidden, seed), json, csv, plot)
-    chosen: Any = None if sizes is None else [int(n) if n % 1 == 0 else n for n in _numbers("--sizes", sizes)]
-    with _progress() as progress:
+    chosen: Any = None if sizes is None else [int(n) if n % 1 == 0 else n for n in _parse_numbers("--sizes", sizes)]
+    with _counting() as progress:
         rows = ws.experiment(
             output.machine, alpha, chosen, instances=instances, samples=samples, r=r, seed=seed, progress=progress
         )
-    output.table(rows, alpha=alpha, instances=instances, samples=samples, r=r)
+    output.print_rows(rows, alpha=alpha, instances=instances, samples=samples, r=r)
     output.draw(lambda plots: plots.experiment_figure(output.machine, alpha, rows))
 
 
@@ -157,7 +159,7 @@ def figure(
     from concap_scale.weightspace import plots
 
     check_output(out, FIGURE_SUFFIXES)
-    with _progress() as progress:
+    with _counting() as progress:
         drawn = plots.paper_figure(hidden, seed, progress)
     save_figure(drawn, out)
 
@@ -174,29 +176,24 @@ class _Output:
     def __post_init__(self) -> None:
         check_outputs(self.json, self.csv, self.plot)
 
-    @property
-    def header(self) -> dict[str, object]:
-        return {"machine": self.machine.kind, "hidden": self.machine.hidden, "seed": self.machine.seed}
-
-    def one(self, row: "Row") -> None:
-        from concap_scale.weightspace import tables
-
+    def print_rows(self, rows: Sequence["Row"], *, is_single: bool = False, **settings: float) -> None:
+        """Print JSON, a CSV at full precision, or text to five digits. The text of a single row runs downwards."""
+        machine, records = self.machine, [asdict(row) for row in rows]
         if self.json:
-            print_json(self.header | asdict(row))
+            about = {"machine": machine.kind, "hidden": machine.hidden, "seed": machine.seed} | settings
+            print_json(about | (records[0] if is_single else {"rows": records}))
+            return
+        header = list(records[0])
+        body = [list((record | {"flags": " ".join(record["flags"]) or None}).values()) for record in records]
+        if self.csv:
+            typer.echo(csv_text(header, body, quote_all_text=False), nl=False)
+            return
+        if is_single:
+            header, body = ["", ""], [list(pair) for pair in zip(header, body[0], strict=True)]
         else:
-            typer.echo(tables.as_csv([row]) if self.csv else tables.as_text([row], transpose=True))
-
-    def table(self, rows: Sequence["Row"], **settings: float) -> None:
-        from concap_scale.weightspace import tables
-
-        if self.json:
-            print_json(self.header | settings | {"rows": [asdict(row) for row in rows]})
-        elif self.csv:
-            typer.echo(tables.as_csv(rows))
-        else:
-            title = [f"{self.machine.kind} machine", f"K = {self.machine.hidden}"]
+            title = [f"{machine.kind} machine", f"K = {machine.hidden}"]
             typer.echo(", ".join(title + [f"{name} = {value:g}" for name, value in settings.items()]))
-            typer.echo(tables.as_text(rows))
+        typer.echo(f"{Table('', header, body, '.5g')}\n{_explain_flags(rows)}".rstrip())
 
     def draw(self, make: Callable[[ModuleType], "Figure"]) -> None:
         if self.plot is not None:
@@ -206,7 +203,13 @@ class _Output:
             save_figure(make(plots), self.plot)
 
 
-def _numbers(option: str, text: str) -> list[float]:
+def _explain_flags(rows: Sequence["Row"]) -> str:
+    from concap_scale.weightspace import Flag
+
+    return "".join(f"\n{flag}: {flag.meaning}" for flag in Flag if any(flag in row.flags for row in rows))
+
+
+def _parse_numbers(option: str, text: str) -> list[float]:
     """Parse "1,2,3" or "START:STOP:STEP", which includes STOP."""
     refusal = InputError(
         f"Found {text!r} for {option}; give up to {MAX_VALUES:,} numbers, as 1,2,3 or as a rising START:STOP:STEP."
@@ -225,21 +228,21 @@ def _numbers(option: str, text: str) -> list[float]:
     return [float(f"{start + i * step:.12g}") for i in range(int((stop - start) / step + 1e-9) + 1)]
 
 
-def _loads(text: str) -> list[float]:
-    from concap_scale.weightspace.machine import load
+def _parse_loads(text: str) -> list[float]:
+    from concap_scale.weightspace.machine import check_load
 
-    return [load(value) for value in _numbers("--alpha", text)]
+    return [check_load(value) for value in _parse_numbers("--alpha", text)]
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
+def _counting() -> Iterator[Callable[[int, int], None]]:
     with showing_progress() as show:
         yield lambda done, total: show(Progress("solving", done, total))
 
 
-def _collect(rows: Iterable[T], total: int | None) -> list[T]:
+def _collect_rows(rows: Iterable[T], total: int | None) -> list[T]:
     collected = []
-    with _progress() as progress:
+    with _counting() as progress:
         for row in rows:
             collected.append(row)
             progress(len(collected), total or len(collected) + 1)

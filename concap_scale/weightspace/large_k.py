@@ -7,7 +7,7 @@ from scipy.special import log_ndtr
 
 from concap_scale.errors import InputError
 from concap_scale.weightspace.bayes import information, unit_error
-from concap_scale.weightspace.machine import Flag, Machine, load
+from concap_scale.weightspace.machine import Flag, Machine, check_load
 from concap_scale.weightspace.numerics import LN2, gaussian_rule, log_minimum, log_root
 from concap_scale.weightspace.perceptron import cell_entropy, gamma_constant
 
@@ -24,12 +24,12 @@ class Law:
 
 
 def large_k_laws(machine: Machine, alpha: float) -> list[Law]:
-    """The laws at this K and load.
+    """Return the laws at this K and load.
 
     A parity machine is solved at its own K, with q = 0. A committee is solved at K = infinity, where its
     vote is one Gaussian field; K then enters only through the cell entropy, N_D = h(alpha K) + G(1).
     """
-    alpha, k, constant = load(alpha), machine.hidden, gamma_constant()
+    alpha, k, constant = check_load(alpha), machine.hidden, gamma_constant()
     if alpha < 1e-3:
         raise InputError(f"Found the load {alpha:g}; these laws are for large loads. Give at least 0.001.")
     h, odds = cell_entropy(alpha * k)
@@ -45,9 +45,9 @@ def large_k_laws(machine: Machine, alpha: float) -> list[Law]:
             ("alpha_D", "log2 K", np.log2(k), alpha_d),
         ]
     else:
-        alpha_d = log_root(lambda a: -cell_entropy(a * k)[0] - _storage(a)[1], 4, 1, 100)
-        gamma, g = _storage(alpha)
-        aligned, s_g = _learning(alpha)
+        alpha_d = log_root(lambda a: -cell_entropy(a * k)[0] - _solve_storage(a)[1], 4, 1, 100)
+        gamma, g = _solve_storage(alpha)
+        aligned, s_g = _solve_learning(alpha)
         g_law = -((np.pi * alpha) ** 2) / 256
         rows += [
             ("N_D", "ln K - (pi alpha)^2 / 256", np.log(k) + g_law, h + g),
@@ -72,31 +72,31 @@ def large_k_laws(machine: Machine, alpha: float) -> list[Law]:
 
 
 def _vote_gamma(gamma: float) -> float:
-    """The odds of the overlap (2 / pi) arcsin q between two summed votes."""
+    """Return the odds of the overlap (2 / pi) arcsin q between two summed votes."""
     return 1 / (2 * unit_error(gamma)) - 1
 
 
-def _vote(gamma: float) -> tuple[np.ndarray, np.ndarray]:
-    """Weights and ln Z for the infinite committee."""
+def _vote_cases(gamma: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weights and ln Z for the infinite committee."""
     field, weights = gaussian_rule(max(_vote_gamma(gamma), 0), 0.1)
     return weights, log_ndtr(field)
 
 
-def _storage(alpha: float) -> tuple[float, float]:
-    """gamma and G(1) of the infinite committee."""
+def _solve_storage(alpha: float) -> tuple[float, float]:
+    """Return gamma and G(1) of the infinite committee."""
 
     def g(gamma: float) -> float:
-        weights, log_z = _vote(gamma)
+        weights, log_z = _vote_cases(gamma)
         return (gamma - np.log1p(gamma)) / 2 + alpha * (weights @ log_z)
 
     return log_minimum(g, 1e-8, 1e10)
 
 
-def _learning(alpha: float) -> tuple[float, float]:
-    """gamma and S_G of the infinite committee."""
+def _solve_learning(alpha: float) -> tuple[float, float]:
+    """Return gamma and S_G of the infinite committee."""
 
     def s_g(gamma: float) -> float:
-        weights, log_z = _vote(gamma)
+        weights, log_z = _vote_cases(gamma)
         return information(gamma) - 2 * alpha * (weights @ (np.exp(log_z) * log_z))
 
     return log_minimum(s_g, 1e-8, 1e20)

@@ -51,14 +51,14 @@ class Machine:
     def __post_init__(self) -> None:
         if self.kind not in ("parity", "committee"):
             raise InputError(f"Found the machine {self.kind!r}; expected 'parity' or 'committee'.")
-        hidden = whole("the number of hidden units", self.hidden, 2, MAX_HIDDEN)
+        hidden = check_whole("the number of hidden units", self.hidden, 2, MAX_HIDDEN)
         if not self.is_parity and hidden % 2 == 0:
             raise InputError(
                 f"Found a committee of {hidden}, whose vote can tie; expected an odd number of hidden "
                 f"units. Use {f'{hidden - 1} or ' if hidden > 2 else ''}{hidden + 1}."
             )
         object.__setattr__(self, "hidden", hidden)
-        object.__setattr__(self, "seed", whole("the seed", self.seed, 0, 2**63))
+        object.__setattr__(self, "seed", check_whole("the seed", self.seed, 0, 2**63))
 
     @property
     def is_parity(self) -> bool:
@@ -78,23 +78,23 @@ class Machine:
         return not self.is_parity and self.hidden > 3
 
 
-def whole(name: str, value: object, low: int, high: int) -> int:
+def check_whole(name: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"Found {value!r} for {name}; give a whole number from {low:,} to {high:,}.")
     return int(value)
 
 
-def bounded(name: str, value: object, low: float, high: float) -> float:
+def check_number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         raise InputError(f"Found {value!r} for {name}; give a number from {low:,g} to {high:,g}.")
     return float(value)
 
 
-def load(alpha: object) -> float:
-    return bounded("the load alpha (patterns per weight)", alpha, 0, MAX_LOAD)
+def check_load(alpha: object) -> float:
+    return check_number("the load alpha (patterns per weight)", alpha, 0, MAX_LOAD)
 
 
-def flags(machine: Machine, raised: dict[Flag, bool] | None = None) -> tuple[Flag, ...]:
-    """The flags that are true, with the one that every theoretical result of this machine has."""
+def collect_flags(machine: Machine, raised: dict[Flag, bool] | None = None) -> tuple[Flag, ...]:
+    """Return the flags that are true in `raised`, and SAMPLED if the machine's fields are sampled."""
     state = {Flag.SAMPLED: machine.is_sampled, **(raised or {})}
     return tuple(flag for flag in Flag if state.get(flag))

@@ -16,21 +16,21 @@ def log_normal_density(x: np.ndarray) -> np.ndarray:
 
 
 def log_add(x: np.ndarray, y: np.ndarray | float) -> np.ndarray:
-    """`np.logaddexp` of finite numbers, from functions that NumPy vectorises."""
+    """Return `np.logaddexp` of finite numbers, from functions that NumPy vectorises."""
     return np.maximum(x, y) + np.log1p(np.exp(-np.minimum(np.abs(x - y), 100)))
 
 
 @cache
 def unit_rule(n_nodes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss-Legendre nodes and weights on [0, 1]."""
+    """Return the Gauss-Legendre nodes and weights on [0, 1]."""
     nodes, weights = np.polynomial.legendre.leggauss(n_nodes)
     return (nodes + 1) / 2, weights / 2
 
 
 def gaussian_rule(gamma: float, step: float) -> tuple[np.ndarray, np.ndarray]:
-    """Nodes, symmetric about 0, and weights for a ~ N(0, gamma).
+    """Return nodes, symmetric about 0, and weights for a ~ N(0, gamma).
 
-    A trapezoid rule in asinh(a). The integrands change within |a| of about 1 however wide the Gaussian
+    This is a trapezoid rule in asinh(a). The integrands change within |a| of about 1 however wide the Gaussian
     is, so a uniform grid would need sqrt(gamma) nodes as q -> 1; this one needs ln(gamma).
     """
     if gamma == 0:
@@ -45,7 +45,7 @@ def gaussian_rule(gamma: float, step: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 def log_minimum(f: Callable[[float], float], low: float, high: float, tol: float = 1e-6) -> tuple[float, float]:
-    """The place and value of the one minimum of f between two positive bounds, searched in ln x."""
+    """Return the place and value of the one minimum of f between two positive bounds, searched in ln x."""
     found = minimize_scalar(
         lambda y: f(np.exp(y)), bounds=np.log([low, high]), method="bounded", options={"xatol": tol}
     )
@@ -53,7 +53,7 @@ def log_minimum(f: Callable[[float], float], low: float, high: float, tol: float
 
 
 def log_minimum_near(f: Callable[[float], float], start: float, low: float, high: float) -> tuple[float, float]:
-    """`log_minimum` in a window around `start`, which widens while the minimum is at its edge."""
+    """Run `log_minimum` in a window around `start`, which widens while the minimum is at its edge."""
     start = min(max(start, low), high)
     left, right = max(start / 3, low), min(start * 3, high)
     while True:
@@ -69,7 +69,7 @@ def log_minimum_near(f: Callable[[float], float], start: float, low: float, high
 def log_minimum_2d(
     f: Callable[[float, float], float], start: tuple[float, float], highest: tuple[float, float]
 ) -> tuple[float, float, float]:
-    """The place and value of the minimum near `start` of a smooth f of order 1, searched in ln x, ln y.
+    """Return the place and value of the minimum near `start` of a smooth f of order 1, searched in ln x, ln y.
 
     Each search stays in a small box, which moves until the value stops falling: left to itself, L-BFGS-B
     can leap to a far corner, fail its line search there and stop short.
@@ -86,7 +86,7 @@ def log_minimum_2d(
 
 
 def log_root(f: Callable[[float], float], start: float, low: float, high: float, tol: float = 1e-8) -> float:
-    """Where an increasing f crosses 0, bracketed outwards from `start`; the bound if it does not cross."""
+    """Return where an increasing f crosses 0, bracketed outwards from `start`, or the bound if it does not."""
     g = cache(lambda y: f(float(np.exp(y))))
     here, step = float(np.log(np.clip(start, low, high))), 0.5
     bound = high if g(here) < 0 else low

@@ -13,10 +13,11 @@ from scipy.special import log_ndtr, ndtr
 from concap_scale.weightspace.numerics import log_minimum, log_normal_density, unit_rule
 
 MIN_ODDS, MAX_ODDS = 1e-12, 1e30
+MIN_GAMMA = 1e-8
 
 
 def log_moment(a: np.ndarray, odds: float, r: float) -> tuple[np.ndarray, np.ndarray]:
-    """ln u(a) and its derivative in r, where u(a) = E_y Phi((a + y sqrt t) / sqrt(1 - t))^r.
+    """Return ln u(a) and its derivative in r, where u(a) = E_y Phi((a + y sqrt t) / sqrt(1 - t))^r.
 
     The argument z of Phi is N(centre, odds). Each a gets its own window around the peak of the
     integrand, placed by Phi(z)^r ~ exp(-r z^2 / 2), so that u keeps its relative accuracy in the far tail.
@@ -43,13 +44,13 @@ def log_moment(a: np.ndarray, odds: float, r: float) -> tuple[np.ndarray, np.nda
 
 
 def log_moment_at_zero(a: np.ndarray, mu: float) -> np.ndarray:
-    """ln u(a) in the limit r -> 0, q* -> 1 at fixed mu = r (1 - q) / (1 - q*)."""
+    """Return ln u(a) in the limit r -> 0, q* -> 1 at fixed mu = r (1 - q) / (1 - q*)."""
     wrong_side = log_ndtr(-a / np.sqrt(1 + mu)) - mu * a * a / (2 * (1 + mu)) - np.log1p(mu) / 2
     return np.logaddexp(log_ndtr(a), wrong_side)
 
 
 def dominant_size(a: np.ndarray, mass: np.ndarray, branch_load: float, slope: float) -> tuple[float, float]:
-    """The odds of t at, and the value of, max_t {ln(1 - t)/2 + slope t/2 + load E[psi(a) / Phi(a)]}.
+    """Return the odds of t at, and the value of, max_t {ln(1 - t)/2 + slope t/2 + load E[psi(a) / Phi(a)]}.
 
     This is the part of w at r = 1 that depends on t, with or without symmetry breaking. `mass` is the
     distribution of the aligned field tau a of one unit, over the solutions.
@@ -66,13 +67,13 @@ def dominant_size(a: np.ndarray, mass: np.ndarray, branch_load: float, slope: fl
 
 
 def cell_entropy(branch_load: float) -> tuple[float, float]:
-    """h(A), the entropy per weight of the cell that holds a random perceptron, and the odds of its q*."""
+    """Return h(A), the entropy per weight of the cell that holds a random perceptron, and the odds of its q*."""
     odds, size = dominant_size(np.zeros(1), np.ones(1), branch_load, 1)
     return 0.0 - size, odds
 
 
 def cell_count_entropy(branch_load: float) -> float:
-    """The logarithm of Cover's count per weight, in the limit of many weights."""
+    """Return the logarithm of Cover's count per weight, in the limit of many weights."""
     if branch_load <= 2:
         return branch_load * float(np.log(2))
     return float(np.log(branch_load) - (branch_load - 1) * np.log1p(-1 / branch_load))
@@ -80,10 +81,10 @@ def cell_count_entropy(branch_load: float) -> float:
 
 @cache
 def gamma_constant() -> float:
-    """Gamma = -1 / (sqrt(pi) int H ln H): a perceptron's Gibbs error tends to Gamma / alpha."""
+    """Return Gamma = -1 / (sqrt(pi) int H ln H): a perceptron's Gibbs error tends to Gamma / alpha."""
     return -1 / float(np.sqrt(np.pi) * quad(lambda u: ndtr(u) * log_ndtr(u), -12, 12)[0])
 
 
 def inner_overlap(gamma: float, odds: float) -> float:
-    """q*, from 1 - q* = (1 - q)(1 - t)."""
+    """Return q*, from 1 - q* = (1 - q)(1 - t)."""
     return 1 - 1 / ((1 + gamma) * (1 + odds))

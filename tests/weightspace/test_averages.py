@@ -9,12 +9,10 @@ from scipy.special import log_expit, log_ndtr, logsumexp, ndtr
 
 from concap_scale.weightspace import Machine
 from concap_scale.weightspace.bayes import gibbs_error
-from concap_scale.weightspace.broken import vote_kernel
-from concap_scale.weightspace.cavity import log_tails
-from concap_scale.weightspace.fields import fields
+from concap_scale.weightspace.fields import log_tails, make_fields
 from concap_scale.weightspace.numerics import log_minimum_near
 from concap_scale.weightspace.perceptron import log_moment, log_moment_at_zero
-from concap_scale.weightspace.symmetric import committee_instability, symmetric_capacity
+from concap_scale.weightspace.saddles import committee_instability, symmetric_capacity, vote_kernel
 
 MACHINES = [Machine("parity", k) for k in (2, 3, 6)] + [Machine("committee", k) for k in (3, 5, 7)]
 
@@ -66,7 +64,7 @@ def test_tails_against_every_vote(n_units, scale):
 def test_averages_against_plain_sampling(machine):
     rng, gamma = np.random.default_rng(1), 3.0
     a, x, y = rng.standard_normal((3, 50_000, machine.hidden))
-    cases = fields(machine, gamma)
+    cases = make_fields(machine, gamma)
     assert cases.mean(cases.log_z) == within_error(np.log(naive_z(machine, np.sqrt(gamma) * a)))
     assert cases.mean(np.exp(cases.log_z)) == approx(0.5, abs=2e-3 if machine.is_sampled else 1e-7)
     student, teacher = (output(machine, np.sign(np.sqrt(gamma) * a + noise)) for noise in (x, y))
@@ -76,7 +74,7 @@ def test_averages_against_plain_sampling(machine):
 @pytest.mark.parametrize("hidden", [4, 37, 1000])
 def test_parity_second_moment_is_exact(hidden):
     gamma = 2.0 * hidden**2
-    cases, c = fields(Machine("parity", hidden), gamma), 2 / np.pi * np.arcsin(gamma / (1 + gamma))
+    cases, c = make_fields(Machine("parity", hidden), gamma), 2 / np.pi * np.arcsin(gamma / (1 + gamma))
     assert cases.mean(np.exp(2 * cases.log_z)) == approx((1 + c**hidden) / 4, abs=1e-5)
 
 
@@ -93,7 +91,7 @@ def test_distance_to_a_majority_against_plain_sampling(hidden):
 
 
 def test_gradient_stays_accurate_as_q_tends_to_one():
-    cases = fields(Machine("parity", 3), 1e19)
+    cases = make_fields(Machine("parity", 3), 1e19)
     assert np.all(cases.gradient() <= 1.001 * (np.abs(cases.a) + 1))
     assert cases.gradient().max() > 1e9
 

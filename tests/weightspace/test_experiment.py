@@ -8,9 +8,15 @@ from pytest import approx
 from scipy.optimize import linprog
 
 from concap_scale.weightspace import Flag, Machine, experiment
-from concap_scale.weightspace.cells import cover_count, enumerate_cells, sample_volumes
-from concap_scale.weightspace.finite_size import Estimate, extrapolate
-from concap_scale.weightspace.representations import output_code, sum_over
+from concap_scale.weightspace.finite_size import (
+    FiniteSizeMean,
+    cover_count,
+    enumerate_cells,
+    extrapolate_in_size,
+    output_code,
+    sample_volumes,
+    sum_over,
+)
 
 
 def signs(codes, n_patterns):
@@ -108,6 +114,6 @@ def test_empty_instances_are_reported():
 
 @pytest.mark.parametrize(("sizes", "slope"), list(product([(2, 4), (2, 3, 7)], [0, -0.5])))
 def test_extrapolation_recovers_a_line(sizes, slope):
-    (line,) = extrapolate([Estimate("n_d", n, 0.7 + slope / n, 0.01, 0, None, None, ()) for n in sizes])
+    (line,) = extrapolate_in_size([FiniteSizeMean("n_d", n, 0.7 + slope / n, 0.01, 0, None, None, ()) for n in sizes])
     covariance = np.polyfit(1 / np.array(sizes), np.zeros(len(sizes)), 1, cov="unscaled")[1]
     assert (line.mean, line.error) == approx((0.7, 0.01 * np.sqrt(covariance[1, 1])))

@@ -9,16 +9,15 @@ from pytest import approx
 from concap_scale.weightspace import (
     Flag,
     Machine,
-    broken,
     gamma_constant,
     large_k_laws,
     learning,
+    saddles,
     spectrum,
     storage,
-    symmetric,
     thresholds,
 )
-from concap_scale.weightspace.fields import fields
+from concap_scale.weightspace.fields import make_fields
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 PARITY, COMMITTEE, PAIR = Machine("parity", 3), Machine("committee", 3), Machine("parity", 2)
@@ -85,7 +84,7 @@ def test_few_patterns_split_the_space_evenly(machine, alpha):
 @pytest.mark.parametrize(("machine", "alpha"), [(PAIR, 3), (PAIR, 5), (PAIR, 5.4), (COMMITTEE, 0.7)])
 def test_n_r_is_no_higher_than_anywhere_on_a_grid(machine, alpha):
     grid = [(g, mu) for g in np.geomspace(0.1, 100, 10) for mu in np.geomspace(0.1, 300, 10)]
-    lowest = min(np.dot(symmetric.counting_terms(machine, *point), (1, alpha)) for point in grid)
+    lowest = min(np.dot(saddles.counting_terms(machine, *point), (1, alpha)) for point in grid)
     assert lowest - 0.05 < storage(machine, alpha).n_r <= lowest
 
 
@@ -93,18 +92,18 @@ def test_one_step_solution():
     s = storage(PARITY, 4)
     assert (s.q1, s.q_star_1rsb, s.n_d_1rsb) == approx((0.981, 0.9926, 0.125), abs=5e-4)
     assert s.m == approx(0.50, abs=5e-3)
-    onset = storage(PARITY, broken.onset(PARITY)[0] + 1e-4)
+    onset = storage(PARITY, saddles.find_onset(PARITY)[0] + 1e-4)
     assert (onset.n_d_1rsb, onset.q_star_1rsb, onset.m) == approx((onset.n_d, onset.q_star, 1), abs=1e-4)
 
 
 @pytest.mark.parametrize(("machine", "alpha"), [(PAIR, 2), (PARITY, 4.5), (Machine("parity", 6), 5.5)])
 def test_one_step_solution_minimises_its_free_energy(machine, alpha):
     def g(gamma, m):
-        cases = fields(machine, gamma)
+        cases = make_fields(machine, gamma)
         energy = np.log(cases.mean(np.exp(m * cases.log_z)))
         return (np.log1p(m * gamma) / 2 + alpha * energy) / m - np.log1p(gamma) / 2
 
-    s = broken.parity_broken(machine, alpha)
+    s = saddles.solve_broken(machine, alpha)
     gamma = s.q1 / (1 - s.q1)
     assert s.g == approx(g(gamma, s.m)) and s.g < storage(machine, alpha).g
     for x, y in [(1.03, 1), (0.97, 1), (1, 1.03), (1, 0.97), (1.03, 0.97), (0.97, 1.03)]:
@@ -198,5 +197,5 @@ def test_large_k_committee():
 
 
 def test_a_large_sampled_committee_approaches_the_infinite_one():
-    finite, infinite = symmetric.dominant(Machine("committee", 301), 2), laws("committee", 301, 2)
+    finite, infinite = saddles.solve_dominant(Machine("committee", 301), 2), laws("committee", 301, 2)
     assert (finite.g, finite.entropy) == approx((infinite["G(1)"].solved, infinite["N_D"].solved), abs=5e-3)
