@@ -10,7 +10,7 @@ from bench.harness import WORK, Network
 from bench.sizes import labels_of
 from concap_scale import spectrum
 from concap_scale.planning.advice import SAMPLE_TOL
-from concap_scale.spectrum.extrapolation import FEWEST_POINTS
+from concap_scale.spectrum.extrapolation import FEWEST_TO_EXTRAPOLATE
 from testkit.naive import MemoryCheckpoint
 from testkit.operators import OPTIONS
 
@@ -101,7 +101,9 @@ def families(network):
 def measure(network):
     found = {}
     for number, (name, labels) in enumerate(families(network)):
-        ratios = [ratio for ratio in RATIOS if len(labels) / ratio >= FEWEST_POINTS] or [len(labels) / FEWEST_POINTS]
+        ratios = [ratio for ratio in RATIOS if len(labels) / ratio >= FEWEST_TO_EXTRAPOLATE] or [
+            len(labels) / FEWEST_TO_EXTRAPOLATE
+        ]
         with spectrum.threads(1):
             bits = entropy(labels, 1e-3, seed=0).bits
             rows = [trial(labels, bits, ratios[k % len(ratios)], number * SAMPLES + k) for k in range(SAMPLES)]

@@ -18,7 +18,7 @@ from concap_scale.runs.result import Result
 from concap_scale.solving.matrices import Matrix
 from concap_scale.solving.repair import needs_repair
 from concap_scale.solving.reporting import following
-from concap_scale.spectrum.shares import shares_with_errors
+from concap_scale.spectrum.per_point import shares_with_errors
 from concap_scale.store import Damaged
 from concap_scale.tables import Table, with_nulls
 

@@ -13,7 +13,7 @@ from concap_scale.options import Options, Request, as_arguments
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.plan import Plan, Planner
 from concap_scale.spectrum import MIN_TOL
-from concap_scale.spectrum.extrapolation import FEWEST_POINTS
+from concap_scale.spectrum.extrapolation import FEWEST_TO_EXTRAPOLATE
 from concap_scale.store import Problem
 from concap_scale.store.metadata import METADATA
 from concap_scale.tables import duration, human_bytes
@@ -213,7 +213,7 @@ def refuse_unless_it_fits(plan: Plan, out: Path) -> None:
 def shortcut(plan: Plan, out: Path) -> Advice | None:
     """For a long new job, one that fits and judges the concepts on a sample of the points, to extrapolate from."""
     problem, count = plan.problem, min(SAMPLE_POINTS, plan.problem.n_concepts // 4)
-    applies = problem.n_outputs and not problem.has_eval_data and FEWEST_POINTS <= count < problem.n_points
+    applies = problem.n_outputs and not problem.has_eval_data and FEWEST_TO_EXTRAPOLATE <= count < problem.n_points
     if plan.seconds <= LONG_SECONDS or not applies or (out / METADATA).exists():
         return None
     advice = Advice(plan).with_points(count).with_tolerance(SAMPLE_TOL).fitted(Disk.of(out))

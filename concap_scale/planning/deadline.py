@@ -15,7 +15,7 @@ from concap_scale.planning.advice import (
     refuse_unless_it_fits,
 )
 from concap_scale.planning.plan import Plan
-from concap_scale.spectrum.extrapolation import CHECKED_UP_TO, FEWEST_POINTS
+from concap_scale.spectrum.extrapolation import CHECKED_UP_TO, FEWEST_TO_EXTRAPOLATE
 from concap_scale.tables import duration
 
 HEADROOM = 0.9  # of the time and the disk, since the rates are measured anew each time, and the disk is shared
@@ -50,7 +50,7 @@ def _sizes(advice: Advice, given: Container[str]) -> list[int]:
     problem = advice.plan.problem
     if "eval_points" in given or not problem.n_outputs:
         return [problem.n_points]
-    least = min(ENOUGH_POINTS, max(FEWEST_POINTS, problem.n_concepts // 4))
+    least = min(ENOUGH_POINTS, max(FEWEST_TO_EXTRAPOLATE, problem.n_concepts // 4))
     if "samples" in advice.changes:
         least = max(least, min(SAMPLE_POINTS, problem.n_concepts // CHECKED_UP_TO))
     return list(_descending(problem.n_points, least))
@@ -76,7 +76,7 @@ def within(plan: Plan, out: Path, seconds: float, given: Container[str]) -> Advi
         return found
     loose = start if "tol" in given or plan.solver == "exact" else start.with_tolerance(SAMPLE_TOL)
     n = plan.problem.n_concepts
-    for count in _descending(n, FEWEST_POINTS if plan.problem.n_outputs else n):
+    for count in _descending(n, FEWEST_TO_EXTRAPOLATE if plan.problem.n_outputs else n):
         fewer = loose if count == n else loose.with_samples(count, "limit" if "limit" in given else "samples")
         sizes = _sizes(fewer, given)
         # Sampling has a cost of its own, so a small job may fit on all its points and on no fewer.

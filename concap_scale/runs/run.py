@@ -13,7 +13,7 @@ from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.load_result import load_result
 from concap_scale.runs.result import Result
 from concap_scale.solving.answers import RESULT
-from concap_scale.spectrum.record_names import is_step
+from concap_scale.spectrum.interface import is_step
 from concap_scale.stages import open_store
 from concap_scale.store import Damaged, driver_of
 

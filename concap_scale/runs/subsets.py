@@ -10,7 +10,7 @@ from concap_scale.options import EXACT_UP_TO, Request
 from concap_scale.solving.answers import RESULT, stored_answer
 from concap_scale.solving.classes import CLASSES
 from concap_scale.solving.matrices import Matrix
-from concap_scale.spectrum.extrapolation import FEWEST_POINTS, PART_TOL, column_parts
+from concap_scale.spectrum.extrapolation import FEWEST_TO_EXTRAPOLATE, PART_TOL, column_parts
 from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import RunStore
 
@@ -55,7 +55,7 @@ class Subsets:
         store, problem, request = self.store, self.store.manifest.problem, self.request
         views: dict[str, tuple[LabelView, Request]] = {}
         m = problem.n_points
-        if problem.samples_its_points and store.manifest.format > 1 and m >= FEWEST_POINTS:
+        if problem.samples_its_points and store.manifest.format > 1 and m >= FEWEST_TO_EXTRAPOLATE:
             solver = request.solver_for(problem.n_concepts).replace("randomized", "lanczos")
             loose = replace(request, solver=solver, tol=max(request.tol, PART_TOL))
             views = {name: (LabelView(store, columns=columns), loose) for name, columns in column_parts(m).items()}

@@ -5,7 +5,7 @@ from typing import Any
 
 from concap_scale.options import Request
 from concap_scale.spectrum import Estimate, Quadrature, Spectrum, Step
-from concap_scale.spectrum.record_names import rests_on
+from concap_scale.spectrum.interface import rests_on
 from concap_scale.store import Records, RunStore
 
 RESULT = "result"  # the record that holds the answer; the others are checkpoints

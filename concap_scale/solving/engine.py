@@ -20,9 +20,8 @@ from concap_scale.solving.answers import SolverRecords, save_spectrum, stored_an
 from concap_scale.solving.matrices import Matrix
 from concap_scale.spectrum import Estimate, Operator, Spectrum, Step, Term
 from concap_scale.spectrum.estimate import OnStep, first_batch
-from concap_scale.spectrum.influence import DENSE_UP_TO, Logarithm, exact_influence, probed_influence
-from concap_scale.spectrum.record_names import is_plain_lanczos
-from concap_scale.spectrum.shares import shares_of_space
+from concap_scale.spectrum.interface import is_plain_lanczos
+from concap_scale.spectrum.per_point import DENSE_UP_TO, Logarithm, exact_influence, probed_influence, shares_of_space
 from concap_scale.stages.stage2_embeddings import Embedded
 from concap_scale.stages.stage2_operators import Implicit, Mixture, Tiled
 from concap_scale.store import Damaged

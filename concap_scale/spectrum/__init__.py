@@ -3,12 +3,11 @@
 from concap_scale.spectrum.estimate import MIN_TOL, Term, best_width, combination, lanczos, max_depth, typical_depth
 from concap_scale.spectrum.exact import exact
 from concap_scale.spectrum.extrapolation import PART_TOL, Extrapolation, column_parts, extrapolate
+from concap_scale.spectrum.interface import Checkpoint, Estimate, Operator, Spectrum, Step
 from concap_scale.spectrum.krylov import WIDTH
-from concap_scale.spectrum.protocols import Checkpoint, Operator
+from concap_scale.spectrum.per_point import exact_shares, shares
 from concap_scale.spectrum.quadrature import Quadrature
 from concap_scale.spectrum.randomized import randomized, subspace_width
-from concap_scale.spectrum.results import Estimate, Spectrum, Step
-from concap_scale.spectrum.shares import exact_shares, shares
 from concap_scale.spectrum.tall import threads
 
 __all__ = [

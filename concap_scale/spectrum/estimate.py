@@ -7,13 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from concap_scale.spectrum.exact import exact
-from concap_scale.spectrum.krylov import NARROW, WIDTH, Deflation, Krylov
-from concap_scale.spectrum.protocols import Checkpoint, Operator
-from concap_scale.spectrum.quadrature import ROUNDING_BITS, sampling_error
-from concap_scale.spectrum.record_names import step_name
-from concap_scale.spectrum.results import Estimate, Spectrum, Step
-from concap_scale.spectrum.ritz import Reading
-from concap_scale.spectrum.rounding import rounding_bits, rounding_notes
+from concap_scale.spectrum.interface import Checkpoint, Estimate, Operator, Spectrum, Step, step_name
+from concap_scale.spectrum.krylov import NARROW, WIDTH, Deflation, Krylov, Reading
+from concap_scale.spectrum.quadrature import ROUNDING_BITS, rounding_bits, rounding_notes, sampling_error
 
 MIN_TOL = 2 * ROUNDING_BITS
 NARROW_SIZE = 10_000  # rows; below this a solve is too quick for narrow blocks to save much
@@ -24,27 +20,31 @@ OnStep = Callable[[Step], None]
 
 
 def typical_depth(size: int, tol: float) -> float:
-    """Passes that a solve is likely to take."""
+    """Return how many passes a solve is likely to take."""
     return _wide_depth(size, tol) * (0.8 if best_width(size, tol) == NARROW else 1)
 
 
 def best_width(size: int, tol: float, n_points: int | None = None) -> int:
-    """The probes in a batch. 32 go twice as deep in each pass, which pays if their noise is within the tolerance.
+    """Return how many probes a batch should have.
 
-    For trained networks that is so from 0.002 bits at N = 10,000, and from 0.001 bits at 40,000. Labels on
-    few `n_points` have the noise of a smaller matrix.
+    32 go twice as deep in each pass as 64, which pays if their noise is within the tolerance. For trained networks
+    that is so from 0.002 bits at N = 10,000, and from 0.001 bits at 40,000. Labels on few `n_points` have the noise
+    of a smaller matrix.
     """
     as_noisy = min(size, 2 * (n_points or size))
     return NARROW if size >= NARROW_SIZE and tol >= 2e-3 * math.sqrt(NARROW_SIZE / as_noisy) else WIDTH
 
 
 def _wide_depth(size: int, tol: float) -> float:
-    """A rule of thumb from trained networks, for 64 probes: 10 steps at N = 8,000 and 16 at 60,000, to 0.001 bits."""
+    """Return the usual depth of 64 probes. Trained networks reach 0.001 bits in 10 at N = 8,000, and 16 at 60,000."""
     return max(6.0, 3 * math.log(size) - 17) * (1e-3 / max(tol, MIN_TOL)) ** 0.4
 
 
 def max_depth(size: int, tol: float) -> int:
-    """Beyond this the small eigenproblems cost more than fresh probes. The memory budget has no say in it."""
+    """Return the most passes of one batch. Beyond them, the small eigenproblems cost more than fresh probes.
+
+    It does not depend on the memory budget, which therefore cannot change a result.
+    """
     return min(64, max(32, round(2 * _wide_depth(size, tol))))
 
 
@@ -58,8 +58,8 @@ class Term:
     deflation: Deflation | None = None
 
 
-def _probes_for(terms: Sequence[Term], tol: float) -> int:
-    """How many probes a batch has. Steps that were begun with the other number are continued, not thrown away."""
+def _choose_width(terms: Sequence[Term], tol: float) -> int:
+    """Return how many probes a batch has. A solve that was begun with the other number keeps it, and its steps."""
 
     def begun(width: int) -> bool:
         prefix = terms[0].deflation.name if terms[0].deflation else ""
@@ -73,8 +73,8 @@ def _probes_for(terms: Sequence[Term], tol: float) -> int:
 
 
 def first_batch(operator: Operator, checkpoint: Checkpoint, tol: float, seed: int) -> Krylov:
-    """The first probes of a solve to `tol`, from its stored steps. New ones are taken only where those are too few."""
-    width = _probes_for([Term(operator, checkpoint)], tol)
+    """Return the first batch of a solve to `tol`, from its stored steps. If those are too few, take more."""
+    width = _choose_width([Term(operator, checkpoint)], tol)
     space = Krylov(operator, checkpoint, seed=seed, batch=0, width=width, cache_bytes=0)
     fewest, most = INFLUENCE_PASSES
     for done in range(most):
@@ -100,7 +100,7 @@ class _Sampler:
         self._weights = np.array([term.weight for term in terms])
         self._size = terms[0].operator.size
         self._room = min(t.operator.size - (len(t.deflation.values) if t.deflation else 0) for t in terms)
-        self._width = _probes_for(terms, tol)
+        self._width = _choose_width(terms, tol)
         self.passes = spent
         self.batches: list[list[Reading]] = []  # [batch][term]
         self.history: list[Step] = []
@@ -122,7 +122,7 @@ class _Sampler:
         deepest = min(max_depth(self._size, tol), max(1, max_passes - self.passes))
         while depth < fitting:
             spaces = spaces or self._start(0, min(deepest, fitting))
-            steps = min(self._stride(depth), deepest - depth, fitting - depth)
+            steps = min(self._choose_stride(depth), deepest - depth, fitting - depth)
             self.batches = [self._read_after(steps, spaces)]
             self._record()
             depth += steps
@@ -130,14 +130,14 @@ class _Sampler:
             before = [state for at, state in seen.items() if at <= depth - 3]
             if before and self._fresh_probes_pay(before[-1], seen[depth]):
                 return depth
-            # What a rounded matrix costs, no pass wins back.
+            # Stop if most of the interval is due to a rounded matrix, since no pass can narrow that part.
             hopeless = self._rounding > max(tol, 0.9 * self.history[-1].half_width - tol)
             if self.history[-1].half_width <= tol or hopeless or depth == deepest:
                 return depth
         raise _BasisFull
 
     def _fresh_probes_pay(self, before: tuple[float, int], now: tuple[float, int]) -> bool:
-        """Whether the noise has stopped falling, and the gap leaves it a fair part of the tolerance.
+        """Return whether the noise has stopped falling, and the gap leaves it a fair part of the tolerance.
 
         The noise is itself noisy. While eigenvalues keep converging and the end is near, a few more steps are cheaper
         than a second batch, which would double the passes.
@@ -147,8 +147,8 @@ class _Sampler:
         room = self._floor - ROUNDING_BITS < (self._tol - ROUNDING_BITS) / 4
         return noise > 0.9 * noise_before and room and not nearly_there
 
-    def _stride(self, depth: int) -> int:
-        """Passes to the next reading. Once readings cost a fair part of a pass, hopeless ones are left out."""
+    def _choose_stride(self, depth: int) -> int:
+        """Return the passes to the next reading. Once readings are costly, those that cannot succeed are skipped."""
         if 4 * (WIDTH * depth) ** 3 < self._size**2:
             return 1
         earliest = depth * (self.history[-1].half_width / self._tol) ** (1 / 4)  # as a rule, the error falls slower
@@ -170,6 +170,7 @@ class _Sampler:
         ]
 
     def _read_after(self, steps: int, spaces: list[Krylov]) -> list[Reading]:
+        """Take `steps` more passes in every space, and return what each then says."""
         for step in range(1, steps + 1):
             for space in spaces:
                 space.take_pass()
@@ -179,6 +180,7 @@ class _Sampler:
         return [space.read() for space in spaces]
 
     def _record(self) -> None:
+        """Combine the batches' readings into an estimate and its half-width, and add them to the history."""
         gauss = np.hstack([[term.samples for term in batch] for batch in self.batches])  # (terms, probes)
         gaps = np.hstack([[term.gaps for term in batch] for batch in self.batches])
         middle, reach = self._weights @ (gauss - gaps / 2), np.abs(self._weights) @ gaps / 2
@@ -186,7 +188,7 @@ class _Sampler:
         self._noise = max(sampling_error(middle - reach), sampling_error(middle + reach))
         rounding = [[rounding_bits(term.rule.nodes, term.rule.counts) for term in batch] for batch in self.batches]
         allowed = float(np.abs(self._weights) @ np.mean(rounding, axis=0))
-        self._rounding = max(allowed, allowed / 2 + ROUNDING_BITS)  # half of it is a margin, and one margin will do
+        self._rounding = max(allowed, allowed / 2 + ROUNDING_BITS)  # half of `allowed` is a margin already
         self._floor = abs(float(reach.mean())) + self._rounding
         self.history.append(Step(self.passes, float(middle.mean()), self._floor + self._noise))
         self._on_step(self.history[-1])
@@ -204,7 +206,7 @@ def lanczos(
     deflation: Deflation | None = None,
     spent: int = 0,
 ) -> Spectrum:
-    """The spectrum of `operator`, with its entropy to `tol` bits if `max_passes - spent` passes allow.
+    """Return the spectrum of `operator`, with its entropy to `tol` bits if `max_passes - spent` passes allow.
 
     `cache_bytes` says how much of the basis stays in memory, and has no effect on the result.
     """
@@ -230,7 +232,7 @@ def combination(
     cache_bytes: int,
     on_step: OnStep = lambda _: None,
 ) -> Estimate | None:
-    """A weighted sum of entropies to `tol` bits, or None if the matrices are better solved exactly."""
+    """Return a weighted sum of entropies to `tol` bits, or None if the matrices are better solved exactly."""
     try:
         return _Sampler(terms, tol, seed, cache_bytes, on_step, spent=0).run(max_passes)
     except _BasisFull:

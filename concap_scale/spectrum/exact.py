@@ -6,10 +6,8 @@ import numpy as np
 from threadpoolctl import threadpool_info
 
 from concap_scale.borrowed import blas_threads
-from concap_scale.spectrum.protocols import Operator
-from concap_scale.spectrum.quadrature import entropy_terms
-from concap_scale.spectrum.results import Estimate, Spectrum
-from concap_scale.spectrum.rounding import refuse_if_indefinite, rounding_bits, rounding_notes
+from concap_scale.spectrum.interface import Estimate, Operator, Spectrum
+from concap_scale.spectrum.quadrature import entropy_terms, refuse_if_indefinite, rounding_bits, rounding_notes
 
 COPY_UP_TO = 1500  # NumPy copies the matrix, which up to this size costs less than importing scipy.linalg
 
@@ -28,7 +26,7 @@ def exact(operator: Operator) -> Spectrum:
 
 
 def eigenpairs(operator: Operator, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The `count` leading eigenvalues, descending, and their (N, count) eigenvectors."""
+    """Return the `count` leading eigenvalues, descending, and their (N, count) eigenvectors."""
     values, vectors = _eigh_in_place(operator.dense(), subset_by_index=(operator.size - count, operator.size - 1))
     return values[::-1], vectors[:, ::-1]
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from concap_scale.spectrum.interface import Estimate
 from concap_scale.spectrum.quadrature import student
-from concap_scale.spectrum.results import Estimate
 
 PART_TOL = 0.05  # bits: enough for a gain per doubling, since the middle of an interval is off by far less
-FEWEST_POINTS = 256
+FEWEST_TO_EXTRAPOLATE = 256
 LARGEST_RATIO = 0.95  # of one doubling's gain to the one before: nearer 1, the gains show no sign of ending
 USUAL_SPREAD = 0.9  # bits: of what single evaluation points add to K; 0.5 to 1.3 in the networks that were checked
 CHECKED_UP_TO = 30  # N / M, by the benchmark part `extrapolation`
@@ -30,12 +30,12 @@ class Extrapolation:
 
 
 def column_parts(n_points: int) -> dict[str, np.ndarray]:
-    """The ascending columns of each part to solve, by name; none if there are too few to extrapolate from.
+    """Return the ascending columns of each part to solve, by name, or no parts if the points are too few.
 
-    The parts are random, or sorted data would make them unlike a sample. The order comes from a hash (SplitMix64)
+    The parts are random, since those of sorted data would be unlike a sample. The order comes from a hash (SplitMix64)
     and not from a generator, since stored results depend on it.
     """
-    if n_points < FEWEST_POINTS:
+    if n_points < FEWEST_TO_EXTRAPOLATE:
         return {}
     keys = np.arange(1, n_points + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
@@ -49,10 +49,13 @@ def column_parts(n_points: int) -> dict[str, np.ndarray]:
 
 
 def extrapolate(whole: Estimate, parts: Mapping[str, Estimate], n_concepts: int, n_points: int) -> Extrapolation:
-    """From the entropy on the sample, and on each of its `column_parts` to `PART_TOL`, all with one seed."""
+    """Estimate the capacity on all points from the entropies of the sample and of its `column_parts`.
+
+    The parts are solved to `PART_TOL`, and all with the seed of the whole.
+    """
     too_few = f"{n_points:,} evaluation points are too few to extrapolate to all {n_concepts:,}"
-    if n_points < FEWEST_POINTS:
-        return Extrapolation(None, None, f"{too_few}: it takes at least {FEWEST_POINTS}.")
+    if n_points < FEWEST_TO_EXTRAPOLATE:
+        return Extrapolation(None, None, f"{too_few}: it takes at least {FEWEST_TO_EXTRAPOLATE}.")
     halves, quarters = (np.array([parts[name].bits for name in names]) for names in (HALVES, QUARTERS))
     gain, gain_before = whole.bits - float(halves.mean()), float(halves.mean() - quarters.mean())
     # The middle of a solver's interval is seldom off by more than a quarter of its half-width.
@@ -73,7 +76,7 @@ def extrapolate(whole: Estimate, parts: Mapping[str, Estimate], n_concepts: int,
     least, most = _sum_of_gains(0.5, doublings), _sum_of_gains(ratio, doublings)
     # The ratio falls slowly, so the truth lies in the upper part of that range.
     growth, reach = least + 2 * (most - least) / 3, (most - least) / 3
-    luck = _luck(quarters, n_points) * math.sqrt(1 - n_points / n_concepts)
+    luck = _estimate_luck(quarters, n_points) * math.sqrt(1 - n_points / n_concepts)
     half_width = math.hypot(luck, gain * reach, error * growth, whole.half_width)
     bits = whole.bits + gain * growth
     interval = bits - math.hypot(half_width, unseen / 2), bits + math.hypot(half_width, unseen)
@@ -87,7 +90,7 @@ def extrapolate(whole: Estimate, parts: Mapping[str, Estimate], n_concepts: int,
 
 
 def beyond_checked_range(n_concepts: int, n_points: int) -> str | None:
-    """A sentence that says so, if the sample is a smaller share of the points than any that was checked."""
+    """Return a caveat if the sample is a smaller share of the points than any that was checked."""
     if n_concepts <= (CHECKED_UP_TO + 0.5) * n_points:
         return None
     return (
@@ -96,15 +99,15 @@ def beyond_checked_range(n_concepts: int, n_points: int) -> str | None:
     )
 
 
-def _luck(quarters: np.ndarray, n_points: int) -> float:
-    """Half the 95% range of K over samples of the points. The mean of the quarters varies as the whole does.
+def _estimate_luck(quarters: np.ndarray, n_points: int) -> float:
+    """Return half the 95% range of K over samples of the points. The mean of the quarters varies as the whole does.
 
-    Four values can agree by chance, so a spread below the usual one is believed only as far as K itself is small.
+    Four values can agree by chance, so their spread is raised to the usual one, or to less where K itself is small.
     """
     least = min(USUAL_SPREAD, float(quarters.mean()) / 4) / math.sqrt(n_points)
     return student(len(quarters) - 1) * max(float(quarters.std(ddof=1)) / 2, least)
 
 
 def _sum_of_gains(ratio: float, doublings: float) -> float:
-    """`ratio + ratio ** 2 + ...` over a number of doublings that need not be whole."""
+    """Return `ratio + ratio ** 2 + ...` over a number of doublings that need not be whole."""
     return doublings if ratio > 1 - 1e-9 else ratio * (1 - ratio**doublings) / (1 - ratio)

@@ -1,19 +1,105 @@
-"""Block Lanczos with full reorthogonalisation: one step is one product and one checkpoint."""
+"""Block Lanczos with full reorthogonalisation, and what its basis says of the spectrum.
 
+`Krylov` builds the basis, with one product and one checkpoint in each step. `Ritz` reads from it the eigenvalues that
+have converged, a Gauss rule for the rest, and how far off that rule can be.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from concap_scale.errors import ConcapError
-from concap_scale.spectrum.protocols import Checkpoint, Operator
-from concap_scale.spectrum.record_names import step_name
-from concap_scale.spectrum.ritz import Reading, Ritz
+from concap_scale.spectrum.interface import Checkpoint, Operator, step_name
+from concap_scale.spectrum.quadrature import Quadrature, entropy_terms, refuse_if_indefinite
 from concap_scale.spectrum.tall import add_product, cholesky_q, column_norms, gram, project_out, times, with_noise
 
 WIDTH = 64  # columns in a pass, and probes in a batch
 NARROW = 32  # probes in a batch where depth matters more than noise; the kernels gain nothing from fewer columns
 HEALTHY = 1 / 16  # a product that keeps this much in every direction is far from breakdown, and needs only one QR
 BLOCKS_AT_ONCE = 4  # of the basis in one projection, and so in memory even without a cache
+RESIDUAL = 1e-3  # relative, for a Ritz value to count exactly; 5e-2 biases the estimate by five standard errors
+SEPARATION = 0.95
+GAP_LOG_STEP = 1.0  # of the trapezoidal rule for the gap, which is then right to 1 part in 1,000
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """What one batch of probes says at one depth."""
+
+    rule: Quadrature
+    residuals: np.ndarray  # of the Ritz values that count exactly
+    samples: np.ndarray  # Gauss estimates of the entropy in bits, one per probe
+    gaps: np.ndarray  # Gauss minus Gauss-Radau, one per probe: the truth lies between the two rules
+
+
+@dataclass(frozen=True, eq=False)
+class Ritz:
+    """The eigenpairs of `T = Q^T rho Q`, for a basis Q of k columns that grew from b probes."""
+
+    values: np.ndarray  # (k,) descending
+    vectors: np.ndarray  # (k, k), in the terms of Q
+    probes: np.ndarray  # (k, b): each probe's part along each Ritz vector
+    misfits: np.ndarray  # (b, k): `rho u - theta u` for each Ritz vector u, in the terms of the next block
+    head: int  # how many of the first values count exactly
+
+    @classmethod
+    def of(cls, columns: Sequence[np.ndarray]) -> "Ritz":
+        """Diagonalise T, given the steps' coefficients: R of the probes, then T's block columns, each above its R."""
+        width = columns[0].shape[1]
+        t = np.zeros((width * (len(columns) - 1),) * 2)
+        for index, column in enumerate(columns[1:], 1):
+            t[: index * width, (index - 1) * width : index * width] = column[:-width]
+        values, vectors = np.linalg.eigh(t.T, UPLO="L")
+        values, vectors = values[::-1], np.ascontiguousarray(vectors[:, ::-1])
+        misfits = columns[-1][-width:] @ vectors[-width:]
+        head = _count_converged(values, np.linalg.norm(misfits, axis=0), width)
+        return cls(values, vectors, vectors[:width].T @ columns[0], misfits, head)
+
+    def read(self, size: int, deflated: np.ndarray) -> Reading:
+        """Estimate the entropy of a matrix with `size` rows, whose eigenvalues `deflated` the probes avoided."""
+        head, weights = self.head, self.probes**2
+        refuse_if_indefinite(self.values, weights.mean(axis=1))
+        rule = Quadrature(size, np.concatenate([deflated, self.values[:head]]), self.values[head:], weights[head:])
+        # A probe's gap goes with the part of the tail's trace that it caught, and the true trace is known.
+        gaps, caught = self.gaps(), np.abs(rule.nodes) @ rule.weights
+        gaps -= gaps.mean() / max(caught.mean(), 1e-30) * (rule.nodes @ rule.weights - (1 - rule.known.sum()))
+        return Reading(rule, np.linalg.norm(self.misfits[:, :head], axis=0), rule.samples(entropy_terms), gaps)
+
+    def gaps(self) -> np.ndarray:
+        """Return each probe's Gauss entropy less that of the Gauss-Radau rule with b nodes at 0, in bits.
+
+        `-x ln x` is the integral over s > 0 of `x / (x + s) - x / (1 + s)`, and the two rules' resolvents differ by
+        a Schur complement. With the misfits G and `X = G diag(1 / (theta + s)) probes`, the gap is the integral of
+        `X^T (I + G diag(1 / (theta (theta + s))) G^T)^-1 X`, which needs no second eigenproblem.
+        """
+        g = self.misfits
+        # Rounding leaves null eigenvalues on either side of 0, where they are as good as nodes of the Radau rule.
+        theta = np.maximum(np.abs(self.values), 1e-5 * np.linalg.norm(g, axis=0) + 1e-30)
+
+        def integrand(s: float) -> np.ndarray:
+            scaled = g / (theta + s)
+            x = scaled @ self.probes
+            return s * np.einsum("ij,ij->j", x, np.linalg.solve(np.eye(len(g)) + (scaled / theta) @ g.T, x))
+
+        # Far below the lowest node the integrand grows as s, so the terms there sum as a geometric series.
+        s = max(theta.min(), 1e-13) * np.exp(-4.0)
+        last = integrand(s)
+        total = last / (1 - np.exp(-GAP_LOG_STEP))
+        while last.sum() > 1e-4 * total.sum():
+            s *= np.exp(GAP_LOG_STEP)
+            last = integrand(s)
+            total += last
+        return total * GAP_LOG_STEP / np.log(2)
+
+
+def _count_converged(theta: np.ndarray, residuals: np.ndarray, width: int) -> int:
+    """Return how many of the descending Ritz values are eigenvalues, with none missing between them.
+
+    A block sees at most `width` copies of an eigenvalue, so a value that fills the block may have more.
+    """
+    below = np.concatenate([theta[width - 1 :], np.full(width - 1, np.inf)])
+    return int(np.argmin((residuals < RESIDUAL * theta) & (below < SEPARATION * theta)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +114,7 @@ class Deflation:
 class Krylov:
     """The Krylov space of one batch of probes. Steps that the checkpoint holds are read, not computed.
 
-    The products up to pass `prefetch_until` are announced as early as can be, to an operator that has `prefetch`.
+    An operator that has `prefetch` is told of each product as early as possible, up to pass `prefetch_until`.
     """
 
     def __init__(
@@ -124,7 +210,7 @@ class Krylov:
         return self.ritz().read(self._operator.size, self._deflation.values)
 
     def combine(self, mixing: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`Q @ mixing` and `Q[rows]` for the basis Q of `ritz`, with one block of it in memory at a time."""
+        """Return `Q @ mixing` and `Q[rows]` for the basis Q of `ritz`, with one block of it in memory at a time."""
         product, picked = np.zeros((self._operator.size, mixing.shape[1]), np.float32), []
         for index, part in enumerate(np.split(mixing.astype(np.float32), len(self._columns) - 1)):
             block = self.block(index)

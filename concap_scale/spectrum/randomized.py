@@ -7,21 +7,20 @@ import numpy as np
 
 from concap_scale.spectrum.estimate import OnStep, lanczos
 from concap_scale.spectrum.exact import eigenpairs, exact
-from concap_scale.spectrum.krylov import WIDTH, Deflation
-from concap_scale.spectrum.protocols import Checkpoint, Operator
-from concap_scale.spectrum.quadrature import ROUNDING_BITS, entropy_terms
-from concap_scale.spectrum.record_names import deflation_prefix
-from concap_scale.spectrum.results import Spectrum, Step
-from concap_scale.spectrum.ritz import RESIDUAL
-from concap_scale.spectrum.rounding import refuse_if_indefinite
+from concap_scale.spectrum.interface import Checkpoint, Operator, Spectrum, Step, deflation_prefix
+from concap_scale.spectrum.krylov import RESIDUAL, WIDTH, Deflation
+from concap_scale.spectrum.quadrature import ROUNDING_BITS, entropy_terms, refuse_if_indefinite
 from concap_scale.spectrum.tall import cholesky_q, column_norms, gram, times, with_noise
 
 MAX_ITERATIONS = 20
-NULL = 1e-7  # of the largest eigenvalue: float32 products cannot tell a smaller one from 0
+NULL_RATIO = 1e-7  # of the largest eigenvalue: float32 products cannot tell a smaller one from 0
 
 
 def subspace_width(rank: int) -> int:
-    """Twice the rank, in whole passes: the k-th pair converges as `(eigenvalue[width] / eigenvalue[k]) ** i`."""
+    """Return how many columns to iterate on, which is twice the rank, rounded up to whole passes.
+
+    In i iterations the k-th pair converges as `(eigenvalue[width] / eigenvalue[k]) ** i`.
+    """
     return WIDTH * math.ceil(2 * rank / WIDTH)
 
 
@@ -42,7 +41,7 @@ class _RitzPairs:
         return cls(values, column_norms(images - vectors * values.astype(np.float32)), vectors, images)
 
     def worst_residual(self, rank: int) -> float:
-        real = self.values[:rank] > NULL * self.values[0]
+        real = self.values[:rank] > NULL_RATIO * self.values[0]
         return float((self.residuals[:rank][real] / self.values[:rank][real]).max(initial=0))
 
     def n_converged(self, rank: int) -> int:
@@ -59,10 +58,13 @@ def _iterate(operator: Operator, start: np.ndarray, rng: np.random.Generator) ->
     return {"basis": basis, "images": images}
 
 
-def _leading_pairs(
+def _find_leading_pairs(
     operator: Operator, checkpoint: Checkpoint, rank: int, seed: int, max_passes: int, on_step: OnStep
 ) -> tuple[_RitzPairs, int]:
-    """Iterate until `rank` pairs converge, progress stalls or half the passes are gone. Only the latest is kept."""
+    """Iterate until `rank` pairs converge, progress stalls or half the passes are gone.
+
+    Return the pairs and the passes spent. Only the latest iteration's checkpoint is kept.
+    """
     width = subspace_width(rank)
     cost = width // WIDTH
     saved = ((i, checkpoint.load(f"subspace{i}")) for i in range(MAX_ITERATIONS, 0, -1))
@@ -87,7 +89,7 @@ def _leading_pairs(
 
 
 def bounds(ritz_values: np.ndarray, size: int, sum_of_squares: float | None) -> tuple[float, float]:
-    """Limits on the entropy, in bits, from the descending Ritz values of any subspace, converged or not."""
+    """Return limits on the entropy in bits, from the descending Ritz values of any subspace, converged or not."""
     theta = np.maximum(ritz_values, 0)
     rest = max(1 - theta.sum(), np.finfo(float).tiny)
     head = entropy_terms(theta).sum()
@@ -113,10 +115,10 @@ def randomized(
     cache_bytes: int,
     on_step: OnStep = lambda _: None,
 ) -> Spectrum:
-    """The `rank` leading eigenpairs of `operator`, as far as they converge, and its entropy to `tol` bits."""
+    """Return the `rank` leading eigenpairs of `operator`, as far as they converge, and its entropy to `tol` bits."""
     if operator.size < subspace_width(rank) + 2 * WIDTH:
-        return _with_vectors(exact(operator), operator, rank)
-    pairs, spent = _leading_pairs(operator, checkpoint, rank, seed, max_passes, on_step)
+        return _add_vectors(exact(operator), operator, rank)
+    pairs, spent = _find_leading_pairs(operator, checkpoint, rank, seed, max_passes, on_step)
     limits = bounds(pairs.values, operator.size, operator.sum_of_squares())
     count = pairs.n_converged(rank)
     found = Deflation(pairs.values[:count].copy(), pairs.vectors[:, :count].copy(), deflation_prefix(spent))
@@ -134,7 +136,7 @@ def randomized(
         spent=spent,
     )
     if rest.solver == "exact":
-        return _with_vectors(rest, operator, rank)
+        return _add_vectors(rest, operator, rank)
     if rest.notes:  # the proofs assume that no eigenvalue is negative
         limits = min(limits[0], rest.entropy.interval[0]), max(limits[1], rest.entropy.interval[1])
     entropy = rest.entropy.within(*limits)
@@ -143,7 +145,7 @@ def randomized(
     )
 
 
-def _with_vectors(spectrum: Spectrum, operator: Operator, rank: int) -> Spectrum:
-    """An exact spectrum with what the randomised solver promises besides."""
+def _add_vectors(spectrum: Spectrum, operator: Operator, rank: int) -> Spectrum:
+    """Add to an exact spectrum the eigenvectors and the bounds that the randomised solver promises."""
     _, vectors = eigenpairs(operator, min(rank, operator.size))
     return replace(spectrum, vectors=vectors.astype(np.float32), bounds=spectrum.entropy.interval)

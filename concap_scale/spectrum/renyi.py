@@ -1,6 +1,10 @@
 """Renyi entropies from a spectrum that has been measured already, each with bounds of its own.
 
 They rest only on what every stored result has: the converged eigenvalues, the Gauss rules and the entropy.
+
+After k steps, a probe's Gauss rule has the true moments up to degree 2k - 1. Among all measures on an interval with
+those moments, the k-point Gauss rule and the Lobatto rule with a node at each end give the least and the greatest
+sum of any power, in one order or the other (the theorem of Markov and Krein).
 """
 
 import math
@@ -10,19 +14,19 @@ from numbers import Real
 import numpy as np
 
 from concap_scale.errors import InputError
-from concap_scale.spectrum.moments import TailMoments
-from concap_scale.spectrum.quadrature import ROUNDING_BITS, Quadrature, entropy_terms, sampling_error
-from concap_scale.spectrum.results import Estimate, Spectrum
-from concap_scale.spectrum.ritz import RESIDUAL
-from concap_scale.spectrum.rounding import entry_error
+from concap_scale.spectrum.interface import Estimate, Spectrum
+from concap_scale.spectrum.krylov import RESIDUAL
+from concap_scale.spectrum.quadrature import ROUNDING_BITS, Quadrature, entropy_terms, entry_error, sampling_error
 
 RESOLVED_BITS = 0.01  # an order is `converged` if its half-width is within this, or within the entropy's
 SKEW = 1.3  # on Student's t: where few eigenvalues carry a high power, its samples are as skewed as a chi-square
+MOST_STEPS = 24  # further moments would narrow the bounds by less than the probes' noise
+LEAST_WEIGHT = 0.4  # an eigenvector's mean square over 32 probes falls below this once in 1,000; over 64, almost never
 
 
 def renyi(spectrum: Spectrum, order: float | str) -> Estimate:
-    """`log2(sum(p ** order)) / (1 - order)`, for an order from 1 to "inf", or from 0 after an exact solve."""
-    order, entropy = _checked(order, spectrum), spectrum.entropy
+    """Return `log2(sum(p ** order)) / (1 - order)`, for an order from 1 to "inf", or from 0 after an exact solve."""
+    order, entropy = _check_order(order, spectrum), spectrum.entropy
     if abs(order - 1) < 1e-6:
         return entropy
     found = _from_rules(spectrum, order) if spectrum.rules else _from_eigenvalues(spectrum, order)
@@ -34,7 +38,7 @@ def renyi(spectrum: Spectrum, order: float | str) -> Estimate:
     return replace(found, converged=entropy.converged and resolved)
 
 
-def _checked(order: float | str, spectrum: Spectrum) -> float:
+def _check_order(order: float | str, spectrum: Spectrum) -> float:
     if isinstance(order, str) and order.strip().lower() in ("inf", "infinity"):
         return math.inf
     if not isinstance(order, Real) or not float(order) >= 0:
@@ -48,14 +52,15 @@ def _checked(order: float | str, spectrum: Spectrum) -> float:
 
 
 class _Power:
-    """`(p / top) ** order`, scaled since high orders underflow, and 0 for p <= 0.
+    """Computes `(p / top) ** order`, and 0 for p <= 0. Without `top`, high orders would underflow.
 
     Near order 1 the sum is divided by almost 0, so the part that the trace fixes is taken out, and no error in the
     trace is magnified.
     """
 
     def __init__(self, order: float, top: float) -> None:
-        self._order, self._top, self._slope = order, top, float(abs(order - 1) < 0.5)
+        self._order, self._top = order, top
+        self._slope = 1.0 if abs(order - 1) < 0.5 else 0.0
 
     def __call__(self, p: np.ndarray) -> np.ndarray:
         scaled = np.maximum(p, 0) / self._top
@@ -69,7 +74,10 @@ class _Power:
 
 
 def _from_eigenvalues(spectrum: Spectrum, order: float) -> Estimate:
-    """Each eigenvalue may be off by LAPACK's error, and in a rounded matrix by twice the lowest one's depth."""
+    """Find the Renyi entropy from all the eigenvalues.
+
+    Each may be off by LAPACK's error, and in a rounded matrix by twice the depth of the lowest.
+    """
     values = spectrum.eigenvalues
     error = max(float(spectrum.residuals.max()), -2 * float(values[-1]))
     top = float(values[0])
@@ -85,13 +93,81 @@ def _from_eigenvalues(spectrum: Spectrum, order: float) -> Estimate:
     return found.within(least, most * order / (order - 1) if order > 1 else math.inf)
 
 
+class TailMoments:
+    """The moments of a rule's tail, and the two extreme spectra that have them.
+
+    The rule's first `deflated` known eigenvalues did not come from its own steps.
+    """
+
+    def __init__(self, rule: Quadrature, deflated: int) -> None:
+        self.rule = rule
+        steps = (len(rule.known) - deflated + len(rule.nodes)) // rule.weights.shape[1]
+        self._steps = min(steps, MOST_STEPS)
+        self._jacobi = _tridiagonalise(rule.nodes, rule.weights, self._steps)
+
+    def gauss(self) -> Quadrature:
+        return self._make_rule(self._jacobi)
+
+    def lobatto(self, ceiling: float) -> Quadrature:
+        """Return the rule with a node at `ceiling`, above all others, and one at 0 or below any negative node."""
+        floor = min(0.0, 2 * float(self.rule.nodes.min())) - 1e-12 * ceiling
+        unit = np.eye(self._steps)
+        low, high = (np.linalg.inv(self._jacobi - end * unit)[:, -1, -1] for end in (floor, ceiling))
+        coupling = (ceiling - floor) / (low - high)
+        jacobi = np.pad(self._jacobi, ((0, 0), (0, 1), (0, 1)))
+        jacobi[:, -1, -1], jacobi[:, -1, -2] = floor + low * coupling, np.sqrt(coupling)
+        return self._make_rule(jacobi, ceiling)
+
+    def could_hide(self, values: np.ndarray) -> np.ndarray:
+        """Return whether the tail could have an eigenvalue at each of `values`, which lie above its nodes.
+
+        It would carry at least `LEAST_WEIGHT * value` of the probes' trace, and the moments leave at most
+        `1 / sum(q(value) ** 2)` at one place, for the orthonormal polynomials q of that trace (Christoffel's function).
+        """
+        mass = self.rule.counts * np.abs(self.rule.nodes) + np.finfo(float).tiny
+        (jacobi,) = _tridiagonalise(self.rule.nodes, mass[:, None], self._steps)
+        before, q = np.zeros_like(values), np.ones_like(values)
+        squares = q**2
+        for k in range(self._steps - 1):
+            behind = jacobi[k, k - 1] * before if k else 0
+            before, q = q, np.clip(((values - jacobi[k, k]) * q - behind) / max(jacobi[k + 1, k], 1e-30), -1e50, 1e50)
+            squares += q**2
+        return LEAST_WEIGHT * values * squares <= mass.sum()
+
+    def _make_rule(self, jacobi: np.ndarray, ceiling: float = np.inf) -> Quadrature:
+        """Return the probes' Jacobi matrices as one rule, in which each probe has weight only on its own nodes."""
+        nodes, vectors = np.linalg.eigh(jacobi, UPLO="L")
+        own = vectors[:, 0] ** 2 * self.rule.weights.sum(axis=0)[:, None]
+        weights = (own[:, :, None] * np.eye(len(own))[:, None]).reshape(nodes.size, -1)
+        return Quadrature(self.rule.size, self.rule.known, np.minimum(nodes.ravel(), ceiling), weights)
+
+
+def _tridiagonalise(nodes: np.ndarray, weights: np.ndarray, steps: int) -> np.ndarray:
+    """Run Lanczos on diag(`nodes`) from the root of each column of `weights`, and return (b, steps, steps)."""
+    basis = np.zeros((weights.shape[1], steps, len(nodes)))
+    jacobi = np.zeros((len(basis), steps, steps))
+    noise = np.random.default_rng(0).standard_normal(len(nodes)) * 1e-14  # goes on where a measure has few points
+    vector = np.sqrt(weights.T) + noise
+    for k in range(steps):
+        for _ in range(2):
+            vector = vector - (vector[:, None] @ basis[:, :k].mT @ basis[:, :k])[:, 0]
+        norms = np.linalg.norm(vector, axis=1)
+        basis[:, k] = vector / norms[:, None]
+        vector = basis[:, k] * nodes
+        jacobi[:, k, k] = np.einsum("ij,ij->i", vector, basis[:, k])
+        if k:
+            jacobi[:, k, k - 1] = jacobi[:, k - 1, k] = norms
+        vector += np.roll(noise, k + 1) * np.abs(nodes).max()
+    return jacobi
+
+
 def _from_rules(spectrum: Spectrum, order: float) -> Estimate:
     deflated = len(spectrum.eigenvalues) if spectrum.solver == "randomized" else 0
     tails = [TailMoments(rule, deflated) for rule in spectrum.rules]
     seen = max(float(np.append(rule.known, rule.nodes).max()) for rule in spectrum.rules)
     entropy = spectrum.entropy  # taken at twice its half-width, so that its own misses are not added to these
     peaked = _most_peaked(entropy.bits - 2 * entropy.half_width, spectrum.size)
-    ceilings = [min(_ceiling(tail, deflated), max(peaked[0], seen * (1 + 1e-6))) for tail in tails]
+    ceilings = [min(_find_ceiling(tail, deflated), max(peaked[0], seen * (1 + 1e-6))) for tail in tails]
     # A Ritz value is never above the largest eigenvalue, and a converged one is within its residual of it.
     largest = max(seen, *ceilings, *(spectrum.eigenvalues + spectrum.residuals)[:1].tolist())
     least, most = -math.log2(largest) - ROUNDING_BITS, -math.log2(seen) + ROUNDING_BITS
@@ -118,8 +194,8 @@ def _from_rules(spectrum: Spectrum, order: float) -> Estimate:
     return found.within(max(least, of_peaked.bits(float(of_peaked(peaked).sum())) - ROUNDING_BITS), most)
 
 
-def _ceiling(tail: TailMoments, deflated: int) -> float:
-    """A value that no eigenvalue of the tail passes."""
+def _find_ceiling(tail: TailMoments, deflated: int) -> float:
+    """Return a value that no eigenvalue of the tail passes."""
     rule = tail.rule
     top = max(float(rule.nodes.max()), 1e-12)
     candidates = top * (1 + np.geomspace(1e-6, 1 / top, 1000))
@@ -130,7 +206,7 @@ def _ceiling(tail: TailMoments, deflated: int) -> float:
 
 
 def _most_peaked(bits: float, size: int) -> np.ndarray:
-    """One large eigenvalue and an even spread of the rest, with an entropy of `bits` or just under.
+    """Return a spectrum of one large eigenvalue and an even spread of the rest, with `bits` of entropy or just under.
 
     No spectrum with as much entropy has a larger eigenvalue, or less Renyi entropy of any order above 1.
     """

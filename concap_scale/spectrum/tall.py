@@ -37,7 +37,7 @@ def _by_slab(work: Callable[[slice], T], n_rows: int) -> Iterator[T]:
 
 
 def gram(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`a.T @ b` in float64."""
+    """Return `a.T @ b` in float64."""
 
     def part(rows: slice) -> np.ndarray:
         left = a[rows].astype(float)
@@ -47,14 +47,14 @@ def gram(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def times(a: np.ndarray, small: np.ndarray) -> np.ndarray:
-    """`a @ small`, computed in float64 and rounded once to float32."""
+    """Return `a @ small`, computed in float64 and rounded once to float32."""
     product = np.empty((len(a), small.shape[1]), np.float32)
     list(_by_slab(lambda rows: np.copyto(product[rows], a[rows].astype(float) @ small), len(a)))
     return product
 
 
 def add_product(total: np.ndarray, a: np.ndarray, small: np.ndarray) -> None:
-    """`total += a @ small`, without a temporary as large as `total`."""
+    """Do `total += a @ small`, without a temporary as large as `total`."""
     list(_by_slab(lambda rows: np.add(total[rows], a[rows] @ small, out=total[rows]), len(a)))
 
 
@@ -77,14 +77,14 @@ def column_norms(a: np.ndarray) -> np.ndarray:
 
 
 def cholesky_q(a: np.ndarray) -> np.ndarray:
-    """The Q of a shifted Cholesky QR. Two rounds make a block with condition 1e8 orthonormal."""
+    """Return the Q of a shifted Cholesky QR. Two rounds make a block with condition 1e8 orthonormal."""
     products = gram(a, a)
     products[np.diag_indices_from(products)] += 1e-14 * np.trace(products)
     return times(a, np.linalg.inv(np.linalg.cholesky(products)).T)
 
 
 def with_noise(a: np.ndarray, scale: float, rng: np.random.Generator) -> np.ndarray:
-    """`a` plus random columns of norm `NOISE * scale`: where `a` has lost rank, new directions take over."""
+    """Return `a` plus random columns of norm `NOISE * scale`, which give new directions where it has lost rank."""
     noisy = rng.random(a.shape, np.float32)
     noisy -= 0.5
     noisy *= NOISE * max(scale, 1e-20) * (12 / len(a)) ** 0.5

@@ -8,10 +8,9 @@ from scipy.special import stdtrit
 
 from concap_scale import spectrum as sp
 from concap_scale.errors import InputError
-from concap_scale.spectrum.krylov import Krylov
+from concap_scale.spectrum.krylov import Krylov, Ritz
 from concap_scale.spectrum.quadrature import entropy_terms, student
 from concap_scale.spectrum.renyi import renyi
-from concap_scale.spectrum.ritz import Ritz
 from testkit import naive
 from testkit.naive import MemoryCheckpoint as Memory
 from testkit.operators import OPTIONS, Dense, Diagonal, renyi_bits

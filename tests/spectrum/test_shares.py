@@ -1,13 +1,12 @@
 import functools
-import importlib
 
 import numpy as np
 import pytest
 
 from concap_scale import spectrum as sp
 from concap_scale.errors import ConcapError
-from concap_scale.spectrum import estimate
-from concap_scale.spectrum.shares import shares_with_errors
+from concap_scale.spectrum import estimate, per_point
+from concap_scale.spectrum.per_point import shares_with_errors
 from testkit import naive
 from testkit.naive import MemoryCheckpoint as Memory
 from testkit.operators import OPTIONS, Dense, Diagonal
@@ -61,7 +60,7 @@ def test_neither_later_steps_nor_the_memory_allowed_change_the_shares(uneven, mo
     found = sp.lanczos(operator, checkpoint, **OPTIONS | {"max_passes": 7})
     expected = sp.shares(found, checkpoint, diagonal)
     sp.lanczos(operator, checkpoint, **OPTIONS | {"max_passes": 8, "tol": 2e-4})
-    monkeypatch.setattr(importlib.import_module("concap_scale.spectrum.shares"), "VECTOR_BYTES", 0)
+    monkeypatch.setattr(per_point, "VECTOR_BYTES", 0)
     assert len(found.eigenvalues) > 64
     np.testing.assert_allclose(sp.shares(found, checkpoint, diagonal), expected, rtol=1e-5)
     checkpoint.drop("batch0-step2")

@@ -6,8 +6,8 @@ import pytest
 from concap_scale import spectrum as sp
 from concap_scale.errors import InputError
 from concap_scale.spectrum import estimate
+from concap_scale.spectrum.interface import is_step
 from concap_scale.spectrum.randomized import bounds
-from concap_scale.spectrum.record_names import is_step
 from testkit import naive
 from testkit.naive import MemoryCheckpoint as Memory
 from testkit.operators import OPTIONS, Diagonal, Interrupted
