@@ -10,10 +10,10 @@ from torch import nn
 
 import concap_scale as cs
 from bench.harness import WORK
-from concap_scale.cluster import Pool, Resources
-from concap_scale.cluster.local import LOOPBACK
+from concap_scale.cluster import Pool
+from concap_scale.cluster.clients import LOOPBACK
 from concap_scale.planning.plan import Planner
-from concap_scale.settings import Request
+from concap_scale.settings import Request, Resources
 from concap_scale.stages import open_store
 from concap_scale.stages.costs import LIBRARY_BYTES, TORCH_BYTES, Budget
 from concap_scale.stages.stage1_tangents import Concepts

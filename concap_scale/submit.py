@@ -5,9 +5,8 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from concap_scale.cluster import Resources, Topology
-from concap_scale.cluster.gpus import visible_gpus
-from concap_scale.cluster.resources import DRIVER_CORES, gpu_topology
+from concap_scale.cluster import Topology
+from concap_scale.cluster.node import DRIVER_CORES, gpu_topology, visible_gpus
 from concap_scale.cluster.slurm import SlurmJob, SlurmOptions, find_sbatch, sbatch
 from concap_scale.errors import InputError, whole_number
 from concap_scale.factories import hub_name
@@ -17,7 +16,7 @@ from concap_scale.planning.advice import refuse_unless_it_fits
 from concap_scale.progress import OnProgress
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.driver import Driver
-from concap_scale.settings import Inputs, settings_of
+from concap_scale.settings import Inputs, Resources, settings_of
 from concap_scale.stages import find_store
 
 SCRIPT = "job.sbatch"

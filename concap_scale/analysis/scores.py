@@ -16,7 +16,7 @@ from concap_scale.progress import OnProgress, ignore
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.result import Result
 from concap_scale.settings import split_solving
-from concap_scale.spectrum.shares import shares_with_errors
+from concap_scale.spectrum.per_point import shares_with_errors
 from concap_scale.stages.stage3_engine import following
 from concap_scale.stages.stage3_records import Matrix, needs_repair
 from concap_scale.store import Damaged

@@ -29,8 +29,7 @@ from concap_scale.runs.run import Run
 from concap_scale.runs.series import Series, kind_of_series, named_progress, run_name
 from concap_scale.settings import Inputs, Settings, settings_of, split_options
 from concap_scale.stages import find_store
-from concap_scale.store.holding import is_vacant
-from concap_scale.store.lease import driver_of
+from concap_scale.store.lease import driver_of, is_vacant
 
 
 def _without_tangents(options: CapacityOptions) -> Options:

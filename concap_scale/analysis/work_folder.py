@@ -21,7 +21,7 @@ from concap_scale.stages.stage3_costs import require_room
 from concap_scale.stages.stage3_engine import Engine
 from concap_scale.stages.stage3_records import Matrix, needs_repair
 from concap_scale.store import Damaged, Lease, RunStore
-from concap_scale.store.holding import holding
+from concap_scale.store.lease import holding
 from concap_scale.store.metadata import retry_mended, write_group
 
 MARKER = {"analysis": 1}

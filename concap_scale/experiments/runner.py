@@ -18,7 +18,6 @@ from torch import nn
 from concap_scale.analysis import Comparison, compare, sweep
 from concap_scale.analysis.checkpoints import EPOCH
 from concap_scale.analysis.history_index import expected_doubts
-from concap_scale.cluster import Resources
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.experiments import figures
 from concap_scale.experiments.datasets import Library, Splits
@@ -33,7 +32,7 @@ from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.remarks import doubt, without_warnings
 from concap_scale.runs.driver import Driver
 from concap_scale.runs.series import Series, named_progress
-from concap_scale.settings import Settings, settings_of, split_options, split_solving
+from concap_scale.settings import Resources, Settings, settings_of, split_options, split_solving
 
 CHECK_POINTS = 4
 ANALYSES = "analyses"

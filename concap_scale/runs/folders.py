@@ -15,7 +15,7 @@ from concap_scale.errors import ConcapError, InputError
 from concap_scale.files import Folder, delete_folder
 from concap_scale.remarks import refuse
 from concap_scale.settings import Resources
-from concap_scale.store.holding import is_vacant
+from concap_scale.store.lease import is_vacant
 from concap_scale.store.metadata import Damaged, read_document
 
 

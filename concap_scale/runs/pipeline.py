@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from concap_scale.cluster.pool import Pool
+from concap_scale.cluster import Pool
 from concap_scale.inputs.opened import OpenInputs
 from concap_scale.kernels import get_backend
 from concap_scale.planning.plan import Plan

@@ -12,7 +12,7 @@ from concap_scale.files import exists
 from concap_scale.runs.control import ControlRecord, is_answered
 from concap_scale.runs.load_result import load_earlier_result, load_result
 from concap_scale.runs.result import Result
-from concap_scale.spectrum.record_names import is_step
+from concap_scale.spectrum.interface import is_step
 from concap_scale.stages import open_store
 from concap_scale.stages.stage import TiledStage
 from concap_scale.stages.stage3_records import RESULT

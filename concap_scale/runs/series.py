@@ -23,8 +23,7 @@ from concap_scale.runs.folders import explaining_disk_errors, folder_or_scratch,
 from concap_scale.runs.result import Result
 from concap_scale.settings import Inputs, Request, Resources, Settings, from_known, split_solving
 from concap_scale.stages.stage import Store
-from concap_scale.store.holding import holding
-from concap_scale.store.lease import Lease
+from concap_scale.store.lease import Lease, holding
 from concap_scale.store.manifest import Manifest
 from concap_scale.store.metadata import METADATA, Damaged, read_document, write_group
 from concap_scale.store.run import read_manifest

@@ -12,15 +12,14 @@ import numpy as np
 from concap_scale import spectrum
 from concap_scale.borrowed import blas_threads
 from concap_scale.cluster import Pool
-from concap_scale.cluster.resources import available_cores
+from concap_scale.cluster.node import available_cores
 from concap_scale.files import partial_name
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.settings import Request
 from concap_scale.spectrum import Estimate, Operator, Spectrum, Step, Term
 from concap_scale.spectrum.estimate import OnStep, first_batch
-from concap_scale.spectrum.influence import DENSE_UP_TO, Logarithm, exact_influence, probed_influence
-from concap_scale.spectrum.record_names import is_plain_lanczos
-from concap_scale.spectrum.shares import shares_of_space
+from concap_scale.spectrum.interface import is_plain_lanczos
+from concap_scale.spectrum.per_point import DENSE_UP_TO, Logarithm, exact_influence, probed_influence, shares_of_space
 from concap_scale.stages.costs import Budget
 from concap_scale.stages.stage2_operators import Embedded, Implicit, Mixture, Tiled
 from concap_scale.stages.stage3_costs import plan_solve

@@ -9,7 +9,7 @@ import xxhash
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.settings import Request
 from concap_scale.spectrum import Estimate, Quadrature, Spectrum, Step
-from concap_scale.spectrum.record_names import rests_on
+from concap_scale.spectrum.interface import rests_on
 from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.store import Damaged, Records, RunStore, older
 

@@ -14,9 +14,8 @@ import numpy as np
 
 from concap_scale.progress import OnProgress, Progress, counter
 from concap_scale.settings import EXACT_UP_TO, Request
-from concap_scale.spectrum.extrapolation import FEWEST_POINTS as FEWEST_TO_EXTRAPOLATE
-from concap_scale.spectrum.extrapolation import PART_TOL, column_parts
-from concap_scale.spectrum.results import Estimate, Step
+from concap_scale.spectrum.extrapolation import FEWEST_TO_EXTRAPOLATE, PART_TOL, column_parts
+from concap_scale.spectrum.interface import Estimate, Step
 from concap_scale.stages.costs import Forecast, Rates, StagePlan
 from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.stages.stage3_classes import class_views, solve_classes

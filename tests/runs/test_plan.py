@@ -17,7 +17,7 @@ from torch import nn
 
 import concap_scale as cs
 from concap_scale.cluster import Topology
-from concap_scale.cluster.resources import gpu_topology
+from concap_scale.cluster.node import gpu_topology
 from concap_scale.option_checks import check_seconds
 from concap_scale.options import as_arguments
 from concap_scale.planning import deadline
