@@ -13,7 +13,7 @@ import numpy as np
 
 from concap_scale.errors import InputError
 from concap_scale.kernels import label_dtype
-from concap_scale.kernels.cuda import CudaBackend, counting
+from concap_scale.kernels.cuda import MANY_CLASSES, ROUTES, CudaBackend, add_int8_product
 from concap_scale.kernels.cuda.device import CupyDevice, Device
 from concap_scale.kernels.torch import TorchBackend
 
@@ -92,7 +92,7 @@ class _Bench:
 
             def multiply() -> None:
                 for _ in slabs:
-                    counting.add_int8_product(work, counts, left, right)
+                    add_int8_product(work, counts, left, right)
 
             plain = tera_ops / self.seconds(multiply)
         share = plain and ours / plain
@@ -104,8 +104,8 @@ class _Bench:
         def by(name: str, slabs: list[Any]) -> float:
             return self.seconds(lambda: self.cuda.counting_by(name).count(slabs))
 
-        names = [name for name in counting.ROUTES if f"count {name}" in self.exact]
-        slabs = {n_classes: self.slabs(n_classes) for n_classes in (self.sizes.n_classes, counting.MANY_CLASSES)}
+        names = [name for name in ROUTES if f"count {name}" in self.exact]
+        slabs = {n_classes: self.slabs(n_classes) for n_classes in (self.sizes.n_classes, MANY_CLASSES)}
         return {f"{n} classes": {name: by(name, slabs[n]) for name in names} for n in slabs}
 
     def labelling(self) -> dict[str, Any]:

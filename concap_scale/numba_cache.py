@@ -1,4 +1,4 @@
-"""Numba's cache only saves time, so it should load quickly, and a run must not end because it is damaged or full.
+"""Compiles Numba kernels, with a cache that loads quickly and that cannot end a run by being damaged or full.
 
 Numba has no public way to change its cache. Where a private attribute is missing, kernels load slowly or are compiled.
 """
@@ -29,25 +29,25 @@ def kernel(function: Callable[P, T], **options: object) -> Callable[P, T]:
     compiled = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **options)
     try:
         dispatcher = compiled(cache=True)
-    except RuntimeError:  # no writable folder for the cache
+    except RuntimeError:  # There is no writable folder for the cache.
         return compiled()
     cache = getattr(dispatcher, "_cache", None)
     if cache is None or not hasattr(cache, "_cache_file"):
         return compiled()
     cache._cache_file = _CheckedFiles(Path(cache.cache_path), function)
     if hasattr(cache, "_load_overload"):
-        cache.load_overload = functools.partial(_load_alone, cache._load_overload)
+        cache.load_overload = functools.partial(_load_without_compiler, cache._load_overload)
     return dispatcher
 
 
-def _load_alone(load: Callable[[object, BaseContext], T], signature: object, context: BaseContext) -> T:
-    """Machine code needs only Numba's run-time. The rest of its compiler takes half a second to import."""
+def _load_without_compiler(load: Callable[[object, BaseContext], T], signature: object, context: BaseContext) -> T:
+    """Load machine code with only Numba's run-time. The rest of its compiler takes half a second to import."""
     rtsys.initialize(context)
     return load(signature, context)
 
 
 class _CheckedFiles:
-    """One file for each compiled form of a kernel, which begins with a checksum of its contents and of their sources.
+    """Keeps each compiled form of a kernel in a file that begins with a checksum of its contents and their sources.
 
     Numba's own files have no checksum, so a damaged one raises or crashes. And it watches only a kernel's own source,
     although helpers and constants from the files beside it are compiled in.
@@ -58,7 +58,7 @@ class _CheckedFiles:
         self._sources = _checksum(Path(function.__code__.co_filename).parent)
 
     def load(self, key: object) -> object:
-        """None for a file that is missing, stale or damaged, which has the kernel compiled and saved again."""
+        """Return None for a file that is missing, stale or damaged. Numba then compiles the kernel and saves it."""
         try:
             stored = self._path(key).read_bytes()
         except OSError:

@@ -71,7 +71,7 @@ class _OlderFlags:
 _backends: Any = torch.backends
 _cudnn, _mkldnn = _backends.cudnn, _backends.mkldnn
 _PRECISIONS = (_backends.cuda.matmul, _cudnn.conv, _cudnn.rnn, _mkldnn.matmul, _mkldnn.conv, _mkldnn.rnn)
-# No TF32, and no convolution algorithm that is chosen by timing or that sums in a varying order.
+# This turns off TF32, and any convolution algorithm that is chosen by timing or that sums in a varying order.
 full_precision = _HeldAttributes(
     (_OlderFlags(), "cudnn", False),  # These come first, because setting them changes the newer ones.
     (_OlderFlags(), "matmul", "highest"),

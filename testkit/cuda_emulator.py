@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from concap_scale.kernels.cuda.source import source
+from concap_scale.kernels.cuda.device import cuda_source
 
 MARGIN = 256  # bytes around each allocation, which no kernel may write
 RUBBISH = 0xFF  # NaN as a float
@@ -31,7 +31,7 @@ def kernels(label_type):
     """For each kernel: the types of its arguments (None for an integer), and whether it has barriers."""
     found = {}
     pattern = r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\((.*?)\) \{(.*?)\n\}"
-    for name, parameters, body in re.findall(pattern, source(label_type), re.DOTALL):
+    for name, parameters, body in re.findall(pattern, cuda_source(label_type), re.DOTALL):
         kinds = [re.match(r"\s*(?:const )?(?:([\w ]+)\*|i64 )", p)[1] for p in parameters.split(",")]
         known = {**C_TYPES, "label_t": label_type, None: None}
         found[name] = [known[kind] for kind in kinds], "__syncthreads" in body
@@ -41,7 +41,7 @@ def kernels(label_type):
 @functools.cache
 def library(label_type):
     exports = [f"EXPORT({name}, {int(barriers)})" for name, (_, barriers) in kernels(label_type).items()]
-    text = "\n".join([Path(__file__).with_name("cuda_shim.h").read_text(), source(label_type), *exports])
+    text = "\n".join([Path(__file__).with_name("cuda_shim.h").read_text(), cuda_source(label_type), *exports])
     # A misaligned vector access, or an index outside shared memory, stops the process.
     flags = "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fsanitize=alignment,bounds -fno-sanitize-recover"
     with tempfile.TemporaryDirectory() as folder:

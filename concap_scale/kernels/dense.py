@@ -5,20 +5,20 @@ The lines that CuPy or torch runs on a GPU are the lines that NumPy runs in the 
 
 from types import ModuleType
 
-from concap_scale.kernels.backend import Array, Rows, Tile
+from concap_scale.kernels import Array, ScaledRows, Tile
 
 # A kernel value of 4e-18 is as good as 0, and its products with vectors are far from denormal, which would be slow.
 LEAST_EXPONENT = -40.0
 
 
 def one_hot(xp: ModuleType, labels: Array, n_classes: int, dtype: type) -> Array:
-    """(n, m) labels as the (n, m * n_classes) matrix E, whose `E @ E.T` is the agreement counts."""
+    """Return (n, m) labels as the (n, m * n_classes) matrix E, whose `E @ E.T` is the agreement counts."""
     classes = xp.arange(n_classes).astype(labels.dtype)
     return (labels[:, :, None] == classes).astype(dtype).reshape(len(labels), -1)
 
 
 def count_one_hot(xp: ModuleType, a: Array, b: Array, n_classes: int, dtype: type, points_per_product: int) -> Array:
-    """Agreement counts as one-hot matmuls in a float `dtype`, summed in int32.
+    """Return the agreement counts, from one-hot products in a float `dtype` that are summed in int32.
 
     They are exact as long as `dtype` holds every integer up to `points_per_product`.
     """
@@ -47,15 +47,15 @@ def add_strip(xp: ModuleType, product: Array, strip: Tile, vectors: Array, mirro
         total += term
 
 
-def extended(xp: ModuleType, rows: Array, left: bool) -> Array:
-    """Rows with two more columns, such that a left row x times a right row y is `x @ y - |x|^2 / 2 - |y|^2 / 2`."""
+def extend_rows(xp: ModuleType, rows: Array, left: bool) -> Array:
+    """Add two columns, such that a left row x times a right row y is `x @ y - |x|^2 / 2 - |y|^2 / 2`."""
     halves = (rows * rows).sum(1)[:, None] * -0.5
     ones = xp.ones_like(halves)
     return xp.concatenate([rows, halves, ones] if left else [rows, ones, halves], 1)
 
 
-def add_gaussian_strip(xp: ModuleType, product: Array, left: Rows, right: Rows, vectors: Array) -> None:
-    """`add_strip` for the Gaussian kernel between some `extended` rows of one block and all those of another."""
+def add_gaussian_strip(xp: ModuleType, product: Array, left: ScaledRows, right: ScaledRows, vectors: Array) -> None:
+    """Call `add_strip` on the Gaussian kernel between some extended rows of one block and all those of another."""
     values = _cast(left.values @ right.values.T, xp.float32)
     xp.clip(values, LEAST_EXPONENT, 0.0, out=values)
     xp.exp(values, out=values)
@@ -69,4 +69,4 @@ def add_gaussian_strip(xp: ModuleType, product: Array, left: Rows, right: Rows, 
 def _cast(array: Array, dtype: object) -> Array:
     if hasattr(array, "astype"):
         return array.astype(dtype, copy=False)
-    return array.to(dtype)  # type: ignore[attr-defined]  # it is a tensor
+    return array.to(dtype)  # type: ignore[attr-defined]  # It is a tensor.

@@ -11,23 +11,35 @@ from typing import ClassVar, Generic, Self, TypeVar, cast
 import numpy as np
 
 from concap_scale.errors import device_error
-from concap_scale.kernels import dense, selftest
-from concap_scale.kernels.backend import Array, Block, Packed, Rows, Tile, label_dtype, trim_host_memory
-from concap_scale.kernels.workspace import MAX_ROOM, DeviceMemory, Workspace, ceil_div, padded, release
+from concap_scale.kernels import (
+    Array,
+    Block,
+    Packed,
+    ScaledRows,
+    Tile,
+    ceil_div,
+    check_labels,
+    dense,
+    label_dtype,
+    place_pieces,
+    selftest,
+    trim_host_memory,
+)
+from concap_scale.kernels.workspace import MAX_ROOM, DeviceMemory, Workspace, pad_to_multiples, release_pools
 from concap_scale.remarks import warn
 
 W = TypeVar("W", bound=Workspace)
 A = TypeVar("A", bound=Array)
 B = TypeVar("B", bound=Block)
 
-# Adds to `counts` the agreements of two padded slabs of labels, given a workspace and the number of classes.
-Route = Callable[[W, A, A, A, int], None]
+# A route adds to `counts` the agreements of two padded slabs of labels, given a workspace and the number of classes.
+CountingRoute = Callable[[W, A, A, A, int], None]
 
-# Never offered for caching, unless it is more than half the device. It holds a slab, torch's model, and for
-# each of two threads the vectors, the product and two stripes of a million rows.
+# This much is never offered for caching, unless it is more than half the device. It holds a slab, torch's model, and
+# for each of two threads the vectors, the product and two stripes of a million rows.
 RESERVE = 8 << 30
 STRIP_ROWS = 4096  # the longest float32 sum down a tile
-CRAMPED_ROOM = 1 << 15  # so little that the self-test's labelling is split, even in the middle of a concept
+CRAMPED_ROOM = 1 << 15  # In this little, the self-test's labelling is split even in the middle of a concept.
 
 
 class DeviceBackend(abc.ABC, Generic[W]):
@@ -37,15 +49,15 @@ class DeviceBackend(abc.ABC, Generic[W]):
     """
 
     workspace_type: type[W]
-    routes: ClassVar[Mapping[str, Route]]
-    one_hot_routes: tuple[str, ...]  # in order of preference; "compare" comes before them above `many_classes`
-    many_classes: ClassVar[int]
-    slab_multiples: ClassVar[tuple[int, int]]  # to which the rows and the points of a packed slab are padded
+    routes: ClassVar[Mapping[str, CountingRoute]]
+    one_hot_routes: tuple[str, ...] = "int8", "float16", "float32"  # in order of preference
+    many_classes: ClassVar[int]  # Above this many, the route "compare" comes first.
+    slab_multiples: ClassVar[tuple[int, int]]  # The rows and the points of a packed slab are padded to these.
     max_room = MAX_ROOM
 
     def __init__(self, device: DeviceMemory, device_memory: int | None) -> None:
         self._device, self._lock = device, threading.RLock()
-        self._limit: int | None = None  # the user's limit may be too tight for the self-test, so it is set last
+        self._limit: int | None = None  # The user's limit may be too tight for the self-test, so it is set last.
         self.checks = selftest.check_products(self, self._copy(max_room=CRAMPED_ROOM))
         counting = {name: selftest.check_counts(self.counting_by(name), f"count {name}") for name in self.routes}
         trusted = all(check.passed for check in self.checks)
@@ -54,7 +66,7 @@ class DeviceBackend(abc.ABC, Generic[W]):
         orders = self.one_hot_routes, ("compare", *self.one_hot_routes)
         few, many = (next((name for name in order if counting[name].passed), None) for order in orders)
         if not (trusted and few and many):
-            failures = "; ".join(_failures(self.checks))
+            failures = "; ".join(_list_failures(self.checks))
             diagnosis = f"{device.name} failed the self-test, with no exact route left: {failures}"
             error = device_error(selftest.SelfTestError, diagnosis)
             error.checks = self.checks
@@ -62,7 +74,7 @@ class DeviceBackend(abc.ABC, Generic[W]):
         self._few, self._many, self._limit = few, many, device_memory
         skipped = dict.fromkeys(orders[0][: orders[0].index(few)] + orders[1][: orders[1].index(many)])
         self.steps_down: list[str] = []
-        self.report_steps_down(_failures(counting[name] for name in skipped))
+        self.report_steps_down(_list_failures(counting[name] for name in skipped))
 
     def _copy(self, **attributes: object) -> Self:
         changed = copy.copy(self)
@@ -70,7 +82,7 @@ class DeviceBackend(abc.ABC, Generic[W]):
         return changed
 
     def counting_by(self, route: str) -> Self:
-        """This backend, held to one counting route for any number of classes."""
+        """Return a copy of this backend that keeps to one counting route for any number of classes."""
         return self._copy(_few=route, _many=route)
 
     def report_steps_down(self, reasons: list[str]) -> None:
@@ -85,7 +97,7 @@ class DeviceBackend(abc.ABC, Generic[W]):
         return f"{self._device.name}, {routes}{steps}"
 
     def cache_bytes(self, host_bytes: int) -> int:
-        usable = sum(self._device.memory())  # what is already cached counts, so the answer does not drift
+        usable = sum(self._device.memory())  # What is already cached counts, so that the answer does not drift.
         if self._limit is not None:
             usable = min(usable, self._limit)
         return usable - min(usable // 2, max(RESERVE, usable // 8))
@@ -94,7 +106,7 @@ class DeviceBackend(abc.ABC, Generic[W]):
         return self._device.memory()[1]
 
     def release(self) -> None:
-        release(self._device)
+        release_pools(self._device)
         trim_host_memory()
 
     def put(self, array: np.ndarray) -> Array:
@@ -104,11 +116,11 @@ class DeviceBackend(abc.ABC, Generic[W]):
         return self.put(points)
 
     def to_host(self, block: B) -> B:
-        """A copy in host memory of what `put` or `pack_*` made. Every method takes it in the original's place."""
+        """Copy to host memory what `put` or `pack_*` made. Every method takes the copy in the original's place."""
         if isinstance(block, Packed):
             return dataclasses.replace(block, data=self.to_host(block.data))
         array = self._device.download(cast(Array, block))
-        return cast(B, array if array.flags.owndata else array.copy())  # pinned memory is too scarce to keep
+        return cast(B, array if array.flags.owndata else array.copy())  # Pinned memory is too scarce to keep.
 
     def label(self, slopes: np.ndarray, offsets: np.ndarray, points: Iterable[Array]) -> np.ndarray:
         n_concepts, n_slopes, n_features = slopes.shape
@@ -117,11 +129,11 @@ class DeviceBackend(abc.ABC, Generic[W]):
         work = self._workspace()
         resident = work.upload("the offsets", offsets)
         rows: Array = slopes.reshape(n_concepts * n_slopes, n_features)
-        if rows.nbytes <= work.room:  # otherwise they go up a slab at a time, for each block of points
+        if rows.nbytes <= work.room:  # Otherwise they go up a slab at a time, for each block of points.
             rows = work.upload("the slopes", rows)
 
         def fetch(blocks: list[Array]) -> np.ndarray:
-            """Blocks are joined on the device, so that the host has nothing to copy."""
+            """Download the blocks side by side. They are joined on the device, so that the host has nothing to copy."""
             joined = work.zeros("the labels", (n_concepts, sum(x.shape[1] for x in blocks)), label_dtype(n_slopes + 1))
             start = 0
             while blocks:
@@ -131,23 +143,23 @@ class DeviceBackend(abc.ABC, Generic[W]):
             return work.device.download(joined)
 
         done: list[np.ndarray] = []
-        queued: list[Array] = []  # fetching labels waits for the device, so it is put off while there is room
+        queued: list[Array] = []  # Fetching labels waits for the device, so it is put off while there is room.
         for block in points:
             if tuple(block.shape[1:]) != (n_features,) or not str(block.dtype).endswith("float32"):
                 raise ValueError(f"expected float32 points of {n_features}, found {block.shape} {block.dtype}")
-            if sum(labels.nbytes for labels in queued) > work.free // 32:  # every thread has a queue
+            if sum(labels.nbytes for labels in queued) > work.free // 32:  # Every thread has a queue of its own.
                 done.append(fetch(queued))
             queued.append(self._label_block(work, rows, resident, work.upload("a block of points", block)))
         return np.hstack([*done, fetch(queued)]) if done else fetch(queued)
 
     def pack_rows(self, labels: np.ndarray, n_classes: int) -> Packed:
-        """The plain labels, padded with zeros."""
-        _check_labels(labels, n_classes)
-        data = self._workspace().upload("a slab of labels", padded(labels, self.slab_multiples))
+        """Upload the plain labels, padded with zeros."""
+        check_labels(labels, n_classes)
+        data = self._workspace().upload("a slab of labels", pad_to_multiples(labels, self.slab_multiples))
         return Packed(data, len(labels), labels.shape[1], n_classes)
 
     def count(self, slabs: Iterable[tuple[Packed, Packed]]) -> np.ndarray:
-        """Every route counts the padding too. All rows agree on it, so it is subtracted once, at the end."""
+        """Count the padding too, as every route does. All rows agree on it, so it is subtracted once, at the end."""
         work, counts, shape, padding = self._workspace(), None, (0, 0), 0
         for a, b in slabs:
             if counts is None:
@@ -171,54 +183,50 @@ class DeviceBackend(abc.ABC, Generic[W]):
         work = self._workspace()
         resident = work.upload("the vectors", vectors)
         product = work.zeros("the product", vectors.shape, np.float64)
+
+        def step(tile: Tile, start: int, stop: int) -> None:
+            strip = Tile(tile.row + start, tile.column, work.device.upload(tile.values[start:stop]))
+            with work.full_precision:
+                dense.add_strip(work.xp, product, strip, resident, mirror=tile.row != tile.column)
+
         for tile in tiles:
-
-            def step(start: int, stop: int, tile: Tile = tile) -> None:
-                strip = Tile(tile.row + start, tile.column, work.device.upload(tile.values[start:stop]))
-                with work.full_precision:
-                    dense.add_strip(work.xp, product, strip, resident, mirror=tile.row != tile.column)
-
-            height, width = tile.values.shape
-            work.in_slabs(step, height, width * (tile.values.itemsize + 4) + 4 * vectors.shape[1], most=STRIP_ROWS)
+            bytes_each = tile.values.shape[1] * (tile.values.itemsize + 4) + 4 * vectors.shape[1]
+            work.in_slabs(functools.partial(step, tile), len(tile.values), bytes_each, most=STRIP_ROWS)
         return work.device.download(product)
 
-    def multiply_gaussian(self, pairs: Iterable[tuple[Rows, Rows]], vectors: np.ndarray) -> np.ndarray:
+    def multiply_gaussian(self, pairs: Iterable[tuple[ScaledRows, ScaledRows]], vectors: np.ndarray) -> np.ndarray:
         work = self._workspace()
         resident = work.upload("the vectors", vectors)
         product = work.zeros("the product", vectors.shape, np.float64)
 
         def extend(rows: Array, left: bool) -> Array:
-            return dense.extended(work.xp, work.device.upload(rows), left)
+            return dense.extend_rows(work.xp, work.device.upload(rows), left)
 
-        def step(a: Rows, right: Rows, start: int, stop: int) -> None:
-            left = Rows(a.first + start, extend(a.values[start:stop], left=True))
+        def step(a: ScaledRows, right: ScaledRows, start: int, stop: int) -> None:
+            left = ScaledRows(a.first + start, extend(a.values[start:stop], left=True))
             with work.full_precision:
                 dense.add_gaussian_strip(work.xp, product, left, right, resident)
 
         for a, b in pairs:
-            right = Rows(b.first, work.allocate("a block of rows", functools.partial(extend, b.values, left=False)))
+            right = ScaledRows(
+                b.first, work.allocate("a block of rows", functools.partial(extend, b.values, left=False))
+            )
             bytes_each = (len(b.values) + 2 * b.values.shape[1]) * (b.values.itemsize + 4) + 12 * vectors.shape[1]
             work.in_slabs(functools.partial(step, a, right), len(a.values), bytes_each, most=STRIP_ROWS)
         return work.device.download(product)
 
     def pack_stripe(self, pieces: Iterable[np.ndarray], shape: tuple[int, int], n_classes: int) -> Packed:
-        """A (codes, rows) array, in which one code stands for the labels of several points."""
-        work, (n_rows, n_points), row = self._workspace(), shape, 0
+        """Pack the labels as a (codes, rows) array, in which one code stands for the labels of several points."""
+        work, (n_rows, n_points) = self._workspace(), shape
         layout = ceil_div(n_points, self._points_per_code(n_classes)), self._padded_rows(n_rows)
         codes = work.zeros("a stripe of labels", layout, label_dtype(n_classes))
-        for piece in pieces:
-            if piece.shape[1] != n_points or row + len(piece) > n_rows:
-                raise ValueError(f"{piece.shape} labels at row {row} do not fit a {shape} stripe")
-            _check_labels(piece, n_classes)  # a larger one would index past the end of a table
 
-            def step(start: int, stop: int, piece: np.ndarray = piece, row: int = row) -> None:
-                self._encode(work, work.device.upload(piece[start:stop]), n_classes, codes, row + start)
+        def step(row: int, piece: np.ndarray, start: int, stop: int) -> None:
+            self._encode(work, work.device.upload(piece[start:stop]), n_classes, codes, row + start)
 
+        for row, piece in place_pieces(pieces, shape, n_classes):
             if piece.size:
-                work.in_slabs(step, len(piece), bytes_each=4 * piece[0].nbytes)
-            row += len(piece)
-        if row != n_rows:
-            raise ValueError(f"expected {n_rows} rows of labels, found {row}")
+                work.in_slabs(functools.partial(step, row, piece), len(piece), bytes_each=4 * piece[0].nbytes)
         return Packed(codes, n_rows, n_points, n_classes)
 
     def multiply_stripes(self, stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
@@ -238,7 +246,7 @@ class DeviceBackend(abc.ABC, Generic[W]):
     @staticmethod
     @abc.abstractmethod
     def _label_block(work: W, rows: Array, offsets: Array, points: Array) -> Array:
-        """The (B, m) labels of one block of points. `rows` holds the (B (U - 1), D) slopes, on either side."""
+        """Return the (B, m) labels of a block of points. `rows` has the (B (U - 1), D) slopes, on either side."""
 
     @staticmethod
     @abc.abstractmethod
@@ -256,15 +264,8 @@ class DeviceBackend(abc.ABC, Generic[W]):
     @staticmethod
     @abc.abstractmethod
     def _multiply_codes(work: W, stripes: Iterable[Packed], vectors: np.ndarray) -> Array:
-        """`E (E^T vectors)` in float64 on the device, perhaps padded. A stripe's codes may be on either side."""
+        """Return `E (E^T vectors)` in float64 on the device, perhaps padded. The codes may be on either side."""
 
 
-def _failures(checks: Iterable[selftest.Check]) -> list[str]:
+def _list_failures(checks: Iterable[selftest.Check]) -> list[str]:
     return [f"{check.name} ({check.detail})" for check in checks if not check.passed]
-
-
-def _check_labels(labels: np.ndarray, n_classes: int) -> None:
-    if labels.dtype != label_dtype(n_classes):
-        raise ValueError(f"expected {label_dtype(n_classes)} for {n_classes} classes, found {labels.dtype}")
-    if labels.max(initial=0) >= n_classes:
-        raise ValueError(f"found label {labels.max()} among {n_classes} classes")

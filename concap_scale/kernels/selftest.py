@@ -1,4 +1,4 @@
-"""Every operation of a backend against exact answers, before it is trusted with a run.
+"""Checks every operation of a backend against exact answers, before it is trusted with a run.
 
 All inputs are integers small enough for float32 to be exact in any order of summation, and too long for TF32.
 """
@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from concap_scale.errors import ConcapError
-from concap_scale.kernels.backend import Backend, Tile, label_dtype
+from concap_scale.kernels import Backend, Tile, label_dtype
 
-Cases = Iterator[tuple[str, np.ndarray, np.ndarray]]  # what was asked, the backend's answer and the right one
+Cases = Iterator[tuple[str, np.ndarray, np.ndarray]]  # Each has its name, the backend's answer and the right one.
 
-LONG = 4097  # needs 13 bits, where TF32 and float16 keep 11
-TALL = 4101  # more rows than any backend sums in float32
+LONG = 4097  # It needs 13 bits, where TF32 and float16 keep 11.
+TALL = 4101  # No backend sums this many rows in float32.
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class SelfTestError(ConcapError):
 
 def check_products(backend: Backend, cramped: Backend | None = None) -> list[Check]:
     """Check labelling and both products. `cramped` is the same backend with so little memory that it splits work."""
-    cases = {"label": _label(backend, cramped or backend), "tiles": _tiles(backend), "stripes": _stripes(backend)}
-    return [_judge(name, found) for name, found in cases.items()]
+    labelling = _judge("label", _label_cases(backend, cramped or backend))
+    return [labelling, _judge("tiles", _tile_cases(backend)), _judge("stripes", _stripe_cases(backend))]
 
 
 def check_counts(backend: Backend, name: str = "count") -> Check:
-    return _judge(name, _count(backend))
+    return _judge(name, _count_cases(backend))
 
 
 def _judge(name: str, cases: Cases) -> Check:
@@ -50,19 +50,19 @@ def _judge(name: str, cases: Cases) -> Check:
                 example = f"such as {found[at]} for {expected[at]}"
                 return Check(name, False, f"{len(wrong)} of {expected.size} wrong at {case}, {example}")
             n_values += expected.size
-    except Exception as error:  # the compiler, the driver and cuBLAS each raise their own kinds
+    except Exception as error:  # The compiler, the driver and cuBLAS each raise their own kinds.
         return Check(name, False, f"{type(error).__name__}: {error}")
     return Check(name, True, f"{n_values:,} values exact")
 
 
-def _label(backend: Backend, cramped: Backend) -> Cases:
+def _label_cases(backend: Backend, cramped: Backend) -> Cases:
     rng = np.random.default_rng(0)
     # cuBLAS takes tensor cores only for round shapes, and a CPU tries its 8-bit screen only from the size of the first.
     for n_concepts, n_classes, n_points, n_features in [(16, 9, 512, 128), (7, 10, 53, 5), (3, 300, 37, 7)]:
         slopes = rng.integers(-2, 3, (n_concepts, n_classes, n_features))
         offsets = rng.integers(-2, 3, (n_concepts, n_classes))
         points = rng.integers(-2, 3, (n_points, n_features))
-        points[:, :2] = LONG, LONG - 1  # rounded, they would cancel
+        points[:, :2] = LONG, LONG - 1  # If they were rounded, they would cancel.
         slopes[:, :, 1] = -slopes[:, :, 0]
         slopes[:, 0] = 0
         expected = (slopes @ points.T + offsets[:, :, None]).argmax(axis=1)
@@ -71,7 +71,7 @@ def _label(backend: Backend, cramped: Backend) -> Cases:
         backend = cramped
 
 
-def _count(backend: Backend) -> Cases:
+def _count_cases(backend: Backend) -> Cases:
     rng = np.random.default_rng(0)
     for n_classes, n_a, n_b, widths in [(3, 5, 19, [2101, 50]), (10, 67, 35, [37]), (300, 3, 5, [21])]:
         a, b = (rng.integers(0, n_classes, (n, sum(widths))).astype(label_dtype(n_classes)) for n in (n_a, n_b))
@@ -84,7 +84,7 @@ def _count(backend: Backend) -> Cases:
         yield f"{n_classes} classes", backend.count(zip(left, right, strict=True)), (a[:, None] == b).sum(axis=2)
 
 
-def _tiles(backend: Backend) -> Cases:
+def _tile_cases(backend: Backend) -> Cases:
     rng = np.random.default_rng(0)
     half = rng.integers(0, LONG, (165, 165))
     matrix, vectors = half + half.T, rng.integers(-2, 3, (165, 64))
@@ -94,7 +94,7 @@ def _tiles(backend: Backend) -> Cases:
         yield dtype.__name__, backend.multiply_tiles(blocks, vectors.astype(np.float32)), matrix @ vectors
 
 
-def _stripes(backend: Backend) -> Cases:
+def _stripe_cases(backend: Backend) -> Cases:
     rng = np.random.default_rng(0)
     for n_classes, n_rows, n_points, width in [(10, TALL, 5, 3), (10, 37, 131, 33), (2, 21, 17, 1), (300, 290, 4, 2)]:
         labels = rng.integers(0, n_classes, (n_rows, n_points)).astype(label_dtype(n_classes))

@@ -1,4 +1,4 @@
-"""Device memory: how large a slab may be, and what happens when it is too large after all."""
+"""Manages a device's memory: how large a slab may be, and what happens when it is too large after all."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from concap_scale.errors import ConcapError
-from concap_scale.kernels.backend import Array
+from concap_scale.kernels import Array
 
 T = TypeVar("T")
 
 # Enough for the int8 one-hot forms of two 4,096 x 8,192 slabs at 16 classes. While twice this is free, slabs
 # and hence float32 rounding do not depend on the device's state.
 MAX_ROOM = 1 << 30
-PINNED_BYTES = 128 << 20  # larger copies are rare, and are not worth locking host memory for
+PINNED_BYTES = 128 << 20  # Larger copies are rare, and are not worth locking host memory for.
 UPLOADS_IN_FLIGHT = 6
 
 
@@ -31,13 +31,13 @@ class DeviceMemory(Protocol):
     name: str
 
     def upload(self, array: Array) -> Array:
-        """A C-contiguous array on the device, from one on either side. It need not wait for the copy."""
+        """Return a C-contiguous array on the device, from one on either side. The copy may still be under way."""
 
     def download(self, array: Array) -> np.ndarray:
-        """A C-contiguous array, on the host. It waits for the work queued before it."""
+        """Copy a C-contiguous array to the host, after the work that was queued before it."""
 
     def memory(self) -> tuple[int, int]:
-        """The bytes that our arrays hold, and the bytes that more could."""
+        """Return the bytes that our arrays hold, and the bytes that are free for more."""
 
     def release(self) -> None:
         """Return pooled memory to the driver."""
@@ -46,20 +46,16 @@ class DeviceMemory(Protocol):
 D = TypeVar("D", bound=DeviceMemory)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def padded(array: np.ndarray, multiples: tuple[int, ...]) -> np.ndarray:
-    """`array`, with zeros at the end of each axis up to a multiple of its length."""
+def pad_to_multiples(array: np.ndarray, multiples: tuple[int, ...]) -> np.ndarray:
+    """Pad each axis with zeros at its end, until its length is a multiple of the given number."""
     extra = [(0, -length % multiple) for length, multiple in zip(array.shape, multiples, strict=True)]
     return np.pad(array, extra) if any(after for _, after in extra) else array
 
 
-def release(device: DeviceMemory) -> None:
+def release_pools(device: DeviceMemory) -> None:
     """Empty the device's pool, and the one in which torch keeps the model's memory."""
     device.release()
-    with contextlib.suppress(KeyError, AttributeError):  # torch is absent, or another thread is importing it
+    with contextlib.suppress(KeyError, AttributeError):  # Torch is absent, or another thread is importing it.
         sys.modules["torch"].cuda.empty_cache()
 
 
@@ -70,10 +66,10 @@ class Workspace(Generic[D]):
     while they queue a slab's work, so only one slab's temporaries exist at a time.
     """
 
-    out_of_memory: type[Exception] = MemoryError  # what the array library raises when the device is full
-    full_precision: contextlib.AbstractContextManager[object] = contextlib.nullcontext()  # within it, TF32 is off
+    out_of_memory: type[Exception] = MemoryError  # The array library raises this when the device is full.
+    full_precision: contextlib.AbstractContextManager[object] = contextlib.nullcontext()  # Within it, TF32 is off.
 
-    def __init__(self, device: D, lock: threading.RLock, limit: int | None = None, max_room: int = MAX_ROOM) -> None:
+    def __init__(self, device: D, lock: threading.RLock, limit: int | None, max_room: int) -> None:
         self.device, self._lock, self._limit, self._max_room = device, lock, limit, max_room
 
     @functools.cached_property
@@ -90,8 +86,8 @@ class Workspace(Generic[D]):
         """Allocate what cannot be split, emptying the memory pools if need be. `make` may be called twice."""
         with contextlib.suppress(self.out_of_memory):
             return make()
-        with self._lock:  # no other thread's slab is in the way now
-            release(self.device)
+        with self._lock:  # No other thread's slab is in the way now.
+            release_pools(self.device)
             try:
                 return make()
             except self.out_of_memory as error:
@@ -109,7 +105,7 @@ class Workspace(Generic[D]):
         raise NotImplementedError
 
     def zeros(self, what: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """A new array on the device, of a NumPy `dtype`."""
+        """Return a new array on the device, of a NumPy `dtype`."""
         raise NotImplementedError
 
     def in_slabs(

@@ -19,7 +19,7 @@ from torch.nn.utils import parametrize
 
 from concap_scale.borrowed import seeded
 from concap_scale.errors import InputError
-from concap_scale.kernels.costs import LARGE_MODEL_BYTES
+from concap_scale.kernels import LARGE_MODEL_BYTES
 from concap_scale.models.copies import address, is_weight, loose_tensors, named_tensors, parameter_bytes, private_copy
 from concap_scale.models.outputs import float_tensors, not_a_network, with_tensors
 from concap_scale.models.scripts import LOAD_LOCK

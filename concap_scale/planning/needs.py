@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from concap_scale.kernels import Costs, label_bits, label_dtype
-from concap_scale.kernels.costs import LARGE_MODEL_BYTES
+from concap_scale.kernels import LARGE_MODEL_BYTES, Costs, label_bits, label_dtype
 from concap_scale.options import EXACT_UP_TO, Request
 from concap_scale.planning.embeddings import SAMPLE_BYTES, kernel_work
 from concap_scale.spectrum import WIDTH, best_width, max_depth, subspace_width

@@ -15,7 +15,7 @@ from concap_scale.cluster import Pool, Resources, Topology
 from concap_scale.errors import ConcapError, Doubt, InputError
 from concap_scale.files import make_folder
 from concap_scale.inputs.opened import PROBE_ROWS, OpenInputs
-from concap_scale.kernels.costs import LARGE_MODEL_BYTES
+from concap_scale.kernels import LARGE_MODEL_BYTES
 from concap_scale.options import Inputs, Request
 from concap_scale.planning.advice import refuse_unless_it_fits
 from concap_scale.planning.blocks import choose_blocks

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.kernels.costs import LARGE_MODEL_BYTES
+from concap_scale.kernels import LARGE_MODEL_BYTES
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.store import RunStore, spans
 

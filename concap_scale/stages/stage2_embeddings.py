@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from concap_scale.cluster import Pool
-from concap_scale.kernels import Rows
+from concap_scale.kernels import ScaledRows
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage2_operators import Distributed
 from concap_scale.stages.stage2_products import MultiplyTiles, Share, upper_tiles
@@ -25,8 +25,8 @@ class MultiplyGaussian(MultiplyTiles):
         pairs = ((self._rows(rows), self._rows(columns)) for rows, columns in self.blocks[share.first :: share.of])
         return self.backend.multiply_gaussian(pairs, np.load(share.vectors))
 
-    def _rows(self, rows: slice) -> Rows:
-        return Rows(rows.start, self.cached(rows.start, lambda: self.backend.put(self._read(rows))))
+    def _rows(self, rows: slice) -> ScaledRows:
+        return ScaledRows(rows.start, self.cached(rows.start, lambda: self.backend.put(self._read(rows))))
 
     def _read(self, rows: slice) -> np.ndarray:
         return self.store.array("embeddings").read(rows)

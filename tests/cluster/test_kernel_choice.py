@@ -1,7 +1,6 @@
 """Which device and kernels a run gets, and whole runs on the torch kernels."""
 
 import contextlib
-import functools
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +10,9 @@ import torch
 import concap_scale as cs
 from concap_scale import kernels
 from concap_scale.cluster import Resources, gpus, resources
-from concap_scale.kernels.cuda import CudaBackend, SelfTestError
-from concap_scale.kernels.torch import TorchBackend, on_gpu
+from concap_scale.kernels.cuda import CudaBackend
+from concap_scale.kernels.selftest import SelfTestError
+from concap_scale.kernels.torch import TorchBackend
 from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.budget import Budget
 from concap_scale.stages import jobs as tasks
@@ -88,8 +88,8 @@ def test_the_models_batch_is_sized_from_the_device(has, allowed, rows):
 
 
 def test_cupy_that_fails_its_self_test_steps_down_to_torch_unless_it_was_named(monkeypatch):
-    monkeypatch.setattr(kernels.cuda, "create", functools.partial(CudaBackend, device=Tf32()))
-    monkeypatch.setattr(on_gpu, "create", functools.partial(TorchBackend, "cpu"))
+    monkeypatch.setattr(kernels.cuda, "create", lambda *_: CudaBackend(device=Tf32()))
+    monkeypatch.setattr(kernels.torch, "create", lambda *_: TorchBackend("cpu"))
     get_backend = kernels.get_backend.__wrapped__
     with pytest.warns(cs.ConcapWarning, match=r"through torch.*stepped down from CuPy \(Emulated GPU failed .* label"):
         assert isinstance(get_backend("cuda"), TorchBackend)

@@ -263,10 +263,10 @@ def test_a_cluster_that_fails_to_start_leaves_nothing_behind():
 
 
 def emulate_a_gpu_without_int8():
-    from concap_scale.kernels.cuda import backend
+    from concap_scale.kernels import cuda
     from tests.kernels.test_cuda_faults import NoInt8
 
-    backend.CupyDevice = NoInt8
+    cuda.CupyDevice = NoInt8
 
 
 @without_a_gpu

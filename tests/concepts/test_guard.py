@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from concap_scale.kernels.cpu import argmax
+from concap_scale.kernels.cpu import labelling
 from concap_scale.models import open_model
 from concap_scale.stages import open_store
 from concap_scale.stages import stage1_guard as guard
@@ -83,12 +83,12 @@ def test_outputs_that_float32_ties_are_named(label, points):
 
 
 def test_a_fault_in_the_kernel_is_caught(label, points, monkeypatch):
-    sound = argmax.Sgemm
+    sound = labelling.Sgemm
 
     def skips_the_last_class(slopes, offsets):
         return sound(slopes[:, :-1].copy(), offsets[:, :-1].copy())
 
-    monkeypatch.setattr(argmax, "Sgemm", skips_the_last_class)
+    monkeypatch.setattr(labelling, "Sgemm", skips_the_last_class)
     labels, checks = label(network(), points)
     expected = naive.labels(network(), points)
     assert guard.share_differing(checks) == pytest.approx((labels != expected).mean(), rel=0.5)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from concap_scale.kernels import get_backend
-from concap_scale.kernels.cpu import argmax, products, quantising, routes
+from concap_scale.kernels.cpu import labelling, products, quantising
 from concap_scale.stages.stage1_labels import centre_of, relative_to_first_output, scattered
 
 cpu = get_backend("cpu")
@@ -14,15 +14,15 @@ cpu = get_backend("cpu")
 
 @pytest.fixture(params=["sgemm", "screen", "screen, then sgemm"])
 def route(request, monkeypatch):
-    if request.param != "sgemm" and not routes.has("avx2"):
+    if request.param != "sgemm" and not labelling.has("avx2"):
         pytest.skip("the screen needs AVX2")
 
     def choose(self, slopes, offsets, points):
         screen = quantising.Rounding(quantising.leading_directions(points.values), products.VectorProduct())
-        return None if request.param == "sgemm" else argmax.Choice(screen, 0)
+        return None if request.param == "sgemm" else labelling.Choice(screen, 0)
 
-    monkeypatch.setattr(argmax.Labeller, "_choose", choose)
-    monkeypatch.setattr(routes, "MAX_DOUBT", 0.0 if "then" in request.param else np.inf)
+    monkeypatch.setattr(labelling.Labeller, "_choose", choose)
+    monkeypatch.setattr(labelling, "MAX_DOUBT", 0.0 if "then" in request.param else np.inf)
 
 
 def labels_of(weights, bias, points):

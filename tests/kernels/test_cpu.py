@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from concap_scale.kernels import Rows, Tile, dense, gaussian_dtype, get_backend, label_dtype
+from concap_scale.kernels import ScaledRows, Tile, dense, gaussian_dtype, get_backend, label_dtype
 from concap_scale.kernels.cpu import bitplanes
 from testkit import naive
 
@@ -113,7 +113,7 @@ def check_gaussian_tiles(backend):
     rows, vectors = rng.normal(size=(700, 7)), rng.normal(size=(700, 5)).astype(np.float32)
 
     def product(table):
-        blocks = [Rows(first, backend.put(table[first:stop])) for first, stop in [(0, 99), (99, 100), (100, 700)]]
+        blocks = [ScaledRows(first, backend.put(table[first:stop])) for first, stop in [(0, 99), (99, 100), (100, 700)]]
         pairs = [(blocks[i], blocks[j]) for i, j in [(0, 0), (0, 1), (2, 0), (1, 1), (1, 2), (2, 2)]]
         return backend.multiply_gaussian(iter(pairs), vectors)
 
@@ -133,7 +133,7 @@ def test_the_gaussian_kernel_is_accurate_between_neighbours_in_far_clusters(dist
     rng = np.random.default_rng(0)
     centres = distance * np.repeat([[1], [-1]], 100, axis=0) * np.full(64, 1 / 8)
     table = centres + rng.normal(size=(200, 64)) / 12
-    rows = Rows(0, table.astype(gaussian_dtype((table**2).sum(axis=1).max())))
+    rows = ScaledRows(0, table.astype(gaussian_dtype((table**2).sum(axis=1).max())))
     kernel = get_backend("cpu").multiply_gaussian([(rows, rows)], np.eye(200, dtype=np.float32))
     np.testing.assert_allclose(kernel, naive.gaussian_kernel(table), rtol=3e-4, atol=1e-16)
     assert (kernel.diagonal() == 1).all()

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
-from concap_scale.kernels import Rows, Tile
-from concap_scale.kernels.cuda import CudaBackend, SelfTestError
+from concap_scale.kernels import ScaledRows, Tile
+from concap_scale.kernels.cuda import CudaBackend
 from concap_scale.kernels.cuda.device import CupyDevice
+from concap_scale.kernels.selftest import SelfTestError
 from testkit import naive
 from testkit.cuda_emulator import EmulatedDevice, kernels, plain
 
@@ -50,7 +51,7 @@ def stripes(cuda):
 def gaussian(cuda):
     """Rows are equal or far apart, so the kernel is 1 or 0."""
     rows = 16 * TALL[:, :2]
-    first, second = Rows(0, rows[:200]), Rows(200, rows[200:])
+    first, second = ScaledRows(0, rows[:200]), ScaledRows(200, rows[200:])
     product = cuda.multiply_gaussian(iter([(first, first), (first, second), (second, second)]), TALL)
     return product.round(9), naive.gaussian_kernel(rows).round(9) @ TALL
 

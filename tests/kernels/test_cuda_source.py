@@ -6,8 +6,7 @@ import re
 
 import pytest
 
-from concap_scale.kernels.cuda.device import CupyDevice
-from concap_scale.kernels.cuda.source import LABEL_TYPES, OPTIONS, source
+from concap_scale.kernels.cuda.device import LABEL_TYPES, OPTIONS, CupyDevice, cuda_source
 from testkit.cuda_emulator import EmulatedDevice, kernels
 
 
@@ -15,7 +14,7 @@ from testkit.cuda_emulator import EmulatedDevice, kernels
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 def test_every_kernel_compiles_and_stays_in_registers(architecture, label_type):
     nvrtc = pytest.importorskip("cupy").cuda.nvrtc
-    program = nvrtc.createProgram(source(label_type), "kernels.cu", [], [])
+    program = nvrtc.createProgram(cuda_source(label_type), "kernels.cu", [], [])
     try:
         try:
             nvrtc.compileProgram(program, [*OPTIONS, f"-arch={architecture}", "-ftz=true"])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from concap_scale.errors import InputError
 from concap_scale.kernels import Tile, label_dtype
-from concap_scale.kernels.cuda import CudaBackend, counting
+from concap_scale.kernels.cuda import ROUTES, CudaBackend
 from concap_scale.kernels.cuda.device import CupyDevice
 from concap_scale.kernels.torch import TorchBackend
 from testkit import naive
@@ -66,7 +66,7 @@ def test_every_route_passes_the_self_test(backend, kind):
     assert backend.describe().endswith(f"counting by {route}, and by compare above {many} classes")
 
 
-@pytest.mark.parametrize("route", counting.ROUTES)
+@pytest.mark.parametrize("route", ROUTES)
 @settings(max_examples=15)
 @given(
     n_classes=st.sampled_from(CLASSES),
@@ -84,7 +84,7 @@ def test_every_route_counts_exactly(backend, route, n_classes, n, k, m, seed):
     np.testing.assert_array_equal(count_by(route, backend, [(x, x) for x, _ in slabs]), naive.counts(a))
 
 
-@pytest.mark.parametrize("route", counting.ROUTES)
+@pytest.mark.parametrize("route", ROUTES)
 def test_counts_pass_the_range_of_16_bits(backend, route):
     packed = backend.pack_rows(np.repeat(np.array([[0], [1]], np.uint8), 70_001, axis=1), 2)
     assert count_by(route, backend, [(packed, packed)]).tolist() == [[70_001, 0], [0, 70_001]]
@@ -200,7 +200,7 @@ def test_a_full_size_tile_is_exact_by_every_route(backend):
     slabs = [(backend.pack_rows(a, 10), backend.pack_rows(b, 10))] * 2
     counts = backend.count(slabs)
     np.testing.assert_array_equal(counts[::97], 2 * naive.counts(a[::97], b))
-    for route in counting.ROUTES:
+    for route in ROUTES:
         np.testing.assert_array_equal(count_by(route, backend, slabs), counts)
 
 

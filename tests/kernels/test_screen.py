@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from concap_scale.kernels.cpu import CpuBackend, argmax, decision, products, quantising, routes
+from concap_scale.kernels.cpu import CpuBackend, decision, labelling, products, quantising
 
-pytestmark = pytest.mark.skipif(not routes.has("avx2"), reason="the screen needs AVX2")
+pytestmark = pytest.mark.skipif(not labelling.has("avx2"), reason="the screen needs AVX2")
 AVX2 = "+avx,+avx2,+fma,+bmi,+bmi2"
 VECTOR = products.VectorProduct()
 
@@ -23,7 +23,7 @@ VECTOR = products.VectorProduct()
 def screen(request):
     """Each form of the screen's product. Torch's is the one for AMX and for a GPU."""
     if request.param.startswith("vector"):
-        few_features = routes.FEW_FEATURES if request.param == "vector" else 0
+        few_features = labelling.FEW_FEATURES if request.param == "vector" else 0
         return functools.partial(screened, few_features=few_features)
     import torch
 
@@ -34,12 +34,13 @@ def screen(request):
 
 def screened(slopes, offsets, points, directions=None, *, max_doubt=np.inf, product=VECTOR, few_features=4096):
     directions = quantising.leading_directions(points) if directions is None else directions
-    with mock.patch.multiple(routes, MAX_DOUBT=max_doubt, FEW_FEATURES=few_features):
-        return routes.Screen(slopes, offsets, quantising.Rounding(directions, product)).label(routes.Points(points))
+    with mock.patch.multiple(labelling, MAX_DOUBT=max_doubt, FEW_FEATURES=few_features):
+        screen = labelling.Screen(slopes, offsets, quantising.Rounding(directions, product))
+        return screen.label(labelling.PackedPoints(points))
 
 
 def by_sgemm(slopes, offsets, points):
-    return routes.Sgemm(slopes, offsets).label(routes.Points(points))
+    return labelling.Sgemm(slopes, offsets).label(labelling.PackedPoints(points))
 
 
 def no_directions(points):
@@ -116,7 +117,7 @@ def test_a_steep_class_a_masked_one_and_a_zero_point_blur_no_others():
     slopes, offsets, points = gaussian(0, 40, 10, 101, 150)
     slopes[:, 2] *= 1e6
     offsets[:, 0], points[7] = -1e9, 0
-    assert_argmax(screened(slopes, offsets, points, max_doubt=routes.MAX_DOUBT), slopes, offsets, points)
+    assert_argmax(screened(slopes, offsets, points, max_doubt=labelling.MAX_DOUBT), slopes, offsets, points)
 
 
 @pytest.mark.parametrize("n_features", [1, 2, 49, 112, 4096])
@@ -182,15 +183,15 @@ def routes_taken(monkeypatch):
         label = route.label
         monkeypatch.setattr(route, "label", lambda self, points: taken.append(route.__name__) or label(self, points))
 
-    watch(routes.Screen)
-    watch(routes.Sgemm)
-    monkeypatch.setattr(argmax, "LEAST_TRIAL", 0)
+    watch(labelling.Screen)
+    watch(labelling.Sgemm)
+    monkeypatch.setattr(labelling, "LEAST_TRIAL", 0)
     monkeypatch.setattr(products, "available", lambda: [VECTOR])
     return taken
 
 
 def slow_down(monkeypatch, taken, route):
-    monkeypatch.setattr(argmax, "time", mock.Mock(time, perf_counter=lambda: taken.count(route)))
+    monkeypatch.setattr(labelling, "time", mock.Mock(time, perf_counter=lambda: taken.count(route)))
 
 
 @pytest.mark.parametrize(("slow", "quick"), [("Screen", "Sgemm"), ("Sgemm", "Screen")])
@@ -223,8 +224,8 @@ def test_amx_adds_the_product_of_torch(monkeypatch):
 
 def test_a_small_batch_does_not_round_points_that_may_never_come_again(routes_taken, monkeypatch):
     cpu, (slopes, offsets, points) = CpuBackend(), gaussian(0, 40, 10, 101, 100)
-    choice = argmax.Choice(quantising.Rounding(no_directions(points), VECTOR), least_concepts=41)
-    monkeypatch.setattr(argmax, "quickest", lambda *_: choice)
+    choice = labelling.Choice(quantising.Rounding(no_directions(points), VECTOR), least_concepts=41)
+    monkeypatch.setattr(labelling, "find_quickest_screen", lambda *_: choice)
     kept = cpu.pack_points(points)
     for _ in range(2):
         cpu.label(slopes, offsets, [kept, points])
@@ -243,7 +244,7 @@ def test_sgemm_takes_over_when_most_scores_are_in_doubt(routes_taken, monkeypatc
 
 def test_packed_points_serve_many_calls_and_slabs(routes_taken, monkeypatch):
     slow_down(monkeypatch, routes_taken, "Sgemm")
-    monkeypatch.setattr(routes, "FUSED_BYTES", 50_000)
+    monkeypatch.setattr(labelling, "FUSED_BYTES", 50_000)
     cpu, (slopes, offsets, points) = CpuBackend(), gaussian(0, 40, 10, 131, 300)
     first, second = (cpu.pack_points(block) for block in np.split(points, 2))
     assert_argmax(cpu.label(slopes, offsets, [first, points[:0], second]), slopes, offsets, points)
@@ -261,11 +262,11 @@ def compiled_for(features, script, cache):
     return done.stdout
 
 
-@pytest.mark.skipif(not routes.has("avx512bw"), reason="the other tests have that layout")
+@pytest.mark.skipif(not labelling.has("avx512bw"), reason="the other tests have that layout")
 def test_narrow_registers_without_vnni_give_the_same_labels(tmp_path):
     script = (
         "from tests.kernels.test_screen import *; assert products.LANES == 16; p = gaussian(0, 41, 10, 199, 150);"
-        "assert_argmax(screened(*p, max_doubt=routes.MAX_DOUBT), *p)"
+        "assert_argmax(screened(*p, max_doubt=labelling.MAX_DOUBT), *p)"
     )
     compiled_for(AVX2, script, tmp_path)
 
@@ -273,15 +274,15 @@ def test_narrow_registers_without_vnni_give_the_same_labels(tmp_path):
 @pytest.mark.parametrize(("feature", "register"), [("avxvnni", "ymm"), ("avx512vnni,+avx512bw", "zmm")])
 def test_a_processor_with_vnni_gets_its_instruction(feature, register, tmp_path):
     """The code is compiled and read, not run."""
-    if register == "zmm" and not routes.has("avx512bw"):
+    if register == "zmm" and not labelling.has("avx512bw"):
         pytest.skip("Numba runs some of what it compiles")
     script = """
 import numba
 from concap_scale.kernels.cpu.simd import load, store
-from concap_scale.kernels.cpu.x86 import add_products, closed
+from concap_scale.kernels.cpu.simd import add_products, close_sums
 @numba.njit("void(int32[::1])")
 def step(a):
-    store(a, 0, closed(add_products(load(a, 0, 32), load(a, 32, 32), a, 64)))
+    store(a, 0, close_sums(add_products(load(a, 0, 32), load(a, 32, 32), a, 64)))
 print(*step.inspect_asm().values())
 """
     lines = compiled_for(f"{AVX2},+{feature}", script, tmp_path).splitlines()

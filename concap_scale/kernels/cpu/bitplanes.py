@@ -9,19 +9,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from concap_scale.kernels.backend import label_bits
+from concap_scale.kernels import label_bits
 from concap_scale.kernels.cpu.simd import aligned_zeros, bit_of_each, load, popcount, total, zeros
 from concap_scale.numba_cache import kernel
 
 BYTES = 32  # of one plane in one vector
 POINTS = 8 * BYTES
-MAX_WORDS = 31  # a byte lane gains at most 8 per word, and 31 * 8 < 256
-ROWS = 4  # rows of b that meet one row of a in registers
-L1_BYTES = 16 << 10  # what is reused of b stays in half the first-level cache
+MAX_WORDS = 31  # A byte lane gains at most 8 per word, and 31 * 8 < 256.
+ROWS = 4  # So many rows of b meet one row of a in registers.
+L1_BYTES = 16 << 10  # What is reused of b stays in half of the first-level cache.
 
 
 def pack(labels: np.ndarray, n_classes: int) -> np.ndarray:
-    """(n, m) labels as (n, words, planes, BYTES) uint8. Padding is zero, so it never disagrees."""
+    """Return (n, m) labels as (n, words, planes, BYTES) uint8. Padding is zero, so it never disagrees."""
     n, m = labels.shape
     if m % POINTS:
         labels = np.pad(labels, ((0, 0), (0, -m % POINTS)))
@@ -45,12 +45,12 @@ def add_agreements(counts: np.ndarray, a: np.ndarray, b: np.ndarray, n_points: i
     """Add to `counts[i, j]` the number of the `n_points` packed points on which `a[i]` and `b[j]` agree."""
     if a.shape[1:] != b.shape[1:] or counts.shape != (len(a), len(b)):
         raise ValueError(f"cannot count {a.shape} against {b.shape} into {counts.shape}")
-    _counter(a.shape[2])(counts, a, b, n_points)
+    _make_counter(a.shape[2])(counts, a, b, n_points)
 
 
 @functools.cache
-def _counter(depth: int) -> Callable[[np.ndarray, np.ndarray, np.ndarray, int], None]:
-    """The kernel for `depth` planes: a constant, so that the loop over planes unrolls."""
+def _make_counter(depth: int) -> Callable[[np.ndarray, np.ndarray, np.ndarray, int], None]:
+    """Return the kernel for `depth` planes. That number is a constant in it, so that the loop over planes unrolls."""
     step = depth * BYTES
 
     @kernel

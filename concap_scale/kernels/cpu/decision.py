@@ -1,4 +1,4 @@
-"""Labels from a tile of approximate scores.
+"""Decides labels from a tile of approximate scores.
 
 Each score has a margin for its rounding error. A class that leads by more than the margins is the argmax. Where none
 does, the contenders are scored again by one float32 sum in a fixed order, so the labels do not depend on the route.
@@ -6,8 +6,9 @@ does, the contenders are scored again by one float32 sum in a fixed order, so th
 
 import numpy as np
 
+from concap_scale.kernels import round_up
 from concap_scale.kernels.cpu.products import LANES, PANEL, ROWS, multiply_panel
-from concap_scale.kernels.cpu.quantising import DIRECTIONS, LEADING, SHIFT, SQUARED_MARGIN, UNIT, whole
+from concap_scale.kernels.cpu.quantising import DIRECTIONS, LEADING, SHIFT, SQUARED_MARGIN, UNIT
 from concap_scale.kernels.cpu.simd import (
     FLOATS,
     aligned_zeros,
@@ -29,10 +30,10 @@ from concap_scale.numba_cache import kernel
 
 Words = tuple[np.ndarray, np.ndarray]  # slopes and points, as `VectorProduct` packs them
 
-FEW_SLOPES = 32  # with fewer than these in a concept, a panel's doubts need most of them, so all are fetched ahead
-WORD = 32  # points whose doubts are the bits of one integer
-RIVALS = 1 << 17  # are listed before they are scored again
-STRETCH = 1024  # features of all the listed rivals are read before the next, so that each row is fetched once
+FEW_SLOPES = 32  # With fewer in a concept, a panel's doubts need most of them, so all are fetched ahead.
+WORD = 32  # The doubts at so many points are the bits of one integer.
+RIVALS = 1 << 17  # So many are listed before they are scored again.
+STRETCH = 1024  # So many features of all listed rivals are read before the next, so that each row is fetched once.
 
 
 class Decider:
@@ -49,14 +50,14 @@ class Decider:
         )
 
     def tile(self, n_rows: int, n_points: int) -> np.ndarray:
-        """Room for a product, in whole panels. The screen's is int32, and SGEMM writes float32 into the same bytes."""
-        size = n_rows * whole(n_points, PANEL)
+        """Return room for a product, in whole panels. The screen's is int32, and SGEMM writes float32 over it."""
+        size = n_rows * round_up(n_points, PANEL)
         if len(self._tile) < size:
             self._tile = aligned_zeros((size,), np.int32)
         return self._tile[:size].reshape(n_rows, -1)
 
     def __call__(self, tile: np.ndarray, words: Words | None, *operands: np.ndarray) -> int:
-        """Takes the arguments of `_decide` up to `labels`, and returns the number of scores that were in doubt."""
+        """Call `_decide`, given its arguments up to `labels`."""
         arguments = *operands, *self._scratch
         return _decide(tile, tile.view(np.float32), words, *arguments)
 
@@ -78,8 +79,9 @@ def _decide(
     rivals: np.ndarray,
     sums: np.ndarray,
 ) -> int:
-    """The screen's terms are those of `Rounded`. SGEMM has one for each row, and a margin is the product of two.
+    """Write the labels of a tile, and return the number of scores that were in doubt.
 
+    The screen's terms are those of `Rounded`. SGEMM has one for each row, and a margin is the product of two.
     Given `words`, the tile is only (ROWS, PANEL), and each product is made just before it is needed.
     For each point, the rows of `bounds` hold the most that each class can score, and last the least that the best can.
     A row of `doubts` has a concept, a point, and where the classes that contend there end in `rivals`.
@@ -94,7 +96,7 @@ def _decide(
         i, panel = divmod(step, n_panels) if by_sgemm else divmod(step, n_concepts)[::-1]
         start, terms = panel * PANEL, point_terms[panel]
         for n in range(PANEL):
-            bounds[0, n] = floor[n] = offsets[i, 0]  # class 0 has no slope, and so no error
+            bounds[0, n] = floor[n] = offsets[i, 0]  # Class 0 has no slope, and so no error.
         for u in range(1, n_slopes + 1):
             row = i * n_slopes + u - 1
             at = row * integers.shape[1] + start
@@ -114,7 +116,7 @@ def _decide(
                 n_rivals = _list_rivals(bounds, n, rivals, n_rivals)
                 doubts[n_doubts, 0], doubts[n_doubts, 1], doubts[n_doubts, 2] = i, start + n, n_rivals
                 n_doubts += 1
-                doubtful &= doubtful - 1  # clears the lowest bit
+                doubtful &= doubtful - 1  # This clears the lowest bit.
         for n in range(n_points):
             labels[i, np.uintp(start + n)] = winners[n]
         if n_doubts and (words is not None or by_sgemm or n_rivals >= RIVALS or step == n_steps - 1):
@@ -141,7 +143,10 @@ def _bound_integers(
     upper: np.ndarray,
     floor: np.ndarray,
 ) -> None:
-    """A margin is the root of a sum. Roots are slow, so its tangent at the first point stands in, which lies above."""
+    """Record the bounds of one class from the screen's products.
+
+    A margin is the root of a sum. Roots are slow, so its tangent at the first point stands in, which lies above.
+    """
     first = np.sqrt(slope[SQUARED_MARGIN] + points[SQUARED_MARGIN, 0])
     rate = np.float32(0.5) / first
     base = np.float32(0.5) * first + rate * slope[SQUARED_MARGIN]
@@ -159,18 +164,18 @@ def _bound_integers(
 def _record(
     score: np.ndarray, margin: np.ndarray, offset: np.float32, n: int, upper: np.ndarray, floor: np.ndarray
 ) -> None:
-    """The offset is added last. Rounding keeps order, so however large it is, it cannot rule out the argmax."""
+    """Store the bounds of scores. The offset comes last: rounding keeps order, so it cannot rule out the argmax."""
     store(upper, n, score + margin + splat(offset, LANES))
     store(floor, n, larger(score - margin + splat(offset, LANES), load(floor, n, LANES)))
 
 
 @helper
 def _contend(bounds: np.ndarray, first: int, winners: np.ndarray) -> int:
-    """Writes the winners at WORD points from `first` on. Returns a bit for each, which is set where it has a rival."""
+    """Write the winners at WORD points from `first` on. Return a bit for each, which is set where it has a rival."""
     floor = load(bounds, (len(bounds) - 1) * PANEL + first, WORD)
     winner = once = twice = zeros(winners, WORD)
     for u in range(len(bounds) - 1):
-        contends = not_below(load(bounds, u * PANEL + first, WORD), floor)  # a score that overflowed contends too
+        contends = not_below(load(bounds, u * PANEL + first, WORD), floor)  # A score that overflowed contends too.
         winner |= contends & splat(np.int32(u), WORD)
         twice |= contends & once
         once |= contends
@@ -180,7 +185,7 @@ def _contend(bounds: np.ndarray, first: int, winners: np.ndarray) -> int:
 
 @helper
 def _list_rivals(bounds: np.ndarray, n: int, rivals: np.ndarray, n_rivals: int) -> int:
-    """Appends the classes from 1 on that contend at point `n` of the panel. Returns the length of the list."""
+    """Append the classes from 1 on that contend at point `n` of the panel. Return the length of the list."""
     floor, count = bounds[len(bounds) - 1, np.uintp(n)], np.uintp(n_rivals)
     for u in range(1, len(bounds) - 1):
         rivals[count] = u
@@ -198,7 +203,7 @@ def _settle(
     sums: np.ndarray,
     labels: np.ndarray,
 ) -> None:
-    """Gives each label in doubt the first argmax among class 0 and its rivals. The last stretch's answer stands."""
+    """Give each label in doubt the first argmax among class 0 and its rivals. The last stretch's answer stands."""
     n_slopes, n_features = offsets.shape[1] - 1, points.shape[1]
     for k in range(len(rivals)):
         sums[k] = 0
@@ -221,7 +226,7 @@ def _settle(
 
 @helper
 def _two_dots(slopes: np.ndarray, a: int, b: int, point: np.ndarray, length: int) -> tuple[np.float32, np.float32]:
-    """Of the slopes at offsets a and b, together, because reading is what they cost. Both add in the same order."""
+    """Multiply `point` by the slopes at offsets a and b, in one order. They share its loads, which are the cost."""
     firsts = seconds = zeros(point, FLOATS)
     vectors = length // FLOATS * FLOATS
     for at in range(0, vectors, FLOATS):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from concap_scale.kernels.backend import Packed, label_dtype
+from concap_scale.kernels import Packed, ceil_div, label_dtype, place_pieces
 from concap_scale.kernels.cpu.simd import (
     aligned_zeros,
     helper,
@@ -23,8 +23,8 @@ from concap_scale.kernels.cpu.simd import (
 )
 from concap_scale.numba_cache import kernel
 
-LANES = 32  # columns of V in one panel: a row of it stays in registers
-TABLES = 8  # filled in one sweep over the rows
+LANES = 32  # A panel has so many columns of V, and a row of it stays in registers.
+TABLES = 8  # So many are filled in one sweep over the rows.
 # float32 running sums move into float64 this often. Without that, N = 60,000 loses 1e-3 bits.
 FLUSH_ROWS = 4096
 FLUSH_SWEEPS = 64
@@ -33,7 +33,7 @@ ROWS_AHEAD = 16
 
 
 def sweeps_at_once(n_rows: int, n_classes: int) -> int:
-    """They share each block of FLUSH_ROWS rows while it is in cache, so that V seldom comes from main memory."""
+    """Return how many sweeps share each block of FLUSH_ROWS rows while it is in the cache, to spare main memory."""
     return 8 if n_rows > FLUSH_ROWS and n_classes <= 256 else 1
 
 
@@ -42,20 +42,12 @@ def points_per_code(n_classes: int) -> int:
 
 
 def pack(pieces: Iterable[np.ndarray], shape: tuple[int, int], n_classes: int) -> np.ndarray:
-    """(sweeps, N, TABLES) codes. Digit k of code c, in base `n_classes`, is point `k * n_codes + c`."""
+    """Return (sweeps, N, TABLES) codes. Digit k of code c, in base `n_classes`, is point `k * n_codes + c`."""
     n_rows, n_points = shape
     size = points_per_code(n_classes)
-    codes = np.empty((-(-n_points // (size * TABLES)), n_rows, TABLES), label_dtype(n_classes))
-    row = 0
-    for piece in pieces:
-        if piece.shape[1] != n_points or row + len(piece) > n_rows or piece.dtype != codes.dtype:
-            raise ValueError(f"{piece.shape} {piece.dtype} labels at row {row} do not fit a {shape} stripe")
-        if piece.max() >= n_classes:  # it would index past the end of a table
-            raise ValueError(f"found label {piece.max()} among {n_classes} classes")
+    codes = np.empty((ceil_div(n_points, size * TABLES), n_rows, TABLES), label_dtype(n_classes))
+    for row, piece in place_pieces(pieces, shape, n_classes):
         _pack(np.ascontiguousarray(piece), n_classes, size, codes, row)
-        row += len(piece)
-    if row != n_rows:
-        raise ValueError(f"expected {n_rows} rows of labels, found {row}")
     return codes
 
 
@@ -82,7 +74,7 @@ def _pack(labels: np.ndarray, n_classes: int, size: int, codes: np.ndarray, firs
 
 def multiply(stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
     n_rows, width = vectors.shape
-    n_panels = -(-width // LANES)
+    n_panels = ceil_div(width, LANES)
     panels = aligned_zeros((n_panels, n_rows, LANES), np.float32)
     for p, panel in enumerate(panels):
         columns = vectors[:, p * LANES : (p + 1) * LANES]
@@ -151,14 +143,14 @@ def _flush(source: np.ndarray, at: int, target: np.ndarray, to: int) -> None:
 
 @helper
 def _fetch_ahead(rows: np.ndarray, i: int) -> None:
-    """The look-ups fill the processor's own queues, so that it is late to fetch the next rows by itself."""
+    """Prefetch a later row. The look-ups fill the processor's queues, so by itself it would be late."""
     for line in range(2):
         prefetch(rows, (i + ROWS_AHEAD) * LANES + line * LANES // 2)
 
 
 @helper
 def _scatter(codes: np.ndarray, panel: np.ndarray, table: np.ndarray) -> None:
-    """Adds each row to the entries of its codes."""
+    """Add each row to the entries of its codes."""
     entries = table.shape[1]
     for i in range(len(codes)):
         _fetch_ahead(panel, i)
@@ -170,7 +162,7 @@ def _scatter(codes: np.ndarray, panel: np.ndarray, table: np.ndarray) -> None:
 
 @helper
 def _fold(table: np.ndarray, by_point: np.ndarray) -> None:
-    """From the sum of the rows with each code, adds the sum of those with each label at each of its points.
+    """From the sum of the rows with each code, add the sum of those with each label at each of its points.
 
     Each round sums out the lowest digit, and leaves the shorter table at the start. `table` ends as zeros.
     """
@@ -193,7 +185,7 @@ def _fold(table: np.ndarray, by_point: np.ndarray) -> None:
 
 @helper
 def _unfold(by_point: np.ndarray, table: np.ndarray) -> None:
-    """For each code, the sum over its points of the rows that agree there. Each round appends a digit."""
+    """Write for each code the sum, over its points, of the rows that agree there. Each round appends a digit."""
     size, n_classes, _ = by_point.shape
     store(table, 0, zeros(table, LANES))
     n_rest = 1

@@ -5,20 +5,23 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from concap_scale.kernels.cpu import x86
 from concap_scale.kernels.cpu.simd import (
     FLOATS,
+    VNNI,
+    WIDE,
+    add_products,
     aligned_zeros,
+    close_sums,
     has,
     helper,
     load,
+    open_sums,
     prefetch,
     splat,
     starting_at,
     store,
     zeros,
 )
-from concap_scale.kernels.cpu.x86 import add_products, closed
 from concap_scale.numba_cache import kernel
 
 if TYPE_CHECKING:
@@ -26,32 +29,33 @@ if TYPE_CHECKING:
 
 A = TypeVar("A")
 
-ROWS = 6  # slopes multiplied at once by LANES points: the sums fill the registers
-LANES = 64 if x86.WIDE else 16
-PANEL = 128  # points that stay in the second-level cache while every slope goes past
+ROWS = 6  # So many slopes are multiplied at once by LANES points, and their sums fill the registers.
+LANES = 64 if WIDE else 16
+PANEL = 128  # So many points stay in the second-level cache while every slope goes past.
 CHUNKS_AT_ONCE = 18  # of a panel: 252 KiB
-SLOPE_MULTIPLE = 4 * ROWS  # on a GPU, torch's product takes more than 16 rows
-ZERO = 128 if x86.VNNI else 64  # is added to a point's bytes, which the instructions take as unsigned
+SLOPE_MULTIPLE = 4 * ROWS  # On a GPU, torch's product takes more than 16 rows.
+ZERO = 128 if VNNI else 64  # It is added to a point's bytes, which the instructions take as unsigned.
 
 
 class Product(Protocol[A]):
-    """Rows arrive as (n, steps, chunks, 4) int8, in multiples of SLOPE_MULTIPLE slopes and of PANEL points.
+    """Multiplies rounded slopes by rounded points.
 
-    Up to 4,096 features, a `VectorProduct` is fused with the decision, and its `multiply` is not called.
+    Rows arrive as (n, steps, chunks, 4) int8, in multiples of SLOPE_MULTIPLE slopes and of PANEL points. Up to 4,096
+    features, a `VectorProduct` is fused with the decision, and its `multiply` is not called.
     """
 
-    sums_in_16_bits: bool  # then the bytes must be smaller, and more scores are in doubt
+    sums_in_16_bits: bool  # If so, the bytes must be smaller, and more scores are in doubt.
 
     def pack_slopes(self, rounded: np.ndarray) -> A: ...
 
     def pack_points(self, rounded: np.ndarray) -> A: ...
 
     def multiply(self, slopes: A, points: A, scratch: np.ndarray) -> np.ndarray:
-        """The exact int32 (slopes, points) products, which may be written into `scratch`, an array of that shape."""
+        """Return the exact int32 (slopes, points) products. They may be written into `scratch`, of that shape."""
 
 
 def available() -> list[Product]:
-    """The products that may be the quickest on this processor."""
+    """Return the products that may be the quickest on this processor."""
     found: list[Product] = [VectorProduct()]
     if has("amx-int8"):
         import torch
@@ -77,25 +81,25 @@ class TorchProduct:
 
     def multiply(self, slopes: "Tensor", points: "Tensor", scratch: np.ndarray) -> np.ndarray:
         tile = self._torch.as_tensor(scratch, device=self._device)
-        self._torch.get_num_threads()  # a thread's first call of this would undo the limit
+        self._torch.get_num_threads()  # A thread's first call of this would undo the limit.
         with self._openmp.limit(limits=1):
             self._torch._int_mm(slopes, points.T, out=tile)
         return tile.cpu().numpy()
 
 
 class VectorProduct:
-    sums_in_16_bits = not x86.VNNI
+    sums_in_16_bits = not VNNI
 
     def pack_slopes(self, rounded: np.ndarray) -> np.ndarray:
-        """(n / ROWS, chunks, 1 + steps, ROWS) words. A chunk's first words open its sums, and cancel ZERO."""
+        """Return (n / ROWS, chunks, 1 + steps, ROWS) words. A chunk's first words open its sums, and cancel ZERO."""
         n_rows, n_steps, n_chunks, _ = rounded.shape
         words = aligned_zeros((n_rows // ROWS, n_chunks, 1 + n_steps, ROWS), np.int32)
-        _open(rounded.reshape(n_rows, n_steps, -1), words)
+        _write_openings(rounded.reshape(n_rows, n_steps, -1), words)
         _interleave(rounded.view(np.int32), 1, words)
         return words
 
     def pack_points(self, rounded: np.ndarray) -> np.ndarray:
-        """(n / LANES, chunks, steps, LANES) words."""
+        """Return (n / LANES, chunks, steps, LANES) words."""
         n_rows, n_steps, n_chunks, _ = rounded.shape
         words = aligned_zeros((n_rows // LANES, n_chunks, n_steps, LANES), np.int32)
         _interleave(rounded.view(np.int32), 0, words)
@@ -109,7 +113,7 @@ class VectorProduct:
 
 @kernel
 def _interleave(rows: np.ndarray, first_step: int, words: np.ndarray) -> None:
-    """Copies (n, steps, chunks, 1) words into (n / width, chunks, first_step + steps, width) ones."""
+    """Copy (n, steps, chunks, 1) words into (n / width, chunks, first_step + steps, width) ones."""
     n_groups, n_chunks, _, width = words.shape
     for group in range(n_groups):
         some = rows[group * width :]
@@ -121,8 +125,8 @@ def _interleave(rows: np.ndarray, first_step: int, words: np.ndarray) -> None:
 
 
 @kernel
-def _open(rows: np.ndarray, words: np.ndarray) -> None:
-    """Writes the first words of each chunk, from (n, steps, 4 * chunks) bytes."""
+def _write_openings(rows: np.ndarray, words: np.ndarray) -> None:
+    """Write the first words of each chunk, from (n, steps, 4 * chunks) bytes."""
     sums = np.empty(rows.shape[2], np.int16)
     for i in range(len(rows)):
         sums[:] = 0
@@ -131,7 +135,7 @@ def _open(rows: np.ndarray, words: np.ndarray) -> None:
                 sums[k] += rows[i, step, k]
         for chunk in range(words.shape[1]):
             low, high = sums[4 * chunk] + sums[4 * chunk + 1], sums[4 * chunk + 2] + sums[4 * chunk + 3]
-            words[i // ROWS, chunk, 0, i % ROWS] = x86.opening(-ZERO * low, -ZERO * high)
+            words[i // ROWS, chunk, 0, i % ROWS] = open_sums(-ZERO * low, -ZERO * high)
 
 
 @kernel
@@ -148,7 +152,7 @@ def _multiply(slopes: np.ndarray, points: np.ndarray, tile: np.ndarray) -> None:
 
 @helper
 def multiply_panel(slopes: np.ndarray, points: np.ndarray, start: int, tile: np.ndarray, wanted: np.ndarray) -> None:
-    """Writes the (ROWS, PANEL) products of one group of slopes with the points from `start` on.
+    """Write the (ROWS, PANEL) products of one group of slopes with the points from `start` on.
 
     Meanwhile the float32 array `wanted` is brought to the cache, a few lines at a time.
     """
@@ -165,7 +169,7 @@ def multiply_panel(slopes: np.ndarray, points: np.ndarray, start: int, tile: np.
 def _add_block(
     slopes: np.ndarray, points: np.ndarray, tile: np.ndarray, to: int, wanted: np.ndarray, lines: int
 ) -> None:
-    """Adds the products of ROWS slopes and LANES points over some chunks. With each, it fetches lines of `wanted`."""
+    """Add the products of ROWS slopes and LANES points over some chunks. With each, it fetches lines of `wanted`."""
     n_chunks, n_steps, _ = points.shape
     x_at, width = 0, tile.shape[1]
     for chunk in range(n_chunks):
@@ -175,7 +179,7 @@ def _add_block(
         s0, s1, s2 = splat(w[0, 0], LANES), splat(w[0, 1], LANES), splat(w[0, 2], LANES)
         s3, s4, s5 = splat(w[0, 3], LANES), splat(w[0, 4], LANES), splat(w[0, 5], LANES)
         for pair in range(n_steps // 2):
-            for half in range(2):  # unrolled, because the loop is bound by the number of instructions
+            for half in range(2):  # This is unrolled, because the number of instructions bounds the loop.
                 x, at = load(points, x_at, LANES), (2 * pair + half + 1) * ROWS
                 s0 = add_products(s0, x, w, at)
                 s1 = add_products(s1, x, w, at + 1)
@@ -194,4 +198,4 @@ def _add_block(
 
 @helper
 def _add(tile: np.ndarray, at: int, sums: np.ndarray) -> None:
-    store(tile, at, load(tile, at, LANES) + closed(sums))
+    store(tile, at, load(tile, at, LANES) + close_sums(sums))

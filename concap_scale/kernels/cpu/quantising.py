@@ -1,4 +1,4 @@
-"""Slopes and points as bytes, rounded with subtractive dither.
+"""Rounds slopes and points to bytes, with subtractive dither.
 
 A row is divided by its unit, a uniform offset is added to each feature, and the sum is rounded. Once the offset is
 taken off again, the errors are independent and uniform within half a unit, whatever the row holds. So a margin of Z
@@ -19,29 +19,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from concap_scale.kernels import ceil_div, round_up
 from concap_scale.kernels.cpu.products import PANEL, SLOPE_MULTIPLE, Product
 from concap_scale.kernels.cpu.simd import aligned_copy, reduction
 
 Z = 5.5  # standard deviations of the error in a margin
 STEPS = 28  # at most
-NORM = math.sqrt(2**15 - 1) - math.sqrt(2 * STEPS) - 0.01  # dither and rounding move each byte by 1 at most
+NORM = math.sqrt(2**15 - 1) - math.sqrt(2 * STEPS) - 0.01  # Dither and rounding move each byte by 1 at most.
 ROW_NORM = math.sqrt(2**31 - 1) - 1  # the same for a whole row, whose products are summed in 32 bits
 LARGEST = 126.4
 LARGEST_POINT_IN_16_BITS = 62.4  # so that no pair of products saturates
-SMALLEST_UNIT = 1e-18  # the product of two is still a normal float32
+SMALLEST_UNIT = 1e-18  # The product of two is still a normal float32.
 
 DIRECTIONS = 8
 DIRECTION_POINTS = 255  # from which they are found
 # The rest of a point is rounded as if it had at least this share of the norm, to cover float32's error in splitting it.
 LEAST_REST = 1 / 64
 
-UNIT, SHIFT, SQUARED_MARGIN, LEADING = range(4)  # the terms of a row; its coordinates along the directions come last
+UNIT, SHIFT, SQUARED_MARGIN, LEADING = range(4)  # A row's terms end with its coordinates along the directions.
 N_TERMS = LEADING + DIRECTIONS
 
 
 class Rounded(NamedTuple):
-    """A slope's product with a point is `leading @ leading + unit * unit * (bytes @ bytes - shift - shift + error)`.
+    """Rows as bytes, with the terms that turn a product of bytes into a score and its margin.
 
+    A slope's product with a point is `leading @ leading + unit * unit * (bytes @ bytes - shift - shift + error)`.
     The sum of their two squared margins is the square of Z standard deviations of the error.
     """
 
@@ -50,11 +52,11 @@ class Rounded(NamedTuple):
 
 
 class Rounding:
-    """What the slopes and the points of a screen must share."""
+    """Rounds the slopes and the points of one screen, which must share its directions, its product and its dither."""
 
     def __init__(self, directions: np.ndarray, product: Product, seed: int = 0) -> None:
         self.product, self._directions = product, directions
-        self._steps, self._chunks = _words(len(directions))
+        self._steps, self._chunks = _count_words(len(directions))
         self._dither = np.random.default_rng(seed).random((2, len(directions)), np.float32) - np.float32(0.5)
 
     def points(self, points: np.ndarray) -> Rounded:
@@ -64,7 +66,7 @@ class Rounding:
         least = SMALLEST_UNIT + LEAST_REST / NORM / math.sqrt(2 * self._chunks) * abs(leading).max(axis=1)
         largest = LARGEST_POINT_IN_16_BITS if self.product.sums_in_16_bits else LARGEST
         rounded, terms = self._round(rest, leading, least, PANEL, largest, self._dither)
-        return Rounded(self.product.pack_points(rounded), by_panel(terms))
+        return Rounded(self.product.pack_points(rounded), arrange_by_panel(terms))
 
     def slopes(self, slopes: np.ndarray) -> Rounded:
         leading = slopes @ self._directions
@@ -80,8 +82,8 @@ class Rounding:
         largest: float,
         dither: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """(n, steps, chunks, 4) bytes and (n, N_TERMS) terms, with rows of zeros up to a multiple."""
-        rounded = np.zeros((whole(len(rows), multiple), self._steps * self._chunks * 4), np.int8)
+        """Return (n, steps, chunks, 4) bytes and (n, N_TERMS) terms, with rows of zeros up to a multiple."""
+        rounded = np.zeros((round_up(len(rows), multiple), self._steps * self._chunks * 4), np.int8)
         terms = np.zeros((len(rounded), N_TERMS), np.float32)
         terms[: len(rows), UNIT], terms[: len(rows), LEADING:] = least_unit, leading
         strand_norm = NORM if self.product.sums_in_16_bits else math.inf
@@ -89,22 +91,18 @@ class Rounding:
         return rounded.reshape(-1, self._steps, self._chunks, 4), terms
 
 
-def whole(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
-def by_panel(terms: np.ndarray) -> np.ndarray:
+def arrange_by_panel(terms: np.ndarray) -> np.ndarray:
     return aligned_copy(terms.reshape(-1, PANEL, terms.shape[1]).transpose(0, 2, 1))
 
 
 def rounded_bytes(n_points: int, n_features: int) -> int:
-    """The size of what `Rounding.points` returns."""
-    return whole(n_points, PANEL) * 4 * (math.prod(_words(n_features)) + N_TERMS)
+    """Return the size of the result of `Rounding.points`."""
+    return round_up(n_points, PANEL) * 4 * (math.prod(_count_words(n_features)) + N_TERMS)
 
 
 def leading_directions(points: np.ndarray) -> np.ndarray:
-    """(D, DIRECTIONS) columns, orthonormal or zero, that hold much of the points' norms. Only speed depends on them."""
-    sample = points[:: -(-len(points) // DIRECTION_POINTS)]
+    """Find (D, DIRECTIONS) orthonormal or zero columns that hold much of the points' norms. They affect only speed."""
+    sample = points[:: ceil_div(len(points), DIRECTION_POINTS)]
     peaks = np.maximum(sample.max(axis=1), -sample.min(axis=1))
     usable = np.isfinite(peaks) & (peaks > SMALLEST_UNIT)
     sample = sample[usable]
@@ -114,10 +112,10 @@ def leading_directions(points: np.ndarray) -> np.ndarray:
     return np.pad(directions, ((0, 0), (0, DIRECTIONS - directions.shape[1])))
 
 
-def _words(n_features: int) -> tuple[int, int]:
-    """An even number of steps, and a number of chunks that is prime to D, so that no strand is an image's column."""
-    chunks = next(n for n in itertools.count(-(-n_features // (4 * STEPS))) if math.gcd(n, n_features) == 1)
-    return 2 * -(-n_features // (8 * chunks)), chunks
+def _count_words(n_features: int) -> tuple[int, int]:
+    """Return an even number of steps, and a number of chunks prime to D, so that no strand is an image's column."""
+    chunks = next(n for n in itertools.count(ceil_div(n_features, 4 * STEPS)) if math.gcd(n, n_features) == 1)
+    return 2 * ceil_div(n_features, 8 * chunks), chunks
 
 
 @reduction
@@ -131,7 +129,7 @@ def _round(
     rounded: np.ndarray,
     terms: np.ndarray,
 ) -> None:
-    """Fills `rounded` and `terms`, whose units are on entry the least that they may be.
+    """Fill `rounded` and `terms`, whose units are on entry the least that they may be.
 
     With bytes p and q and dithers c and d, `(p - c) @ (q - d) = p @ q - (p - c / 2) @ d - (q - d / 2) @ c`.
     """

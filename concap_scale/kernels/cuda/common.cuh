@@ -1,4 +1,4 @@
-// `label_t` and the sizes in capitals come from source.py. Arrays are C-contiguous. Every scalar argument is an
+// `label_t` and the sizes in capitals come from device.py. Arrays are C-contiguous. Every scalar argument is an
 // i64, which is how a Python int arrives, and so is every index into an array.
 
 using i64 = long long;

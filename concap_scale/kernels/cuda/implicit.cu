@@ -1,4 +1,4 @@
-// The implicit product; implicit.py explains codes and tables. `codes` is (n_codes, n_rows), with n_rows a multiple
+// The implicit product; __init__.py explains codes and tables. `codes` is (n_codes, n_rows), with n_rows a multiple
 // of GROUP; `vectors` and `product` are (n_rows, width), with width a multiple of LANES. Every sum belongs to one
 // thread, which adds in a fixed order: there are no atomics, and the result is the same every time.
 

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from concap_scale.errors import InputError, device_error
-from concap_scale.kernels.backend import Array
+from concap_scale.kernels import Array
 from concap_scale.kernels.workspace import PINNED_BYTES, UPLOADS_IN_FLIGHT, Workspace
 from concap_scale.torch_settings import full_precision
 
@@ -26,12 +26,12 @@ class TorchDevice:
         if self.is_gpu:
             try:
                 gpu = torch.cuda.get_device_properties(0)
-            except (AssertionError, RuntimeError) as error:  # a CPU build asserts, and an old driver raises
+            except (AssertionError, RuntimeError) as error:  # A CPU build asserts, and an old driver raises.
                 raise device_error(InputError, f"PyTorch {torch.__version__} cannot use the GPU ({error})") from error
             self.name = f"{gpu.name} (sm_{gpu.major}{gpu.minor}), through torch"
 
     def _pinned_like(self, tensor: Tensor) -> Tensor | None:
-        """Pinned host memory for a copy, or None where it would not pay or has run out, as it does under WSL2."""
+        """Return pinned host memory for a copy, or None where it would not pay or has run out, as under WSL2."""
         if self.is_gpu and 0 < tensor.nbytes <= PINNED_BYTES:
             with contextlib.suppress(RuntimeError):
                 return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
