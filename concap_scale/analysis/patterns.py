@@ -146,7 +146,7 @@ def activation_patterns(run: RunLike, *, model: object = None, progress: OnProgr
     result = finished_result(store)
     from concap_scale.analysis.relu_states import ReluStates
     from concap_scale.models import single_threaded
-    from concap_scale.models.signature import take
+    from concap_scale.models.network import take
 
     network = _network(store, model)
     with single_threaded():  # with the run's own batches too, so that a unit near its kink falls on the same side

@@ -17,8 +17,7 @@ from torch.autograd.graph import Node
 
 from concap_scale.errors import InputError
 from concap_scale.models import Network
-from concap_scale.models.network import graph_nodes
-from concap_scale.models.signature import Rows, count, take
+from concap_scale.models.network import Rows, count, graph_nodes, take
 
 # Affine in all their inputs together. Batch norm is, in eval mode.
 _AFFINE = re.compile(

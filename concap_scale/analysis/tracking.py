@@ -68,7 +68,7 @@ def _claim(out: str | os.PathLike[str] | None, marker: dict[str, int]) -> tuple[
 def _weights_in(model: object, options: CapacityOptions, file: Path) -> str | Path:
     """Hash the weights that would be measured, since two saves of the same weights differ in their bytes."""
     from concap_scale.models import open_model
-    from concap_scale.models.footprint import weights_fingerprint
+    from concap_scale.models.info import weights_fingerprint
 
     network, weights = (file, None) if model is None else (model, file)
     inputs = split({**options, "model": network, "data": "unread"})[0]

@@ -1,33 +1,98 @@
-"""Opens `hf:NAME_OR_FOLDER`: a classifier of transformers, whole or as a PEFT adapter.
+"""Opens `hf:NAME_OR_FOLDER`: a classifier of transformers, with its tokenizer or image processor.
 
-Transformers and peft are extras, imported only when used. No code from a model's repository is ever run.
+It may be saved whole or as a PEFT adapter. Transformers and peft are extras, imported only when used. No code from a
+model's repository is ever run.
 """
 
+import inspect
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Literal, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from concap_scale.errors import ConcapError, InputError
-from concap_scale.models.hub_files import ADAPTER_CONFIG, CONFIG, has_weights, local_folder
-from concap_scale.models.weights import some, state_left_out
+from concap_scale.errors import InputError, whole_number
+from concap_scale.factories import hub_name
+from concap_scale.models.failures import describe_error, explaining_failures, list_some, report_unused
+from concap_scale.remarks import doubt
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+Texts = Sequence[str | tuple[str, str]]  # A pair is one sample of two sentences.
+
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.tiktoken", "adapter_model.*")
+_HUB_SECONDS = 5
 
 _HEAD = re.compile(r"\.(classifier|score)(\.out_proj)?\.weight$")
 # Without eager attention, a config could name a kernel to download and run.
 _LOADING = {"attn_implementation": "eager", "dtype": torch.float32, "output_loading_info": True}
+_NO_LIMIT = 1_000_000  # A tokenizer with no limit of its own gives a far larger number.
+_ADVICE = (
+    "Give a model's name on the Hugging Face Hub, or a folder to which `save_pretrained` wrote the model and its "
+    "tokenizer or image processor. Code from a repository is never run: if you trust it, load the model in a factory "
+    "of your own."
+)
+
+
+def _find_folder(name: str, *, with_weights: bool = False) -> Path:
+    """Return the user's own `FOLDER`, or the snapshot of `NAME` or `NAME@REVISION` in the Hub's cache.
+
+    A full commit hash is read from the cache alone, so that a job on a node with no network never waits for the Hub.
+    """
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    repository, _, revision = name.partition("@")
+    if re.fullmatch("[0-9a-f]{40}", revision):
+        reason = "a commit is never downloaded"
+    else:
+        reason = _download(repository, revision or None, with_weights)
+    for file in (_CONFIG, _ADAPTER_CONFIG):
+        found = try_to_load_from_cache(repository, file, revision=revision or None)
+        if isinstance(found, str) and (_has_weights(Path(found).parent) or not with_weights):
+            return Path(found).parent
+    command = f"hf download {repository} --revision {revision or 'main'}"
+    raise InputError(
+        f"hf:{name} is not a folder, and the cache {constants.HF_HUB_CACHE} does not hold it whole ({reason}). "
+        f"Check the name, and fetch it with `{command}` on a machine that has a network and shares that cache."
+    )
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+
+
+def _download(repository: str, revision: str | None, with_weights: bool) -> str:
+    """Bring the cache up to date if the Hub answers. Return the reason to give if the model is still not there."""
+    from huggingface_hub import errors, model_info, snapshot_download
+
+    try:
+        listed = model_info(repository, revision=revision, timeout=_HUB_SECONDS).siblings or []
+    except (OSError, errors.HTTPError) as error:
+        return f"asking the Hub gave {type(error).__name__}"
+    files = [file.rfilename for file in listed if "/" not in file.rfilename]
+    wanted = list(_SMALL_FILES)
+    if with_weights:
+        wanted += [pattern for pattern in _WEIGHTS if any(fnmatch(file, pattern) for file in files)][:1]
+    snapshot_download(repository, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
+    return "the Hub has no model of transformers under that name"
 
 
 @contextmanager
-def library(name: str) -> Iterator[ModuleType]:
-    """The library, with its progress bars and reports off, and its failures turned into one message."""
+def _using_transformers(name: str) -> Iterator[ModuleType]:
+    """Yield the library with its progress bars and reports off, and turn its failures into one message."""
     try:
         import transformers
     except ImportError as error:
@@ -37,32 +102,24 @@ def library(name: str) -> Iterator[ModuleType]:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:
-        yield transformers
-    except (ConcapError, MemoryError, Warning):
-        raise
-    except Exception as error:
-        detail = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"Could not load hf:{name} ({type(error).__name__}: {detail}). Give a model's name on the Hugging Face "
-            "Hub, or a folder to which `save_pretrained` wrote the model and its tokenizer or image processor. "
-            "Code from a repository is never run: if you trust it, load the model in a factory of your own."
-        ) from error
+        with explaining_failures(lambda error: f"Could not load hf:{name} ({describe_error(error)}). {_ADVICE}"):
+            yield transformers
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
 
 
-class SavedClassifier:
+class _SavedClassifier:
     """A classifier as `save_pretrained` wrote it: whole, or as a PEFT adapter with the base model that it names."""
 
     def __init__(self, transformers: ModuleType, name: str) -> None:
-        self._transformers, self.folder = transformers, local_folder(name)
+        self._transformers, self.folder = transformers, _find_folder(name)
         self.base = name  # It holds the weights that an adapter changes.
         self.adapter: dict[str, Tensor] = {}
-        if (self.folder / ADAPTER_CONFIG).is_file():
+        if (self.folder / _ADAPTER_CONFIG).is_file():
             self._open_adapter(name)
-        self.config = transformers.AutoConfig.from_pretrained(self.folder_with(CONFIG), trust_remote_code=False)
+        self.config = transformers.AutoConfig.from_pretrained(self.folder_with(_CONFIG), trust_remote_code=False)
         kind = ", ".join(self.config.architectures or [self.config.model_type])
         heads = [weight for key, weight in self.adapter.items() if _HEAD.search(key)]
         if heads:  # The base model's config may know nothing of the head that was trained with the adapter.
@@ -85,25 +142,25 @@ class SavedClassifier:
             ) from error
         config = peft.PeftConfig.from_pretrained(str(self.folder))
         self.adapter = peft.load_peft_weights(str(self.folder), device="cpu")
-        if not has_weights(self.folder):
+        if not _has_weights(self.folder):
             self.base = "@".join(filter(None, [config.base_model_name_or_path, config.revision]))
 
     def adapter_has(self, key: str) -> bool:
         return f"base_model.model.{key}" in self.adapter
 
     def folder_with(self, pattern: str) -> Path:
-        """An adapter's folder may leave the config, the tokenizer or the image processor to its base model."""
-        return self.folder if not self.adapter or any(self.folder.glob(pattern)) else local_folder(self.base)
+        """Return the folder with such a file. An adapter may leave the config or the tokenizer to its base model."""
+        return self.folder if not self.adapter or any(self.folder.glob(pattern)) else _find_folder(self.base)
 
-    def tokenizer(self) -> "PreTrainedTokenizerBase":
-        """It pads on the right, where padding moves no token from its position."""
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Load the tokenizer, set to pad on the right, where padding moves no token from its position."""
         folder, auto = self.folder_with("tokenizer*"), self._transformers.AutoTokenizer
         return auto.from_pretrained(folder, config=self.config, trust_remote_code=False, padding_side="right")
 
     def load(self) -> tuple["PreTrainedModel", list[str], list[str]]:
-        """The model, the weights that the files lack, and those that it has no place for."""
+        """Return the model, the weights that the files lack, and those that it has no place for."""
         auto = "AutoModelForSequenceClassification" if self.takes == "text" else "AutoModelForImageClassification"
-        base = local_folder(self.base, with_weights=True)
+        base = _find_folder(self.base, with_weights=True)
         module, report = getattr(self._transformers, auto).from_pretrained(
             str(base), config=self.config, trust_remote_code=False, ignore_mismatched_sizes=True, **_LOADING
         )
@@ -118,46 +175,140 @@ class SavedClassifier:
 
 
 def load_classifier(name: str) -> nn.Module:
-    with library(name) as transformers:
-        saved = SavedClassifier(transformers, name)
+    with _using_transformers(name) as transformers:
+        saved = _SavedClassifier(transformers, name)
         module, missing, unused = saved.load()
         if saved.takes == "text":
             # A decoder pools at the last token that is not the config's padding, so that must be the tokenizer's.
             # If the tokenizer also puts that token in every text, the change would move the pooling, and is not made.
-            tokenizer = saved.tokenizer()
+            tokenizer = saved.load_tokenizer()
             if tokenizer.pad_token_id not in (None, *tokenizer("")["input_ids"]):
                 module.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     if missing:
         raise InputError(
-            f"hf:{name} has no values of the right shape for {some(missing)}, so they would be random. "
+            f"hf:{name} has no values of the right shape for {list_some(missing)}, so they would be random. "
             "Give a trained classifier."
         )
     # A pooler is rightly left behind, and so is the head of an adapter's base. Other layers may have been trained.
     layers = [key for key in unused if ".pooler." not in key]
     if saved.adapter:
         layers = [key for key in layers if key.startswith(module.base_model_prefix) or saved.adapter_has(key)]
-    state_left_out(unused, layers, "Correct the config so that it builds them.")
+    report_unused(unused, layers, "Correct the config so that it builds them.")
     return module
 
 
 def pinned(name: str) -> str:
-    """Fetches a model into the cache, and returns the `hf:` text that opens this very revision with no network."""
-    with library(name) as transformers:
-        saved = SavedClassifier(transformers, name)
+    """Fetch a model into the cache, and return the `hf:` text that opens this very revision with no network."""
+    with _using_transformers(name) as transformers:
+        saved = _SavedClassifier(transformers, name)
         if not Path(name).is_dir():
             name = f"{name.partition('@')[0]}@{saved.folder.name}"
-        local_folder(saved.base, with_weights=True)
+        _find_folder(saved.base, with_weights=True)
     return f"hf:{name}"
 
 
-def in_own_names(module: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Undoes the renaming that `save_pretrained` does for some models. Any other state comes back as it is."""
+def restore_own_names(module: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo the renaming that `save_pretrained` does for some models. Any other state comes back as it is."""
     if not type(module).__module__.startswith("transformers.") or state.keys() <= module.state_dict().keys():
         return state
     model = cast("PreTrainedModel", module)
-    with library(type(model).__name__):
+    with _using_transformers(type(model).__name__):
         try:
             loaded, report = type(model).from_pretrained(None, config=model.config, state_dict=dict(state), **_LOADING)
         except (RuntimeError, ValueError, TypeError, AttributeError):  # The caller says how the weights do not fit.
             return state
     return state if any(report.values()) else loaded.state_dict()
+
+
+def _count_positions(transformers: ModuleType, config: object) -> int | None:
+    """Return how many tokens the model has positions for. RoBERTa and its kin count from after the padding id."""
+    with torch.device("meta"):
+        auto = transformers.AutoModelForSequenceClassification
+        module = auto.from_config(config, trust_remote_code=False, attn_implementation="eager")
+    for name, part in module.named_modules():
+        if name.endswith(".position_embeddings") and getattr(part, "padding_idx", None) is not None:
+            return len(part.weight) - part.padding_idx - 1
+    return getattr(config, "max_position_embeddings", None)
+
+
+class HubEncoder:
+    """Turns texts or images into a model's inputs, as its own tokenizer or image processor does."""
+
+    def __init__(self, name: str, max_length: int | None) -> None:
+        self._name = name
+        self._lock = threading.Lock()  # A tokenizer keeps its padding and truncation between calls.
+        self._has_cut = False
+        with _using_transformers(name) as transformers:
+            saved = _SavedClassifier(transformers, name)
+            self._config, self.takes = saved.config, saved.takes
+            if self.takes == "text":
+                self._tokenizer = saved.load_tokenizer()
+                model = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self._config)]
+                self._keywords = set(inspect.signature(model.forward).parameters)
+                limits = (self._tokenizer.model_max_length, _count_positions(transformers, self._config), _NO_LIMIT)
+                self._limit = min(limit for limit in limits if limit is not None and limit > 0)
+            else:
+                # Pillow resizes on every machine, so the pixels do not depend on whether torchvision is installed.
+                folder, auto = saved.folder_with("*processor_config.json"), transformers.AutoImageProcessor
+                self._processor = auto.from_pretrained(folder, trust_remote_code=False, backend="pil")
+        self._max_length = None if max_length is None else whole_number(max_length, "--max-length", 1)
+        if self.takes == "text":
+            self._check_tokenizer()
+        elif max_length is not None:
+            raise InputError(f"--max-length counts tokens, but hf:{name} classifies images. Leave it out.")
+
+    def _check_tokenizer(self) -> None:
+        tokenizer, name = self._tokenizer, self._name
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):  # Transformers makes an empty one if it finds none.
+            raise InputError(f"hf:{name} has no tokenizer. Write it beside the model with its `save_pretrained`.")
+        if tokenizer.pad_token is None:
+            raise InputError(
+                f"The tokenizer of hf:{name} has no padding token, and texts must be padded to one length. Set its "
+                "`pad_token` and the config's `pad_token_id`, and write both to a folder with `save_pretrained`."
+            )
+        least = tokenizer.num_special_tokens_to_add() + 1
+        if self._max_length is not None and not least <= self._max_length <= self._limit:
+            raise InputError(
+                f"--max-length is {self._max_length}, but hf:{name} takes {least} to {self._limit} tokens."
+            )
+
+    def _most_tokens(self, texts: Texts) -> int:
+        with self._lock:
+            ids = self._tokenizer(list(texts), verbose=False)["input_ids"] if len(texts) else []
+        return max([1, *map(len, ids)])
+
+    def longest(self, texts: Texts) -> int:
+        """Return the length to pad to: `max_length`, or else that of the longest text, within the model's limit."""
+        return self._max_length or min(self._most_tokens(texts), self._limit)
+
+    def encode_texts(self, texts: Texts, length: int) -> dict[str, np.ndarray]:
+        """Return (B, length) token ids, their mask, and whatever else the tokenizer gives that the model takes."""
+        with self._lock:
+            encoded = self._tokenizer(
+                list(texts), padding="max_length", truncation=True, max_length=length, return_attention_mask=True
+            )
+        full = [text for text, mask in zip(texts, encoded["attention_mask"], strict=True) if all(mask)]
+        if not self._has_cut and self._most_tokens(full) > length:
+            self._has_cut = True
+            remedy = "That is the model's limit." if length >= self._limit else "Raise --max-length to keep them."
+            doubt(
+                "texts_cut",
+                f"Texts of more than {length} tokens are cut to that length, so their ends are not measured. {remedy}",
+            )
+        return {key: np.array(values, np.int64) for key, values in encoded.items() if key in self._keywords}
+
+    def encode_images(self, images: list["Image"]) -> dict[str, np.ndarray]:
+        """Return the (B, C, H, W) pixel values of Pillow images."""
+        mode = "L" if getattr(self._config, "num_channels", 3) == 1 else "RGB"
+        pixels = self._processor([image.convert(mode) for image in images])["pixel_values"]
+        if len({np.shape(one) for one in pixels}) > 1:
+            raise InputError(
+                f"The image processor of hf:{self._name} leaves the images at different sizes. Crop them to one shape."
+            )
+        return {"pixel_values": np.stack(pixels).astype(np.float32, copy=False)}
+
+
+def open_encoder(model_spec: object, max_length: int | None = None) -> HubEncoder | None:
+    """Return the encoder of an `hf:` model, or None for any other model."""
+    name = hub_name(model_spec)
+    return None if name is None else HubEncoder(name, max_length)

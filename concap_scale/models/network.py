@@ -1,4 +1,4 @@
-"""A private copy of a model, and its tangents."""
+"""Runs a private copy of a model on rows of data, and takes its tangents at the input or at a layer."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,18 +12,85 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.models.failures import naming_failures
-from concap_scale.models.outputs import as_logits
-from concap_scale.models.placement import Placement
+from concap_scale.models.copies import Placement, is_recurrent
+from concap_scale.models.failures import BAD_TOKEN, describe_error
+from concap_scale.models.outputs import as_logits, find_float_tensors, replace_tensors
 from concap_scale.models.pooling import SecondDerivative, SparsePooling
-from concap_scale.models.scripts import is_recurrent
-from concap_scale.models.signature import EMBEDDINGS, Rows, count, take
-from concap_scale.models.taps import FIRST_OUTPUT, Change, Parts, Tap
 from concap_scale.torch_settings import follow_thread_limit, full_precision, without_cudnn
 
-# What a model raises when it is given points that it cannot take.
-MODEL_FAILURES = (RuntimeError, LookupError, ValueError, TypeError, ArithmeticError, AssertionError, torch.jit.Error)
+# One array is the model's only argument. The arrays of a dict are passed as keywords.
+Rows = np.ndarray | dict[str, np.ndarray]
+# For each tensor that is measured, its position among the layer's floating outputs, and its axis for the batch.
+LayerParts = tuple[tuple[int, int], ...]
+FIRST_OUTPUT: LayerParts = ((0, 0),)
+Change = Callable[[Tensor], Tensor]
+
+EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _MAX_LISTED_LAYERS = 60
+
+
+def count(rows: Rows) -> int:
+    return len(next(iter(rows.values())) if isinstance(rows, dict) else rows)
+
+
+def take(rows: Rows, chosen: slice | list[int]) -> Rows:
+    return {key: values[chosen] for key, values in rows.items()} if isinstance(rows, dict) else rows[chosen]
+
+
+def join_rows(batches: list[Rows]) -> Rows:
+    if isinstance(batches[0], dict):
+        return {key: np.concatenate([rows[key] for rows in batches]) for key in batches[0]}
+    return np.concatenate(batches)  # type: ignore[arg-type]
+
+
+def find_embeddings(module: nn.Module) -> dict[str, nn.Embedding | nn.EmbeddingBag]:
+    return {name: part for name, part in module.named_modules() if isinstance(part, EMBEDDINGS)}
+
+
+class Tap:
+    """A forward hook that starts the autograd graph at a layer's output, which may be several tensors.
+
+    It joins the layer's `parts` into one (B, D) leaf, and lets the network go on from that.
+    """
+
+    def __init__(self, name: str | None, parts: LayerParts) -> None:
+        self.name, self.parts = name, parts
+        self._n_rows = 0  # The hook does nothing while this is 0.
+        self._change: Change | None = None
+        self._leaves: list[Tensor] = []
+
+    @contextmanager
+    def recording(self, n_rows: int, change: Change | None) -> Iterator[list[Tensor]]:
+        """Make the hook act inside the block, and yield the list of its leaves. `change` is applied to their values."""
+        self._n_rows, self._change = n_rows, change
+        try:
+            yield self._leaves
+        finally:
+            self._n_rows, self._change, self._leaves = 0, None, []
+
+    def __call__(self, module: nn.Module, inputs: object, output: object) -> object:
+        if not self._n_rows:
+            return None
+        tensors = list(find_float_tensors(output).items())
+        if not tensors:
+            raise InputError(f"The layer {self.name!r} gives no float tensor. Give --layer another module.")
+        by_row = [tensors[position][1].detach().movedim(axis, 0) for position, axis in self.parts]
+        if by_row[0].shape[:1] != (self._n_rows,):
+            raise InputError(
+                f"The layer {self.name!r} gives shape {tuple(by_row[0].shape)} for {self._n_rows} samples. "
+                "Give --layer a module whose output has an axis for the batch."
+            )
+        values = torch.cat([part.reshape(self._n_rows, -1) for part in by_row], dim=1)
+        leaf = (values if self._change is None else self._change(values)).requires_grad_()
+        self._leaves.append(leaf)
+        replaced = {}
+        with torch.enable_grad():  # A frozen backbone is often run under no_grad.
+            pieces = leaf.split([part.numel() // self._n_rows for part in by_row], dim=1)
+            for (position, axis), part, piece in zip(self.parts, by_row, pieces, strict=True):
+                key, original = tensors[position]
+                # The copy has the original's strides, on which a later view() may rely.
+                replaced[key] = torch.empty_like(original).copy_(piece.reshape(part.shape).movedim(0, axis))
+        return replace_tensors(output, replaced)
 
 
 class Tangents(NamedTuple):
@@ -45,48 +112,48 @@ class Network:
     def __init__(
         self,
         module: nn.Module,
-        layer: str | None = None,
-        device: str = "cpu",
-        key: str | None = None,
-        outputs: Sequence[int] | None = None,
-        placement: Placement | None = None,
-        output_key: str | None = None,
-        layer_parts: Parts = FIRST_OUTPUT,
+        placement: Placement,
+        layer: str | None,
+        layer_parts: LayerParts,
+        key: str | None,
+        outputs: Sequence[int] | None,
+        output_key: str | None,
     ) -> None:
         self.module, self.layer, self.key, self.outputs = module, layer, key, outputs
-        self.device = torch.device(device)
-        self.placement = placement or Placement(device)
+        self.placement, self.device = placement, placement.device
         self._turn = threading.RLock()
         self._recurrent = is_recurrent(module)
         self._may_pool = self.device.type == "cpu" and any(weight.ndim == 4 for weight in module.parameters())
         self._reentrant = False
         self._batch_limit: int | None = None
         self.output_key, self.tap = output_key, Tap(layer, layer_parts)
-        for name, part in module.named_modules():
-            if isinstance(part, EMBEDDINGS):
-                part.register_forward_pre_hook(partial(_as_tokens, name=name, allowed=layer is not None))
+        for name, part in find_embeddings(module).items():
+            part.register_forward_pre_hook(partial(_cast_to_tokens, name=name, allowed=layer is not None))
         if layer is not None:
             _find_layer(module, layer).register_forward_hook(self.tap)
 
     def tangents(self, x: Rows, relative: bool = False, name_row: Callable[[int], str] | None = None) -> Tangents:
-        """Takes one backward pass per output over the whole batch, which is right only if samples do not interact.
+        """Return the tangent at each row, by one backward pass per output over the whole batch.
 
-        With `relative`, the slope of output 0 is subtracted from every slope, which changes no argmax and saves one
-        pass. The logits stay as they are, and so does a single output, which is judged by its sign.
-        With `name_row`, an exception in the model becomes a message that names the row.
+        That is right only if samples do not interact. With `relative`, the slope of output 0 is subtracted from every
+        slope, which changes no argmax and saves one pass. The logits stay as they are, and so does a single output,
+        which is judged by its sign. With `name_row`, an exception in the model becomes a message that names the row.
         """
-        compute = partial(self._in_batches, partial(self._tangents, relative=relative), gradients=True)
-        return Tangents(*(compute(x) if name_row is None else naming_failures(compute, x, name_row)))
+        compute = partial(self._compute_in_batches, partial(self._take_tangents, relative=relative), gradients=True)
+        return Tangents(*(compute(x) if name_row is None else _compute_or_blame_row(compute, x, name_row)))
 
     def forward(
         self, x: Rows, name_row: Callable[[int], str] = "point {} (counting from 0)".format
     ) -> tuple[np.ndarray, np.ndarray]:
-        """(B, U) logits and (B, D) features, without gradients."""
-        compute = partial(self._in_batches, lambda rows: [*map(_rows, self.evaluate(rows))], gradients=False)
-        logits, features = naming_failures(compute, x, name_row)
+        """Return the (B, U) logits and the (B, D) features, without gradients."""
+        compute = partial(self._compute_in_batches, self._evaluate_to_arrays, gradients=False)
+        logits, features = _compute_or_blame_row(compute, x, name_row)
         return logits, features
 
-    def _tangents(self, x: Rows, relative: bool) -> list[np.ndarray]:
+    def _evaluate_to_arrays(self, x: Rows) -> list[np.ndarray]:
+        return [_to_matrix(tensor) for tensor in self.evaluate(x)]
+
+    def _take_tangents(self, x: Rows, relative: bool) -> list[np.ndarray]:
         try:
             with SparsePooling() if self._may_pool else nullcontext():
                 logits, features = self.evaluate(x)
@@ -101,10 +168,12 @@ class Network:
             chosen = torch.zeros_like(logits)
             chosen[:, output], chosen[:, :first] = 1, -1
             weights[:, output] = self.gradient(logits, features, chosen, keep=output < n_outputs - 1)
-        return [_rows(logits), weights.reshape(n_rows, n_outputs, -1).cpu().numpy(), _rows(features)]
+        return [_to_matrix(logits), weights.reshape(n_rows, n_outputs, -1).cpu().numpy(), _to_matrix(features)]
 
-    def _in_batches(self, compute: Callable[[Rows], list[np.ndarray]], x: Rows, *, gradients: bool) -> list[np.ndarray]:
-        """Computes all rows at once, or in halves, quarters and so on once the device has run out of memory."""
+    def _compute_in_batches(
+        self, compute: Callable[[Rows], list[np.ndarray]], x: Rows, *, gradients: bool
+    ) -> list[np.ndarray]:
+        """Compute all rows at once, or in halves, quarters and so on once the device has run out of memory."""
         parts: list[list[np.ndarray]] = []
         done = 0
         while done < count(x):
@@ -118,19 +187,20 @@ class Network:
                 done += count(rows)
             except RuntimeError as error:
                 # TorchScript, cuBLAS and cuDNN report a lack of memory as a plain RuntimeError, so any may be one.
-                if count(rows) == 1 and not isinstance(error, torch.OutOfMemoryError):
-                    raise
-                if count(rows) == 1:
+                if count(rows) > 1:
+                    self._batch_limit = count(rows) // 2
+                elif isinstance(error, torch.OutOfMemoryError):
                     raise ConcapError(
                         f"The device {self.device} ran out of memory on a single point. Free its memory, lower "
                         "--device-memory to leave more to the model, or resume with --device cpu."
                     ) from error
-                self._batch_limit = count(rows) // 2
+                else:
+                    raise
         return parts[0] if len(parts) == 1 else [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
     @contextmanager
     def running(self, *, gradients: bool) -> Iterator[None]:
-        """Puts torch in the modes that `evaluate` and `gradient` need, whatever modes the caller has set."""
+        """Put torch in the modes that `evaluate` and `gradient` need, whatever modes the caller has set."""
         follow_thread_limit()
         with ExitStack() as stack:
             stack.enter_context(self._turn)
@@ -141,7 +211,7 @@ class Network:
             stack.enter_context(torch.jit.optimized_execution(False))
             stack.enter_context(full_precision)
             if self._recurrent and self.device.type == "cuda":
-                stack.enter_context(without_cudnn)  # cuDNN has no RNN backward pass in eval mode
+                stack.enter_context(without_cudnn)  # cuDNN has no RNN backward pass in eval mode.
             stack.enter_context(self.placement)
             yield
 
@@ -158,18 +228,15 @@ class Network:
         return logits[:, list(self.outputs)], features
 
     def evaluate_all(self, x: Rows, change: Change | None = None) -> tuple[Tensor, Tensor]:
-        """Like `evaluate`, with all the model's outputs."""
+        """Do what `evaluate` does, but return all of the model's outputs."""
         n_rows = count(x)
         if self.layer is None:
-            leaf = self._tensor(x[str(self.key)] if isinstance(x, dict) else x, as_float=True)
+            leaf = self._to_tensor(x[str(self.key)] if isinstance(x, dict) else x, as_float=True)
             leaf = (leaf if change is None else change(leaf)).requires_grad_()
             output = self.call(x, leaf.clone())  # The clone lets the first layer work in place.
             return as_logits(output, n_rows, self.output_key), leaf
-        leaves = self.tap.start(n_rows, change)
-        try:
+        with self.tap.recording(n_rows, change) as leaves:
             output = self.call(x)
-        finally:
-            self.tap.stop()
         logits = as_logits(output, n_rows, self.output_key)
         if len(leaves) != 1:
             raise InputError(
@@ -181,17 +248,17 @@ class Network:
     def call(self, x: Rows, points: Tensor | None = None) -> object:
         """Return whatever the model returns for these rows. `points` takes the place of the input under `key`."""
         if not isinstance(x, dict):
-            return self.module(self._tensor(x, as_float=True) if points is None else points)
-        inputs = {key: self._tensor(values, as_float=values.dtype.kind == "f") for key, values in x.items()}
+            return self.module(self._to_tensor(x, as_float=True) if points is None else points)
+        inputs = {key: self._to_tensor(values, as_float=values.dtype.kind == "f") for key, values in x.items()}
         if self.layer is None:
-            inputs[str(self.key)] = self._tensor(x[str(self.key)], as_float=True) if points is None else points
+            inputs[str(self.key)] = self._to_tensor(x[str(self.key)], as_float=True) if points is None else points
         return self.module(**inputs)
 
-    def _tensor(self, values: np.ndarray, *, as_float: bool) -> Tensor:
+    def _to_tensor(self, values: np.ndarray, *, as_float: bool) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32 if as_float else None, device=self.device)
 
     def gradient(self, logits: Tensor, features: Tensor, along: Tensor, *, keep: bool) -> Tensor:
-        """The gradient of `sum(logits * along)` in `features`. With `keep`, the graph stays for another call."""
+        """Return the gradient of `sum(logits * along)` in `features`. With `keep`, the graph stays for another call."""
         found = self._backward(logits, features, along, keep) if logits.requires_grad else None
         if found is not None:
             return found
@@ -217,8 +284,31 @@ class Network:
         return features.grad
 
 
-def _as_tokens(module: nn.Module, inputs: tuple[object, ...], *, name: str, allowed: bool) -> tuple[object, ...] | None:
-    """Turns points into token ids as they enter an embedding. Ids below 2^24 are exact in float32."""
+def _compute_or_blame_row(
+    compute: Callable[[Rows], list[np.ndarray]], rows: Rows, name_row: Callable[[int], str]
+) -> list[np.ndarray]:
+    """Return `compute(rows)`. If that fails, try the rows one by one, and name the first that fails alone."""
+    try:
+        return compute(rows)
+    except (ConcapError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        for row in range(count(rows)):
+            try:
+                compute(take(rows, [row]))
+            except Exception as alone:
+                advice = BAD_TOKEN if isinstance(alone, IndexError) else "Correct or remove that row."
+                raise InputError(f"The model fails at {name_row(row)} ({describe_error(alone)}). {advice}") from alone
+        raise ConcapError(
+            f"The model fails on the {count(rows)} rows from {name_row(0)}, but on none of them alone "
+            f"({describe_error(error)}). Check that it runs on a batch of that size, and resume."
+        ) from error
+
+
+def _cast_to_tokens(
+    module: nn.Module, inputs: tuple[object, ...], *, name: str, allowed: bool
+) -> tuple[object, ...] | None:
+    """Turn points into token ids as they enter an embedding. Ids below 2^24 are exact in float32."""
     if not inputs or not isinstance(inputs[0], Tensor) or inputs[0].dtype in (torch.int32, torch.int64):
         return None
     if not inputs[0].is_floating_point():
@@ -253,6 +343,7 @@ def _find_layer(module: nn.Module, name: str) -> nn.Module:
 
 
 def graph_nodes(output: Tensor) -> Iterator[Node]:
+    """Yield each node of the autograd graph behind `output` once."""
     seen, pending = set(), [output.grad_fn]
     while pending:
         node = pending.pop()
@@ -262,5 +353,5 @@ def graph_nodes(output: Tensor) -> Iterator[Node]:
             yield node
 
 
-def _rows(tensor: Tensor) -> np.ndarray:
+def _to_matrix(tensor: Tensor) -> np.ndarray:
     return tensor.detach().reshape(len(tensor), -1).float().contiguous().cpu().numpy()

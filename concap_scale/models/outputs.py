@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from concap_scale.errors import InputError, whole_number
-from concap_scale.models.weights import some
+from concap_scale.models.failures import list_some
 from concap_scale.remarks import refuse_at_once
 
 
@@ -23,22 +23,23 @@ def _members(value: Any) -> dict[Any, object]:
     return {"logits": value.logits} if hasattr(value, "logits") else {}
 
 
-def float_tensors(value: object, key: str = "") -> dict[str, Tensor]:
+def find_float_tensors(value: object, key: str = "") -> dict[str, Tensor]:
     """Return every floating tensor in what a module returns, by its dotted key. A lone tensor has the empty key."""
     if isinstance(value, Tensor):
         return {key: value} if value.is_floating_point() else {}
     found: dict[str, Tensor] = {}
     for name, member in _members(value).items():
-        found |= float_tensors(member, f"{key}.{name}" if key else str(name))
+        found |= find_float_tensors(member, f"{key}.{name}" if key else str(name))
     return found
 
 
-def with_tensors(value: Any, tensors: Mapping[str, Tensor], key: str = "") -> Any:
+def replace_tensors(value: Any, tensors: Mapping[str, Tensor], key: str = "") -> Any:
     """Return a copy of what a module returns, with `tensors` in the places that their keys name."""
     if isinstance(value, Tensor) or not _members(value):
         return tensors.get(key, value)
     members = {
-        name: with_tensors(old, tensors, f"{key}.{name}" if key else str(name)) for name, old in _members(value).items()
+        name: replace_tensors(old, tensors, f"{key}.{name}" if key else str(name))
+        for name, old in _members(value).items()
     }
     if isinstance(value, tuple | list):
         return type(value)(*members.values()) if hasattr(value, "_fields") else type(value)(members.values())
@@ -74,19 +75,20 @@ def _possible_keys(tensors: Mapping[str, Tensor], n_rows: int) -> list[str]:
     return list(dict.fromkeys([*shaped, *first])) or list(tensors)
 
 
-def _listed(tensors: Mapping[str, Tensor]) -> str:
-    return some(f"{key} of shape {tuple(tensor.shape[1:])}" for key, tensor in tensors.items())
+def _list_shapes(tensors: Mapping[str, Tensor]) -> str:
+    return list_some(f"{key} of shape {tuple(tensor.shape[1:])}" for key, tensor in tensors.items())
 
 
 def find_logits(output: object, n_rows: int, given: str | None) -> str | None:
-    """Return the key of the logits in a model's output, from `given` if there is one. Refuses if several could be."""
-    tensors = float_tensors(output)
+    """Return the key of the logits in a model's output, from `given` if there is one. Refuse if several could be."""
+    tensors = find_float_tensors(output)
     if given is None:
         keys = _possible_keys(tensors, n_rows)
         if len(keys) > 1:
+            shapes = _list_shapes({key: tensors[key] for key in keys})
             refuse_at_once(
                 "several_outputs",
-                f"The model returns several tensors for each sample: {_listed({key: tensors[key] for key in keys})}. "
+                f"The model returns several tensors for each sample: {shapes}. "
                 f"Say which holds the logits with --output-key, or else it is {keys[0]}.",
             )
         return keys[0] if keys else None
@@ -94,14 +96,16 @@ def find_logits(output: object, n_rows: int, given: str | None) -> str | None:
     by_position = {str(position): name for at, name in enumerate(names) for position in (at, at - len(names))}
     key = given if given in tensors else by_position.get(given)
     if key not in tensors:
-        found = "one tensor. Leave it out" if isinstance(output, Tensor) else f"{_listed(tensors)}. Give one of those"
+        found = (
+            "one tensor. Leave it out" if isinstance(output, Tensor) else f"{_list_shapes(tensors)}. Give one of those"
+        )
         raise InputError(f"--output-key is {given!r}, but the model returns {found}.")
     return key
 
 
 def as_logits(output: object, n_rows: int, key: str | None = None) -> Tensor:
     """Return the (B, U) logits in a model's output: those under `key`, or else the likeliest."""
-    tensors = float_tensors(output)
+    tensors = find_float_tensors(output)
     if not tensors:
         found = f"{output.dtype} values" if isinstance(output, Tensor) else f"a {type(output).__name__}"
         raise InputError(f"The model returns {found}. Have it return a tensor of logits, not classes.")
@@ -115,17 +119,7 @@ def as_logits(output: object, n_rows: int, key: str | None = None) -> Tensor:
     return logits.reshape(n_rows, -1).float()
 
 
-def not_a_network(found: str) -> InputError:
-    """The refusal of a model that is not torch's, such as one of scikit-learn or ONNX."""
-    return InputError(
-        f"{found}. The measure needs the gradients of class scores in the input, which it takes from a PyTorch model. "
-        "Convert a scikit-learn, ONNX or Keras network to torch (trees have no gradient), or give its tangents to "
-        "`concap entropy --concepts`. With no gradients, `concap entropy --labels` takes a table of predictions, "
-        "and `concap entropy --embeddings` one of features."
-    )
-
-
-def chosen_outputs(outputs: Sequence[int] | Tensor) -> tuple[int, ...]:
+def checked_outputs(outputs: Sequence[int] | Tensor) -> tuple[int, ...]:
     listed = outputs.tolist() if isinstance(outputs, Tensor) else outputs
     chosen = tuple(whole_number(output, "--outputs", 0) for output in listed)
     if not chosen or len(set(chosen)) < len(chosen):

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from concap_scale.models.placement import Keywords
+from concap_scale.models.copies import Keywords
 
 _POOLS = (nn.functional.max_pool2d, torch.max_pool2d, torch.ops.aten.max_pool2d.default)
-_MIN_PRODUCTS = 100_000  # per sample; under this, torch is done before the kernels have loaded
+_MIN_PRODUCTS = 100_000  # With fewer for each sample, torch is done before the kernels have loaded.
 _MAX_WEIGHTS = 250_000  # The filters are read once per unit, so they must stay in the cache.
-_MIN_SHRINKAGE = 3  # of the pool, in units
+_MIN_SHRINKAGE = 3  # The pool must take at least this many units for each one that it gives.
 
 
 class SecondDerivative(Exception):
@@ -49,14 +49,15 @@ class SparsePooling(TorchFunctionMode):
         if func in _POOLS and args and torch.is_grad_enabled():
             # What a node has saved is private to torch. Without it, torch's own pooling is only slower.
             with suppress(AttributeError, TypeError):
-                pooled = _linked_pool(args[0], lambda units: func(units, *args[1:], **kwargs))
+                pooled = _link_pool(args[0], lambda units: func(units, *args[1:], **kwargs))
                 if pooled is not None:
                     return pooled
         return func(*args, **kwargs)
 
 
-def _linked_pool(given: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor | None:
-    chain = _chain(given)
+def _link_pool(given: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """Return `pool(given)`, linked in the graph to the input of its chain, or None if that would not pay."""
+    chain = _find_chain(given)
     if chain is None:
         return None
     # Torch pools several times faster with the channels last, and picks the same unit of a tie.
@@ -71,20 +72,21 @@ def _linked_pool(given: Tensor, pool: Callable[[Tensor], Tensor]) -> Tensor | No
     return _Pooled.apply(chain.source, chain, [values, winners], units.shape[2:])
 
 
-def _chain(units: Tensor) -> _Chain | None:
+def _find_chain(units: Tensor) -> _Chain | None:
+    """Return the chain that made `units`, if there is one that the sparse backward pass suits."""
     # Under activation checkpointing, the saved tensors cannot be read before the backward pass.
     if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
         return None
     node: Any = units.grad_fn
     scale = None
-    rectified = _is(node, "ReluBackward0")
+    rectified = _is_node(node, "ReluBackward0")
     if rectified:
         node = node.next_functions[0][0]
-    if _is(node, "NativeBatchNormBackward0") and not node._saved_training:
+    if _is_node(node, "NativeBatchNormBackward0") and not node._saved_training:
         scale = (node._saved_running_var + node._saved_eps).rsqrt()
         scale = scale if node._saved_weight is None else scale * node._saved_weight
         node = node.next_functions[0][0]
-    if not _is(node, "ConvolutionBackward0") or units.ndim != 4 or units.dtype != torch.float32:
+    if not _is_node(node, "ConvolutionBackward0") or units.ndim != 4 or units.dtype != torch.float32:
         return None
     filters = node._saved_weight
     is_plain = not node._saved_transposed and node._saved_groups == 1 and set(node._saved_dilation) == {1}
@@ -95,12 +97,14 @@ def _chain(units: Tensor) -> _Chain | None:
     return _Chain(node._saved_input, filters, stride, padding, rectified)
 
 
-def _is(node: Node | None, name: str) -> bool:
+def _is_node(node: Node | None, name: str) -> bool:
     """Whether the node is of this kind, with weights that do not depend on the input."""
     return node is not None and node.name() == name and all(other is None for other, _ in node.next_functions[1:])
 
 
 class _Pooled(torch.autograd.Function):
+    """Passes on values that are already pooled, and computes their gradient in the chain's input."""
+
     @staticmethod
     def forward(ctx: Any, source: Tensor, chain: _Chain, pooled: list[Tensor], size: torch.Size) -> Tensor:
         from concap_scale.models.pooling_kernels import LANES, list_units
@@ -133,5 +137,5 @@ class _Pooled(torch.autograd.Function):
 
 
 def _by_position(tensor: Tensor) -> np.ndarray:
-    """(B, positions, channels) from (B, channels, height, width)."""
+    """Rearrange (B, channels, height, width) as (B, positions, channels)."""
     return tensor.detach().permute(0, 2, 3, 1).contiguous().flatten(1, 2).numpy()

@@ -1,4 +1,7 @@
-"""The loops of `pooling`. Indices are unsigned, which spares Numba a check for negative ones and lets it vectorise."""
+"""The loops of `pooling`, which are kept apart so that Numba loads only for a model that needs them.
+
+Indices are unsigned, which spares Numba a check for negative ones and lets it vectorise.
+"""
 
 from functools import partial
 
@@ -11,7 +14,7 @@ LANES = 32  # One step of a vectorised loop. Filters are padded to a multiple of
 
 @kernel
 def list_units(winners: np.ndarray, passes: np.ndarray, n_positions: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Sorts each sample's pooled units that pass a gradient by the position of the convolution that won their window.
+    """Sort each sample's pooled units that pass a gradient by the position of the convolution that won their window.
 
     `winners` and `passes` are (B, windows, channels). Position p of sample b owns the entries `starts[b, p]` up to
     `starts[b, p + 1]` of `units`, which index the flattened windows and channels, and of `channels`.
@@ -47,7 +50,7 @@ def add_filters(
     offsets: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Adds each listed unit's filter, times its gradient, to the patch of `out` that its position has seen.
+    """Add each listed unit's filter, times its gradient, to the patch of `out` that its position has seen.
 
     `out` is (B, padded input) with the channels last. Entry k of line j of a filter at position p belongs at
     `corners[p] + offsets[j, k]`, and the offsets of one line are consecutive.

@@ -1,11 +1,11 @@
-"""The ways to make the same module again, in any thread or process."""
+"""Recipes make the same module again, in any thread or process. There is one for each form that a model comes in."""
 
 import io
 import pickle
 import sys
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,26 +20,38 @@ from torch.nn.utils import parametrize
 from concap_scale.borrowed import seeded
 from concap_scale.errors import InputError
 from concap_scale.kernels import LARGE_MODEL_BYTES
-from concap_scale.models.copies import address, is_weight, loose_tensors, named_tensors, parameter_bytes, private_copy
-from concap_scale.models.outputs import float_tensors, not_a_network, with_tensors
-from concap_scale.models.scripts import LOAD_LOCK
+from concap_scale.models.copies import (
+    LOADING_LOCK,
+    Originals,
+    copy_module,
+    differ,
+    find_loose_tensors,
+    is_weight,
+    named_tensors,
+    parameter_bytes,
+    storage_address,
+)
+from concap_scale.models.failures import not_a_network
+from concap_scale.models.outputs import find_float_tensors, replace_tensors
 from concap_scale.models.state_dicts import give_storage
+from concap_scale.remarks import refuse
 from concap_scale.torch_settings import full_precision
 
 # A recipe takes a device and returns a private module on it, frozen and in eval mode.
 Recipe = Callable[[str], nn.Module]
+SetWeights = Callable[[nn.Module], None]
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside any wrappers from DataParallel and torch.compile."""
+def _unwrap(module: nn.Module) -> nn.Module:
+    """Return the module inside any wrappers from DataParallel and torch.compile."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
+        return _unwrap(module.module)
     inner = module._modules.get("_orig_mod") if not isinstance(module, torch.jit.ScriptModule) else None
-    return module if inner is None else unwrapped(inner)
+    return module if inner is None else _unwrap(inner)
 
 
-def freeze(module: nn.Module, device: str) -> nn.Module:
-    """Changes `module` to float32 on `device`, in eval mode, with no gradients for the weights."""
+def _freeze(module: nn.Module, device: str) -> nn.Module:
+    """Change `module` to float32 on `device`, in eval mode, with no gradients for the weights."""
     for name, tensor in named_tensors(module).items():
         if tensor.is_meta and name not in module.state_dict():
             raise InputError(
@@ -49,7 +61,7 @@ def freeze(module: nn.Module, device: str) -> nn.Module:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise InputError(f"The model's {name} has no values yet. Give --weights, or run the model once.")
     module.float().to(device)
-    with suppress(NotImplementedError):  # an exported graph has its mode built in
+    with suppress(NotImplementedError):  # An exported graph has its mode built in.
         module.eval()
     for part in module.modules():
         if getattr(part, "use_nested_tensor", False):
@@ -67,7 +79,7 @@ def freeze(module: nn.Module, device: str) -> nn.Module:
 
 
 def _bake_parametrizations(part: Any) -> None:
-    """Replaces parametrized weights by their values, because a parametrized module cannot be pickled.
+    """Replace parametrized weights by their values, because a parametrized module cannot be pickled.
 
     Torch's own `remove_parametrizations` would edit a class that the caller's module shares with its copies.
     """
@@ -78,26 +90,23 @@ def _bake_parametrizations(part: Any) -> None:
         part.register_parameter(name, nn.Parameter(value, requires_grad=False))
 
 
-def call_factory(factory: Callable[[], object], seed: int = 0) -> nn.Module:
+def _call_factory(factory: Callable[[], object], seed: int = 0) -> nn.Module:
     with seeded(seed):
         made = factory()
     full_precision.enforce()  # The factory may have turned TF32 on.
     if not isinstance(made, nn.Module):
         raise not_a_network(f"The factory returned a {type(made).__name__}, and not a torch.nn.Module")
-    return unwrapped(made)
+    return _unwrap(made)
 
 
-def copy_of_result(factory: Callable[[], nn.Module]) -> nn.Module:
-    return private_copy(unwrapped(factory()))
+class SendableRecipe:
+    """Carries a recipe to other processes, by cloudpickle or by way of `file`.
 
-
-class _Shared:
-    """A recipe that travels by cloudpickle, or by way of `file`, but is itself again in its own process.
-
-    Unpickling a class of `__main__` where it was defined would replace the methods of the user's class.
+    Unpickled in its own process, it is the same object again. Otherwise, unpickling a class of `__main__` where that
+    was defined would replace the methods of the user's class.
     """
 
-    _live: ClassVar["weakref.WeakValueDictionary[str, _Shared]"] = weakref.WeakValueDictionary()
+    _live: ClassVar["weakref.WeakValueDictionary[str, SendableRecipe]"] = weakref.WeakValueDictionary()
 
     def __init__(self, recipe: Recipe, token: str | None = None, file: Path | None = None) -> None:
         self.recipe, self._file = recipe, file
@@ -107,23 +116,20 @@ class _Shared:
     def __call__(self, device: str) -> nn.Module:
         return self.recipe(device)
 
-    def __reduce__(self) -> tuple[Callable[[str, bytes], "_Shared"], tuple[str, bytes]]:
+    def saved_to(self, file: Path) -> "SendableRecipe":
+        """Save the recipe to `file`, and return a form of it that sends only that path."""
+        with file.open("wb") as opened, _sending():
+            torch.save(self.recipe, opened, pickle_module=cloudpickle, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+        return SendableRecipe(self.recipe, file=file)
+
+    def __reduce__(self) -> tuple[Callable[[str, bytes], "SendableRecipe"], tuple[str, bytes]]:
         with _sending():
-            pickled = cloudpickle.dumps(self.recipe if self._file is None else partial(_from_file, self._file))
-        return _Shared._restore, (self._token, pickled)
+            pickled = cloudpickle.dumps(self.recipe if self._file is None else partial(_build_from_file, self._file))
+        return SendableRecipe._restore, (self._token, pickled)
 
     @staticmethod
-    def _restore(token: str, pickled: bytes) -> "_Shared":
-        return _Shared._live.get(token) or _Shared(pickle.loads(pickled), token)
-
-
-def sendable(recipe: Recipe, file: Path | None = None) -> Recipe:
-    """The recipe in a form that can be pickled. With `file`, it is saved there, and only that path travels."""
-    recipe = recipe.recipe if isinstance(recipe, _Shared) else recipe
-    if file is not None:
-        with file.open("wb") as opened, _sending():
-            torch.save(recipe, opened, pickle_module=cloudpickle, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-    return _Shared(recipe, file=file)
+    def _restore(token: str, pickled: bytes) -> "SendableRecipe":
+        return SendableRecipe._live.get(token) or SendableRecipe(pickle.loads(pickled), token)
 
 
 @contextmanager
@@ -139,8 +145,8 @@ def _sending() -> Iterator[None]:
         ) from error
 
 
-def _from_file(path: Path, device: str) -> nn.Module:
-    """A large file is mapped, so that the workers of a node share its pages."""
+def _build_from_file(path: Path, device: str) -> nn.Module:
+    """Load a saved recipe and run it. A large file is mapped, so that the workers of a node share its pages."""
     return torch.load(path, "cpu", weights_only=False, mmap=path.stat().st_size > LARGE_MODEL_BYTES)(device)
 
 
@@ -152,7 +158,7 @@ class FromModule:
 
     def __call__(self, device: str) -> nn.Module:
         sharing = parameter_bytes(self.module) > LARGE_MODEL_BYTES
-        return freeze(private_copy(self.module, device, sharing=sharing), device)
+        return _freeze(copy_module(self.module, device, sharing=sharing), device)
 
 
 class FromFactory:
@@ -163,25 +169,27 @@ class FromFactory:
         self._values = {name: tensor.detach() for name, tensor in named_tensors(module).items()}
 
     def __call__(self, device: str) -> nn.Module:
-        module, values = call_factory(self._factory), self._values
+        module, values = _call_factory(self._factory), self._values
         give_storage(module, values)
         for name, tensor in named_tensors(module).items():
             if nn.parameter.is_lazy(tensor) and name in values:
                 tensor.materialize(values[name].shape)
-        tensors = named_tensors(freeze(module, "cpu"))
+        tensors = named_tensors(_freeze(module, "cpu"))
         if {k: t.shape for k, t in tensors.items()} != {k: t.shape for k, t in values.items()}:
             raise InputError(
                 "The factory now builds another network than when the run began. "
                 "Have it build the same one on every call and on every node."
             )
-        loose = {address(tensor) for tensor in loose_tensors(module)}
+        loose = {storage_address(tensor) for tensor in find_loose_tensors(module)}
         sharing = parameter_bytes(module) > LARGE_MODEL_BYTES
         for name, tensor in tensors.items():
-            if sharing and is_weight(tensor) and address(tensor) not in loose:  # A loose view needs the values too.
+            if (
+                sharing and is_weight(tensor) and storage_address(tensor) not in loose
+            ):  # A loose view needs the values too.
                 tensor.data = values[name]
             else:
                 tensor.detach().copy_(values[name])
-        return freeze(private_copy(module, device) if loose and device != "cpu" else module, device)
+        return _freeze(copy_module(module, device) if loose and device != "cpu" else module, device)
 
 
 @dataclass(frozen=True)
@@ -189,8 +197,8 @@ class FromTorchScript:
     archive: bytes
 
     def __call__(self, device: str) -> nn.Module:
-        with LOAD_LOCK:
-            return freeze(torch.jit.load(io.BytesIO(self.archive), map_location=device), device)
+        with LOADING_LOCK:
+            return _freeze(torch.jit.load(io.BytesIO(self.archive), map_location=device), device)
 
 
 @dataclass(frozen=True)
@@ -200,14 +208,14 @@ class FromExport:
     def __call__(self, device: str) -> nn.Module:
         from torch.export.passes import move_to_device_pass
 
-        with LOAD_LOCK:
+        with LOADING_LOCK:
             program = move_to_device_pass(torch.export.load(io.BytesIO(self.archive)), device)
-            module = freeze(program.module(), device)
+            module = _freeze(program.module(), device)
         return _Exported(module, program)
 
 
-def _batch_sizes(size: int | torch.SymInt, program: "torch.export.ExportedProgram") -> tuple[int, int]:
-    """The least and the most rows that an export takes. Every number between them must do too."""
+def _find_batch_sizes(size: int | torch.SymInt, program: "torch.export.ExportedProgram") -> tuple[int, int]:
+    """Return the least and the most rows to give an export. It takes every number between them too."""
     if isinstance(size, int):
         return size, size
     bounds = program.range_constraints[size.node.expr]
@@ -232,7 +240,7 @@ class _Exported(nn.Module):
         if not self.exported_inputs or not all(isinstance(examples.get(k), Tensor) for k in self.exported_inputs):
             raise InputError("The exported model takes inputs that are not tensors. Export it with tensors alone.")
         size = examples[self.exported_inputs[0]].shape[0]
-        self._least, self._most = _batch_sizes(size, program)
+        self._least, self._most = _find_batch_sizes(size, program)
 
     def forward(self, *args: Tensor, **named: Tensor) -> object:
         inputs = args or [named[name] for name in self.exported_inputs]
@@ -243,14 +251,86 @@ class _Exported(nn.Module):
         padded = [torch.cat([x, x[-1:].detach().expand(-n_rows % size, *x.shape[1:])]) for x in inputs]
         pieces = zip(*(x.split(size) for x in padded), strict=True)
         outputs = [self._call([x.clone() for x in piece]) for piece in pieces]
-        by_piece, joined = list(map(float_tensors, outputs)), {}
+        by_piece, joined = list(map(find_float_tensors, outputs)), {}
         for key, first in by_piece[0].items():
             if first.shape[:1] == (size,):
                 joined[key] = torch.cat([tensors[key] for tensors in by_piece])[:n_rows]
             elif size == 1:  # The model has squeezed the axis of the batch away.
                 joined[key] = torch.stack([tensors[key] for tensors in by_piece])
-        return with_tensors(outputs[0], joined)
+        return replace_tensors(outputs[0], joined)
 
     def _call(self, inputs: Sequence[Tensor]) -> object:
         args, named = self._layout.unflatten(inputs)
         return self.exported(*args, **named)
+
+
+def make_recipe_of_built(source: Any, set_weights: SetWeights | None) -> tuple[Recipe, Originals]:
+    """Return the recipe for the caller's own module or export, or for what a model file holds."""
+    if is_export(source):
+        archive = io.BytesIO()
+        torch.export.save(source, archive)
+        source = FromExport(archive.getvalue())
+    if isinstance(source, FromExport | FromTorchScript):
+        if set_weights is not None:
+            raise InputError("An exported or TorchScript model holds its own weights. Leave out --weights.")
+        return source, Originals()
+    if not isinstance(source, nn.Module):
+        raise not_a_network(
+            f"The model is a {type(source).__name__}, and not a torch.nn.Module, a function that builds one or a path"
+        )
+    original = _unwrap(source)
+    if isinstance(original, torch.jit.ScriptModule):
+        module = FromTorchScript(original.save_to_buffer())("cpu")
+    else:
+        module = copy_module(original)
+    return adopt_module(module, set_weights), Originals(original, module if set_weights else None)
+
+
+def adopt_module(module: nn.Module, set_weights: SetWeights | None) -> Recipe:
+    """Give a module its weights and _freeze it, and return its recipe. It must not be the caller's own."""
+    if set_weights is not None:
+        set_weights(module.float())
+    _freeze(module, "cpu")
+    if isinstance(module, torch.jit.ScriptModule):
+        return FromTorchScript(module.save_to_buffer())
+    return FromModule(module)
+
+
+def make_recipe_of_factory(
+    factory: Callable[[], nn.Module], set_weights: SetWeights | None
+) -> tuple[Recipe, Originals]:
+    """Return the recipe for a factory, which is called twice to see whether its modules are new and trained."""
+    module, again = _call_factory(factory), _call_factory(factory, seed=1)
+    existing = None
+    if module is again or not _find_storages(module).isdisjoint(_find_storages(again)):
+        # The factory hands out a module or tensors that already exist, which are not ours to change.
+        factory, existing = partial(_copy_result, factory), module
+        module, again = _call_factory(factory), _call_factory(factory, seed=1)
+    if set_weights is None and any(map(differ, _frozen_tensors(module), _frozen_tensors(again))):
+        refuse(
+            "untrained_weights",
+            "The factory gives other weights on every call, so its network is untrained, and is initialised from "
+            "seed 0. Give the trained ones with --weights.",
+        )
+    del again  # Reading the weights takes as much memory.
+    if set_weights is not None:
+        set_weights(module.float())
+    _freeze(module, "cpu")
+    return FromFactory(factory, module), Originals(existing, module if set_weights else None)
+
+
+def is_export(model: object) -> bool:
+    return type(model).__name__ == "ExportedProgram"
+
+
+def _copy_result(factory: Callable[[], nn.Module]) -> nn.Module:
+    return copy_module(_unwrap(factory()))
+
+
+def _frozen_tensors(module: nn.Module) -> Iterable[torch.Tensor]:
+    return named_tensors(_freeze(module, "cpu")).values()
+
+
+def _find_storages(module: nn.Module) -> set[int]:
+    """Return where the module's values are kept. Two tensors with one address change together."""
+    return {storage_address(tensor) or id(tensor) for tensor in named_tensors(module).values()}

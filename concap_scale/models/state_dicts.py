@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from concap_scale.errors import InputError
-from concap_scale.models.copies import address, differ
-from concap_scale.models.hub import in_own_names
-from concap_scale.models.weights import some, state_left_out
+from concap_scale.models.copies import differ, storage_address
+from concap_scale.models.failures import list_some, report_unused
+from concap_scale.models.hub import restore_own_names
 from concap_scale.remarks import refuse
 
 # Scripts save their main weights under these keys. Of several networks, the first is measured if that is accepted.
@@ -25,7 +25,8 @@ _LOGGED = re.compile(r"logit|pred|prob|score|confusion|history", re.IGNORECASE)
 _UNUSED_ADVICE = "Build the model with them, or say that this part alone is meant with FILE:KEY."
 
 State = dict[str, Tensor]  # A module's extra state may be of any other type.
-Nested = list[tuple[tuple[str, ...], State]]  # each mapping of tensors in a checkpoint, with the keys that lead to it
+# This lists each mapping of tensors in a checkpoint, with the keys that lead to it.
+Nested = list[tuple[tuple[str, ...], State]]
 
 
 @dataclass(frozen=True)
@@ -44,20 +45,20 @@ class _Candidate:
 
     @property
     def rank(self) -> tuple[list[int], ...]:
-        """Conventional keys come first."""
+        """Return a key for sorting, which puts the conventional names first."""
         parts = (self.path, self.prefix.split(".")[:-1])
         return tuple([_NESTS.index(key) if key in _NESTS else len(_NESTS) for key in keys] for keys in parts)
 
 
 def load_weights(module: nn.Module, saved: object, name: object, key: str | None = None) -> None:
-    """Sets every weight of `module` from `saved`, or refuses. `key` picks one of several state dicts."""
+    """Set every weight of `module` from `saved`, or refuse. `key` picks one of several state dicts."""
     give_storage(module, module.state_dict().keys())
     expected = module.state_dict(keep_vars=True)
     if not isinstance(saved, Mapping | nn.Module):
         raise InputError(f"{name} holds a {type(saved).__name__}. Expected a state dict.")
-    nested = list(_state_dicts(saved, ()))
-    chosen, networks = _choose(nested, expected, name, key)
-    state = in_own_names(module, chosen.inside)
+    nested = list(_find_state_dicts(saved, ()))
+    chosen, networks = _choose_state_dict(nested, expected, name, key)
+    state = restore_own_names(module, chosen.inside)
     # Extra names may be old ones that the module's hooks translate, but only if it lacks some of its own.
     is_complete = state is chosen.inside and expected.keys() <= state.keys()
     # Safetensors stores a tied weight under only one of its names.
@@ -73,7 +74,7 @@ def load_weights(module: nn.Module, saved: object, name: object, key: str | None
         ) from error
     added = [key for key in unexpected if not _OF_TRAINING.match(key)]
     if missing or added:
-        faults = [f"{what} {some(keys)}" for what, keys in (("lack", missing), ("add", added)) if keys]
+        faults = [f"{verb} {list_some(keys)}" for verb, keys in (("lack", missing), ("add", added)) if keys]
         advice = "Have the factory build the network that they were saved from."
         if re.search(r"-\d+-of-\d+\.", str(name)):
             advice = "The file is one shard of several. Give --weights the .index.json file beside it."
@@ -83,26 +84,30 @@ def load_weights(module: nn.Module, saved: object, name: object, key: str | None
     used = {id(value) for key, value in chosen.inside.items() if key not in unused}
     layers = [key for key in unexpected if _is_of_a_layer(key, state[key])]
     if key is None:
-        layers += _other_layers(nested, networks, expected)
-    _account(nested, chosen.path, used, list(dict.fromkeys(layers)))
+        layers += _find_other_layers(nested, networks, expected)
+    _report_other_tensors(nested, chosen.path, used, list(dict.fromkeys(layers)))
 
 
-def account_for_others(entries: Mapping[str, object], key: str | None) -> None:
-    """Names the tensors beside the whole model that a checkpoint holds under `key`, or else under "model"."""
-    nested = list(_state_dicts(entries, ()))
+def report_tensors_beside_model(entries: Mapping[str, object], key: str | None) -> None:
+    """Name the tensors beside the whole model that a checkpoint holds under `key`, or else under "model"."""
+    nested = list(_find_state_dicts(entries, ()))
     own = next((state for path, state in nested if path == (key or "model",)), {})
-    layers = _other_layers(nested, _choose(nested, own, "The file", None)[1], own) if own and key is None else []
-    _account(nested, (key or "model",), set(map(id, own.values())), layers)
+    layers = (
+        _find_other_layers(nested, _choose_state_dict(nested, own, "The file", None)[1], own)
+        if own and key is None
+        else []
+    )
+    _report_other_tensors(nested, (key or "model",), set(map(id, own.values())), layers)
 
 
-def _other_layers(nested: Nested, networks: list[_Candidate], expected: State) -> list[str]:
+def _find_other_layers(nested: Nested, networks: list[_Candidate], expected: State) -> list[str]:
     """Name the saved layers that belong to none of the `networks` that fit the model, and to no optimiser."""
     known = {
         id(value) for one in networks for key, value in one.inside.items() if key in expected or one is networks[0]
     }
     widths = [len(value) for value in expected.values() if isinstance(value, Tensor) and value.ndim > 1][-1:]
     layers = []
-    for path, state in _of_networks(nested):
+    for path, state in _drop_optimisers(nested):
         is_state_dict = any(map(_OF_A_STATE_DICT.fullmatch, state))
         for key, value in state.items():
             if id(value) in known or not _is_of_a_layer(key, value):
@@ -114,7 +119,7 @@ def _other_layers(nested: Nested, networks: list[_Candidate], expected: State) -
     return layers
 
 
-def _of_networks(nested: Nested) -> Nested:
+def _drop_optimisers(nested: Nested) -> Nested:
     """Leave out the optimisers, whose state has a tensor for each weight under its number."""
     return [(path, state) for path, state in nested if not _OPTIMISER.search(".".join(path))]
 
@@ -126,20 +131,22 @@ def _is_of_a_layer(key: str, value: object) -> bool:
     return key.endswith("bias") or sum(n > 1 for n in value.shape) > 1 or (key.endswith("weight") and value.ndim > 1)
 
 
-def _account(nested: Nested, chosen: tuple[str, ...], used: set[int], layers: list[str]) -> None:
-    """Names every tensor that is not `used`. Many that belong together, as an optimiser's do, get one name."""
+def _report_other_tensors(nested: Nested, chosen: tuple[str, ...], used: set[int], layers: list[str]) -> None:
+    """Name every tensor that is not `used`. Many that belong together, as an optimiser's do, get one name."""
     groups = defaultdict(list)
     for path, state in nested:
         for key, value in state.items():
             if isinstance(value, Tensor) and id(value) not in used:
                 group = (*path, key.partition(".")[0]) if path in (chosen, ()) else path[:1]
                 groups[".".join(group)].append(".".join([*path, key]))
-    listed = [some(names) if len(names) < 4 else f"{len(names):,} under {group}" for group, names in groups.items()]
-    state_left_out(listed, layers, _UNUSED_ADVICE, sum(map(len, groups.values())))
+    listed = [
+        list_some(names) if len(names) < 4 else f"{len(names):,} under {group}" for group, names in groups.items()
+    ]
+    report_unused(listed, layers, _UNUSED_ADVICE, sum(map(len, groups.values())))
 
 
 def give_storage(module: nn.Module, names: Collection[str]) -> None:
-    """Replaces the named tensors that are on the meta device by zeros on the CPU. Tied tensors stay tied."""
+    """Replace the named tensors that are on the meta device by zeros on the CPU. Tied tensors stay tied."""
     tensors = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
     made: dict[int, Tensor] = {}
     for name, tensor in tensors:
@@ -151,30 +158,32 @@ def give_storage(module: nn.Module, names: Collection[str]) -> None:
             setattr(module.get_submodule(owner), attribute, made[id(tensor)])
 
 
-def _choose(nested: Nested, expected: State, name: object, key: str | None) -> tuple[_Candidate, list[_Candidate]]:
+def _choose_state_dict(
+    nested: Nested, expected: State, name: object, key: str | None
+) -> tuple[_Candidate, list[_Candidate]]:
     """Return the state dict to load, and all those that fit the model as well, with that one first."""
-    found = [one for path, state in _of_networks(nested) for one in _candidates(path, state, expected)]
+    found = [one for path, state in _drop_optimisers(nested) for one in _find_candidates(path, state, expected)]
     if not found:
         raise InputError(f"{name} holds no tensors of a model. Save `model.state_dict()` in it.")
-    fitting = _best(found)
+    fitting = _keep_best(found)
     named = found if key is None else [one for one in found if f".{key}." in f".{one.name}."]
     if not named:
         keys = [one.name for one in fitting if one.name]
-        advice = f"Give one of {some(keys)} after the colon." if keys else "Leave out the colon and the key."
+        advice = f"Give one of {list_some(keys)} after the colon." if keys else "Leave out the colon and the key."
         raise InputError(f"{name} has no state dict under {key!r}. {advice}")
-    chosen, *others = _best([one for one in named if one.name == key and one.fit] or named)
-    rivals = [one.name for one in others if _differ(one.inside, chosen.inside)]
+    chosen, *others = _keep_best([one for one in named if one.name == key and one.fit] or named)
+    rivals = [one.name for one in others if _states_differ(one.inside, chosen.inside)]
     if chosen.fit and rivals:
         refuse(
             "several_state_dicts",
             f"{name} holds several state dicts that fit the model, and they differ: {chosen.name or 'the outermost'}, "
-            f"{some(rivals)}. Choose one with FILE:KEY, such as FILE:{rivals[0]}, or else it is the first.",
+            f"{list_some(rivals)}. Choose one with FILE:KEY, such as FILE:{rivals[0]}, or else it is the first.",
         )
     siblings = tuple(one.prefix for one in fitting if one.path == chosen.path and one.prefix)
     unused = [k for k, value in chosen.outside.items() if not k.startswith(siblings) and _may_be_a_layer(k, value)]
     if unused and key is None:
         raise InputError(
-            f"The weights in {name} fit the model under {chosen.name}, but add {some(unused)} beside it. Have the "
+            f"The weights in {name} fit the model under {chosen.name}, but add {list_some(unused)} beside it. Have the "
             f"factory build the whole network, or measure that part alone with --weights FILE:{chosen.name}."
         )
     own = {k: v for k, v in chosen.inside.items() if k in expected or chosen.prefix or not k.startswith(siblings)}
@@ -182,7 +191,7 @@ def _choose(nested: Nested, expected: State, name: object, key: str | None) -> t
     return chosen, [chosen, *others]
 
 
-def _state_dicts(saved: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], State]]:
+def _find_state_dicts(saved: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], State]]:
     if isinstance(saved, nn.Module):
         saved = saved.state_dict(keep_vars=True)
     elif isinstance(saved, list | tuple):
@@ -192,11 +201,14 @@ def _state_dicts(saved: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[s
     if any(isinstance(value, Tensor) for value in saved.values()):
         yield path, {str(key): value for key, value in saved.items()}
     for key, value in saved.items():
-        yield from _state_dicts(value, (*path, str(key)))
+        yield from _find_state_dicts(value, (*path, str(key)))
 
 
-def _candidates(path: tuple[str, ...], state: State, expected: State) -> Iterator[_Candidate]:
-    """Undoes DataParallel, FSDP and torch.compile, at any depth, and tries each prefix such as a trainer's `model.`."""
+def _find_candidates(path: tuple[str, ...], state: State, expected: State) -> Iterator[_Candidate]:
+    """Yield the state dict as it is, and under each prefix that leads to the model's names, such as `model.`.
+
+    The names that DataParallel, FSDP and torch.compile insert are dropped, at any depth.
+    """
 
     def bare(key: str) -> str:
         return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
@@ -221,8 +233,8 @@ def _fits(value: object, wanted: object) -> bool:
     return nn.parameter.is_lazy(wanted) or value.shape == wanted.shape
 
 
-def _best(candidates: list[_Candidate]) -> list[_Candidate]:
-    """Those that fit best, the most conventional first. If none fits, the one to explain the misfit by."""
+def _keep_best(candidates: list[_Candidate]) -> list[_Candidate]:
+    """Return those that fit best, the most conventional first. If none fits, return one to explain the misfit by."""
     most = max(one.fit for one in candidates)
     if not most:
         return [max(candidates, key=lambda one: sum(isinstance(value, Tensor) for value in one.inside.values()))]
@@ -230,25 +242,25 @@ def _best(candidates: list[_Candidate]) -> list[_Candidate]:
 
 
 def _may_be_a_layer(key: str, value: object) -> bool:
-    """Counters, metrics and a loss's class weights are saved beside a network without being part of it."""
+    """Whether a tensor may be part of a network. Counters, metrics and a loss's class weights are not."""
     if not isinstance(value, Tensor) or _OF_TRAINING.match(key):
         return False
     return value.ndim > (1 if key.endswith(("weight", "weights")) else 0)
 
 
-def _differ(a: State, b: State) -> bool:
+def _states_differ(a: State, b: State) -> bool:
     return any(differ(a[key], b[key]) for key in a.keys() & b.keys() if isinstance(a[key], Tensor))
 
 
 def _require_ties(expected: State, state: State, name: object) -> None:
-    """Tensors that share their storage keep only the last value loaded, so each must still equal its saved one."""
+    """Refuse unequal saved values for tensors that share their storage, since those keep only the last one loaded."""
     sharing = defaultdict(list)
     for key, tensor in expected.items():
-        if key in state and isinstance(tensor, Tensor) and address(tensor):
-            sharing[address(tensor)].append(key)
+        if key in state and isinstance(tensor, Tensor) and storage_address(tensor):
+            sharing[storage_address(tensor)].append(key)
     for keys in sharing.values():
         if len(keys) > 1 and any(differ(state[key], expected[key]) for key in keys):
             raise InputError(
-                f"The model ties {some(keys)} to one tensor, but {name} holds different values for them. "
+                f"The model ties {list_some(keys)} to one tensor, but {name} holds different values for them. "
                 "Have the factory build the network untied, as it was saved."
             )

@@ -46,9 +46,7 @@ def test_other_state_dicts_are_named_and_a_key_picks_one(tmp_path, monkeypatch, 
     assert [fault.code for fault in remarks.faults] == ["several_state_dicts"]
     recorded = str(Path(f"last.pt:{key}").expanduser().absolute())
     monkeypatch.chdir("/")
-    model = open_model(perceptron, recorded)
-    assert_measures(model, perceptron(2))
-    assert model.weights_reference == recorded
+    assert_measures(open_model(perceptron, recorded), perceptron(2))
     with pytest.raises(InputError, match=f"no state dict under 'best'.*{key}"):
         open_model(perceptron, f"{tmp_path}/last.pt:best")
 
@@ -106,16 +104,17 @@ def test_the_wrappers_of_fsdp_at_any_depth():
     assert_measures(open_model(perceptron, saved), perceptron(1))
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed")
-def test_a_distributed_checkpoint(tmp_path):
+def test_a_distributed_checkpoint(tmp_path, recwarn):
     import torch.distributed.checkpoint as dcp
 
     moments = {"state": {"0.weight": {"exp_avg": torch.ones(8, 6, dtype=torch.bfloat16)}}}
     dcp.save({"app": {"model": RAW, "optim": moments, "args": Path("a")}}, checkpoint_id=tmp_path, no_dist=True)
+    recwarn.clear()
     for spec in (tmp_path, f"{tmp_path}:model", tmp_path / "__0_0.distcp"):
         with collecting_remarks() as remarks:
             assert_measures(open_model(perceptron, spec), perceptron(1))
         assert "app.optim.state.0.weight.exp_avg" in remarks.notes[0]
+    assert not recwarn.list
     (tmp_path / "__0_0.distcp").unlink()
     with pytest.raises(InputError, match=r"__0_0\.distcp.*every rank"):
         open_model(perceptron, tmp_path)

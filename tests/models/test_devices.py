@@ -7,7 +7,7 @@ from torch import nn
 
 from concap_scale.errors import ConcapError
 from concap_scale.models import open_model, single_threaded
-from concap_scale.models.scripts import is_recurrent, with_own_graphs
+from concap_scale.models.copies import is_recurrent, move_scripts
 from tests.models.support import X, perceptron
 
 pytestmark = pytest.mark.filterwarnings(
@@ -70,7 +70,7 @@ def convolution_flags(script):
 
 def test_a_trace_forgets_its_device_and_its_tf32():
     traced = torch.jit.trace(Recurrent().eval(), torch.tensor(X))
-    moved, nested = with_own_graphs(traced, "meta"), open_model(nn.Sequential(traced)).build().module[0]
+    moved, nested = move_scripts(traced, "meta"), open_model(nn.Sequential(traced)).build().module[0]
     assert convolution_flags(moved) == convolution_flags(nested) == [False, True, True, False]
     assert convolution_flags(traced) == [False, False, True, True]
     for script, device in [(moved, "meta"), (traced, "cpu")]:

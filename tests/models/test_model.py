@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from concap_scale.errors import InputError
+from concap_scale.factories import reference
 from concap_scale.models import check_model, open_model
 from concap_scale.remarks import collecting_remarks
 
@@ -190,6 +191,25 @@ def test_every_build_of_a_random_factory_is_the_same():
     assert len(found) == 1 and torch.equal(random, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("form", ["module", "reweighted", "script", "export"])
+def test_a_built_model_leaves_the_global_generators_to_other_threads(monkeypatch, trained, form):
+    """A training on another thread would repeat its shuffles and its dropout if they were seeded or rewound."""
+    arguments = {
+        "module": lambda: [trained],
+        "reweighted": lambda: [trained, trained.state_dict()],
+        "script": lambda: [torch.jit.script(trained)],
+        "export": lambda: [torch.export.export(trained.eval(), (torch.tensor(X),))],
+    }[form]()
+    setters = ["random.seed", "random.setstate", "numpy.random.seed", "numpy.random.set_state", "torch.set_rng_state"]
+    called = []
+    for name in setters:
+        monkeypatch.setattr(name, lambda *_, name=name: called.append(name))
+    before = torch.get_rng_state()
+    with ThreadPoolExecutor(1) as pool:  # The main thread stands for the training.
+        pool.submit(lambda: check_model(open_model(*arguments), X).model.build().tangents(X)).result()
+    assert called == [] and torch.equal(before, torch.get_rng_state())
+
+
 def test_factory_files(tmp_path, monkeypatch, trained):
     folder = tmp_path / "my project"
     folder.mkdir()
@@ -203,11 +223,13 @@ def test_factory_files(tmp_path, monkeypatch, trained):
     search_path = list(sys.path)
     for spec in ("own_net.py:make", "own_net:make"):
         monkeypatch.chdir(folder)
-        model = open_model(spec, "w.pt")
+        assert_same(open_model(spec, "w.pt"), trained)
+        recorded = reference(spec)
         monkeypatch.chdir("/")
-        assert_same(open_model(model.reference, model.weights_reference), trained)
+        assert_same(open_model(recorded, folder / "w.pt"), trained)
     assert sys.path == search_path
-    assert open_model("torch.nn:Flatten").reference == "torch.nn:Flatten"
+    assert reference("torch.nn:Flatten") == "torch.nn:Flatten"
+    assert type(open_model("torch.nn:Flatten").build().module) is nn.Flatten
     for spec, message in [
         (f"{folder}/own_net.py:build", "defines: make, broken"),
         (f"{folder}/own_net.py:broken", "ZeroDivisionError"),
