@@ -57,7 +57,7 @@ def _checked_metrics(metrics: Mapping[str, SupportsFloat]) -> dict[str, float | 
 def _hash_weights(inputs: Inputs) -> str | None:
     """Hash the weights that would be measured, since two saves of the same weights differ in their bytes."""
     from concap_scale.models import open_model
-    from concap_scale.models.footprint import weights_fingerprint
+    from concap_scale.models.info import weights_fingerprint
 
     # Measuring the checkpoint will say what is wrong with it.
     with without_warnings(), contextlib.suppress(ConcapError), collecting_remarks():

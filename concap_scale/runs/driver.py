@@ -13,7 +13,7 @@ from concap_scale.cluster.node import memory_limit
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.files import Folder, make_folder
 from concap_scale.inputs.opened import OpenInputs
-from concap_scale.kernels.costs import LARGE_MODEL_BYTES
+from concap_scale.kernels import LARGE_MODEL_BYTES
 from concap_scale.options import Options
 from concap_scale.planning.advice import refuse_unless_it_fits
 from concap_scale.planning.blocks import choose_blocks

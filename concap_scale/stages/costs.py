@@ -7,8 +7,7 @@ import psutil
 
 from concap_scale.cluster import Topology
 from concap_scale.data.points import TARGET_BYTES
-from concap_scale.kernels import Costs, costs_of
-from concap_scale.kernels.backend import label_dtype
+from concap_scale.kernels import Costs, costs_of, label_dtype
 from concap_scale.stages.jobs import Allowance
 from concap_scale.store import Problem
 from concap_scale.store.manifest import Blocks

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from concap_scale.kernels.costs import Costs
+from concap_scale.kernels import Costs
 from concap_scale.stages.costs import TASK_SECONDS, Forecast, Need, StagePlan, count_tiles
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.store.arrays import ArraySpec

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from concap_scale.kernels.costs import Costs
+from concap_scale.kernels import Costs
 from concap_scale.stages.costs import MB, Forecast, Need
 from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage import PointStage, Stage, TiledStage

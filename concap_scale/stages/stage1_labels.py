@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from concap_scale.kernels import Block
-from concap_scale.kernels.backend import label_bits, label_dtype
-from concap_scale.kernels.costs import Costs
+from concap_scale.kernels import Block, Costs, label_bits, label_dtype
 from concap_scale.stages.costs import SCORE_FLOPS, Forecast, Need
 from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage import Stage, Store

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.kernels.backend import label_dtype
-from concap_scale.kernels.costs import LARGE_MODEL_BYTES, Costs
+from concap_scale.kernels import LARGE_MODEL_BYTES, Costs, label_dtype
 from concap_scale.stages.costs import TASK_SECONDS, Forecast, Need
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage import PointStage, Stage, Store

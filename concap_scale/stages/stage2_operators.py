@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from concap_scale.cluster import Installed, Pool
-from concap_scale.kernels import Array, Packed, Rows, Tile, label_dtype
+from concap_scale.kernels import Array, Packed, ScaledRows, Tile, label_dtype
 from concap_scale.spectrum import WIDTH, Operator
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage2_tiles import CountTiles, LabelView
@@ -259,8 +259,8 @@ class MultiplyGaussian(MultiplyTiles):
         pairs = ((self._rows(rows), self._rows(columns)) for rows, columns in self.blocks[share.first :: share.of])
         return self.backend.multiply_gaussian(pairs, np.load(share.vectors))
 
-    def _rows(self, rows: slice) -> Rows:
-        return Rows(rows.start, self.cached(rows.start, lambda: self.backend.put(self._read(rows))))
+    def _rows(self, rows: slice) -> ScaledRows:
+        return ScaledRows(rows.start, self.cached(rows.start, lambda: self.backend.put(self._read(rows))))
 
     def _read(self, rows: slice) -> np.ndarray:
         return self.store.array("embeddings").read(rows)

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from concap_scale.kernels import Packed
-from concap_scale.kernels.backend import label_bits, label_dtype
-from concap_scale.kernels.costs import Costs
+from concap_scale.kernels import Costs, Packed, label_bits, label_dtype
 from concap_scale.stages.costs import Forecast, Need, count_tiles
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage import Store, TiledStage

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from concap_scale.errors import InputError
-from concap_scale.kernels.backend import label_dtype
+from concap_scale.kernels import label_dtype
 from concap_scale.settings import Request
 from concap_scale.spectrum import max_depth
 from concap_scale.spectrum.estimate import best_width
