@@ -1,11 +1,10 @@
 """Files, arrays and loaders, all read a block of rows at a time."""
 
-from concap_scale.data.dataset import Dataset
-from concap_scale.data.encoders import Encoder, ModelTraits
-from concap_scale.data.matrix import MatrixScan, scan_matrix
+from concap_scale.data.blocks import Dataset
+from concap_scale.data.contents import Encoder, ModelTraits, Selection
+from concap_scale.data.matrices import MatrixScan, scan_matrix
 from concap_scale.data.points import Points, open_points
 from concap_scale.data.preprocessing import Preprocessing
-from concap_scale.data.selection import Selection
 from concap_scale.data.sources import open_array, reference
 
 __all__ = [

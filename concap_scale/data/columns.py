@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from concap_scale.data.blocks import mapped
-from concap_scale.data.container import Contents, ReadOptions, account, listing
+from concap_scale.data.contents import Contents, ReadOptions, account, listing
 from concap_scale.errors import Doubt, InputError
 from concap_scale.remarks import refuse
 

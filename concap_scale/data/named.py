@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from concap_scale.data.arrays import Spool
+from concap_scale.data.blocks import Dataset
 from concap_scale.data.columns import TARGET_NAMES, split_columns
-from concap_scale.data.container import Contents, ReadOptions, account, listing
-from concap_scale.data.dataset import Dataset
-from concap_scale.data.raw import Spool
+from concap_scale.data.contents import Contents, ReadOptions, account, listing
 from concap_scale.errors import InputError
 from concap_scale.remarks import note, refuse
 

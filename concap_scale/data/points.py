@@ -9,14 +9,21 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
-from concap_scale.data.blocks import clip, gather, rows_per_block
+from concap_scale.data.blocks import Dataset, clip, gather, rows_per_block
 from concap_scale.data.columns import PAIRS_ADVICE, with_columns_of
-from concap_scale.data.container import Columns, Contents, ReadOptions, account, as_tuple, listing
-from concap_scale.data.dataset import Dataset
-from concap_scale.data.encoders import Encoder, ModelTraits
+from concap_scale.data.contents import (
+    Columns,
+    Contents,
+    Encoder,
+    ModelTraits,
+    ReadOptions,
+    Selection,
+    account,
+    as_tuple,
+    listing,
+)
 from concap_scale.data.named import choose_input, only_vectors
 from concap_scale.data.preprocessing import Preprocessing
-from concap_scale.data.selection import Selection
 from concap_scale.data.sources import open_contents
 from concap_scale.data.targets import Classes, has_class, read_targets
 from concap_scale.data.tokens import lengthened, with_usual_padding

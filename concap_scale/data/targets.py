@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from concap_scale.data.arrays import SlicedArray, one_hot_rows
-from concap_scale.data.blocks import blocks
-from concap_scale.data.container import listing
-from concap_scale.data.dataset import Dataset
+from concap_scale.data.blocks import Dataset, blocks
+from concap_scale.data.contents import listing
 from concap_scale.errors import Doubt, InputError
 
 UNLABELLED = (-1, -100)  # as scikit-learn and torch mark a point without a class

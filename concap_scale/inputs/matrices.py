@@ -8,7 +8,7 @@ import numpy as np
 
 from concap_scale.data import Dataset, open_array, open_points, scan_matrix
 from concap_scale.data.blocks import rows_per_block
-from concap_scale.data.labels import renumber, scan_labels
+from concap_scale.data.matrices import renumber, scan_labels
 from concap_scale.errors import InputError
 from concap_scale.inputs.class_checks import faults_without_a_model
 from concap_scale.inputs.source import OnRows, Scan, Source, fingerprint

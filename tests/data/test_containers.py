@@ -23,7 +23,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from PIL import Image
 
-from concap_scale.data import Preprocessing, Selection, open_array, open_points, raw, reference
+from concap_scale.data import Preprocessing, Selection, open_array, open_points, reference
+from concap_scale.data import arrays as raw
 from concap_scale.errors import InputError
 from tests.data.support import read
 

@@ -66,7 +66,7 @@ def load(data, targets=None, **options):
 @pytest.mark.parametrize("selection", [Selection(), Selection(limit=3), Selection(samples=2, sample_seed=1)])
 def test_a_table_is_the_same_in_every_container(tmp_path, monkeypatch, selection):
     monkeypatch.setattr(blocks, "BLOCK_VALUES", 8)
-    monkeypatch.setattr("concap_scale.data.formats.arrow_sources._PARQUET_COLUMNS_AT_ONCE", 3)
+    monkeypatch.setattr("concap_scale.data.formats.arrow._PARQUET_COLUMNS_AT_ONCE", 3)
     FRAME.to_parquet(tmp_path / "a.parquet", row_group_size=3)
     FRAME.to_feather(tmp_path / "a.feather", chunksize=3)
     table = pa.Table.from_pandas(FRAME)
@@ -156,7 +156,7 @@ def test_a_tokenized_data_set_in_its_shuffled_order(tmp_path):
 
 @pytest.mark.parametrize("selection", [Selection(), Selection(limit=3), Selection(samples=2)])
 def test_texts_from_any_source_are_padded_to_the_longest(tmp_path, monkeypatch, selection):
-    monkeypatch.setattr("concap_scale.data.formats.texts.TEXTS_PER_BLOCK", 2)
+    monkeypatch.setattr("concap_scale.data.tokens.TEXTS_PER_BLOCK", 2)
     frame = pd.DataFrame({"stars": [5, 4, 1, 1, 3], "sentence": TEXTS, "label": MOODS})
     frame.to_parquet(tmp_path / "a.parquet")
     frame.to_csv(tmp_path / "a.csv")

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from concap_scale.data import open_array
-from concap_scale.data.labels import renumber, scan_labels
+from concap_scale.data.matrices import renumber, scan_labels
 from concap_scale.errors import InputError
 
 

@@ -3,21 +3,25 @@
 import gzip
 import json
 import math
+import pickle
 import struct
+import sys
 import zipfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 import numpy as np
 
-from concap_scale.data.arrays import SlicedArray
-from concap_scale.data.container import Contents, ReadOptions
-from concap_scale.data.dataset import Dataset
+from concap_scale.data.arrays import ByteLayout, RawArray, Sliceable, SlicedArray, Spool, is_array, is_pair, to_numpy
+from concap_scale.data.blocks import Computed, Dataset
+from concap_scale.data.contents import Contents, ReadOptions, account
+from concap_scale.data.formats.loaders import is_loader, open_loader
 from concap_scale.data.named import open_members
-from concap_scale.data.raw import ByteLayout, RawArray, Spool
 from concap_scale.errors import InputError
+from concap_scale.remarks import warn
 
 GZIP_MAGIC = b"\x1f\x8b"
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -133,3 +137,123 @@ def _npy(stream: IO[bytes], available: int, name: object, options: ReadOptions, 
         stream, layout = spool.file, replace(layout, offset=0)
         layout.require(stream.tell(), name)
     return RawArray(stream, layout, name)
+
+
+_PIXELS = 3 * 32 * 32
+_CLASSES_BY_LABEL_BYTES = {1: 10, 2: 100}
+
+
+def open_cifar(paths: list[Path], options: ReadOptions) -> Contents:
+    images, labels = zip(*(_open_batch(path, options) for path in paths), strict=True)
+    return Contents(_joined(images), _joined(labels))
+
+
+def _open_batch(path: Path, options: ReadOptions) -> tuple[Dataset, Dataset]:
+    file, size, byte = options.stack.enter_context(path.open("rb")), path.stat().st_size, np.dtype(np.uint8)
+    for n_labels, n_classes in _CLASSES_BY_LABEL_BYTES.items():
+        record = n_labels + _PIXELS
+        n_rows, rest = divmod(size, record)
+        labels = RawArray(file, ByteLayout((n_rows,), byte, n_labels - 1, (record,)), path)
+        if n_rows and not rest and labels.read(0, 1000).max() < n_classes:
+            layout = ByteLayout((n_rows, 3, 32, 32), byte, n_labels, (record, 1024, 32, 1))
+            return RawArray(file, layout, path), labels
+    raise InputError(
+        f"{path} is not a CIFAR batch: its {size:,} bytes are not labelled records of 3,073 or 3,074 bytes. "
+        "Copy it again if it is cut short; save other raw values as .npy."
+    )
+
+
+def _joined(parts: tuple[Dataset, ...]) -> Dataset:
+    firsts = np.cumsum([0, *(part.shape[0] for part in parts)]).tolist()
+
+    def rows(start: int, stop: int) -> np.ndarray:
+        pieces = (part.read(max(start - at, 0), max(stop - at, 0)) for part, at in zip(parts, firsts, strict=False))
+        return np.concatenate(list(pieces))
+
+    return Computed((firsts[-1], *parts[0].shape[1:]), parts[0].dtype, rows)
+
+
+_LARGE_BYTES = 1 << 28
+
+
+def open_torch_file(path: Path, key: str | None, options: ReadOptions) -> Contents:
+    import torch
+
+    # On the meta device a tensor has no values, but knows where in the file they are.
+    if _readable_in_place(path):
+        try:
+            return _contents(torch.load(path, "meta", weights_only=True), path, key, options)
+        except (pickle.UnpicklingError, _NeedsValues):
+            pass
+    try:
+        saved = torch.load(path, "cpu", weights_only=not options.allow_pickle)
+    except pickle.UnpicklingError as error:
+        if options.allow_pickle:
+            raise
+        raise InputError(
+            f"{path} holds pickled Python objects, and loading them can run code. Save plain tensors, "
+            "or add --allow-pickle if you trust the file."
+        ) from error
+    if path.stat().st_size > _LARGE_BYTES:
+        message = f"{path} can only be loaded whole, outside the memory budget. Save plain tensors or .npy."
+        warn(message)
+    if not is_array(saved) and is_loader(saved) and not isinstance(saved, Mapping | list | tuple):
+        return open_loader(saved, options)
+    return _contents(saved, path, key, options)
+
+
+class _NeedsValues(Exception):
+    """The tensor is not a plain strided view of bytes in the file."""
+
+
+def _readable_in_place(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        orders = {archive.read(m).decode() for m in members if m.filename.endswith("/byteorder")}
+    stored = all(m.compress_type == zipfile.ZIP_STORED for m in members)
+    return stored and (orders or {"little"}) == {sys.byteorder}
+
+
+def _contents(saved: Any, path: Path, key: str | None, options: ReadOptions) -> Contents:
+    if key is None and is_pair(saved):
+        return Contents(_dataset(saved[0], path, options), _dataset(saved[1], path, options))
+    arrays = _arrays(saved, "")
+    if options.points and isinstance(saved, Mapping):
+        account(
+            map(str, saved), {*arrays, *(name.partition("/")[0] for name in arrays)}, "item", f"the data from {path}"
+        )
+    shapes = {name: tuple(array.shape) for name, array in arrays.items()}
+    return open_members(path, key, shapes, lambda name: _dataset(arrays[name], path, options), options)
+
+
+def _arrays(value: object, name: str) -> dict[str, Sliceable]:
+    if is_array(value):
+        return {name: value}
+    if isinstance(value, list) and value and all(isinstance(item, int | float | str) for item in value):
+        return {name: np.array(value)}
+    items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
+    return {k: a for key, item in items for k, a in _arrays(item, f"{name}/{key}".lstrip("/")).items()}
+
+
+def _dataset(tensor: Any, path: Path, options: ReadOptions) -> Dataset:
+    import torch
+
+    if not getattr(tensor, "is_meta", False):
+        return SlicedArray(tensor, path)
+    bfloat16 = tensor.dtype == torch.bfloat16
+    if tensor.layout != torch.strided or tensor.is_neg() or tensor.is_quantized:
+        raise _NeedsValues
+    dtype = np.dtype(np.uint16) if bfloat16 else to_numpy(torch.empty(0, dtype=tensor.dtype)).dtype
+    start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    file = options.stack.enter_context(path.open("rb"))
+    with zipfile.ZipFile(file) as archive:
+        sizes = {seek_member(file, member): member.file_size for member in archive.infolist()}
+    # Torch works the offset out from how it writes archives, which is wrong for one that was zipped again.
+    if start is None or start not in sizes or dtype.itemsize != tensor.itemsize:
+        raise _NeedsValues
+    strides = None if tensor.is_contiguous() else tuple(n * dtype.itemsize for n in tensor.stride())
+    layout = ByteLayout(tuple(tensor.shape), dtype, start + tensor.storage_offset() * dtype.itemsize, strides, bfloat16)
+    layout.require(min(start + sizes[start], path.stat().st_size), path)
+    return RawArray(file, layout, path)

@@ -12,10 +12,11 @@ from typing import IO
 
 import numpy as np
 
-from concap_scale.data.container import Contents, ReadOptions, account, listing
-from concap_scale.data.formats import arrow_sources, images
-from concap_scale.data.formats.arrow_tables import open_arrow_table
-from concap_scale.data.formats.cifar import open_cifar
+from concap_scale.data.contents import Contents, ReadOptions, account, listing
+from concap_scale.data.formats import arrow as arrow_sources
+from concap_scale.data.formats import images
+from concap_scale.data.formats.arrow import open_arrow_table
+from concap_scale.data.formats.binary import open_cifar
 from concap_scale.data.targets import NamedClasses
 from concap_scale.errors import InputError
 from concap_scale.remarks import note, refuse

@@ -9,9 +9,8 @@ from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
-from concap_scale.data.blocks import Computed
-from concap_scale.data.container import Contents, ReadOptions, listing, reading
-from concap_scale.data.dataset import Dataset
+from concap_scale.data.blocks import Computed, Dataset
+from concap_scale.data.contents import Contents, ReadOptions, listing, reading
 from concap_scale.data.named import from_inputs
 from concap_scale.data.preprocessing import resize_images
 from concap_scale.errors import InputError

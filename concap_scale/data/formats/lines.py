@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from concap_scale.data.columns import ID_NAMES, LABEL_LIKE_NAMES, TEXT_NAMES
-from concap_scale.data.container import account, listing, reading
+from concap_scale.data.contents import account, listing, reading
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.binary import open_stream
 from concap_scale.errors import InputError

@@ -1,16 +1,81 @@
-"""The options that every reader takes, the contents that it returns, and the messages that readers share."""
+"""What the readers need to know of the model: its inputs, its classes, and its tokenizer or image processor."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 
-from concap_scale.data.dataset import Dataset
-from concap_scale.data.encoders import Encoder, ModelTraits
-from concap_scale.data.selection import Selection
-from concap_scale.errors import ConcapError, InputError
+from concap_scale.data.blocks import Dataset
+from concap_scale.errors import ConcapError, InputError, whole_number
 from concap_scale.remarks import note, refuse
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Text = str | tuple[str, str]  # one text, or a sentence pair
+
+
+class Encoder(Protocol):
+    """A model's own way from raw samples to its inputs, which are arrays by keyword with a row per sample."""
+
+    @property
+    def takes(self) -> Literal["text", "image"]: ...
+
+    def longest(self, texts: list[Text]) -> int:
+        """The number of tokens to pad these texts to."""
+
+    def encode_texts(self, texts: list[Text], length: int) -> dict[str, np.ndarray]:
+        """The inputs for `texts`, padded or cut to `length` tokens."""
+
+    def encode_images(self, images: list["Image"]) -> dict[str, np.ndarray]:
+        """The inputs for `images`, which are RGB."""
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    """What a model says of the data that it takes."""
+
+    keywords: Sequence[str] = ()  # of its `forward`, in their order
+    takes_any_keyword: bool = False
+    padding_id: int | None = None
+    class_names: Mapping[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """All rows, the first `limit`, or `samples` of them drawn without replacement."""
+
+    limit: int | None = None
+    samples: int | None = None
+    sample_seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("limit", "samples"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(value, f"--{name}", 1))
+        object.__setattr__(self, "sample_seed", whole_number(self.sample_seed, "--sample-seed", 0))
+        if self.limit is not None and self.samples is not None:
+            raise InputError("--limit takes the first rows and --samples random ones. Give only one of them.")
+
+    def count(self, n_rows: int) -> int:
+        """How many of `n_rows` are chosen."""
+        if self.samples is None:
+            return min(self.limit or n_rows, n_rows)
+        if self.samples > n_rows:
+            raise InputError(
+                f"--samples is {self.samples:,}, but the data has {n_rows:,} rows. Ask for at most that many."
+            )
+        return self.samples
+
+    def indices(self, n_rows: int) -> np.ndarray:
+        """The chosen rows out of `n_rows`, increasing, as int64."""
+        if self.samples is None:
+            return np.arange(self.count(n_rows), dtype=np.int64)
+        drawn = np.random.default_rng(self.sample_seed).choice(n_rows, self.count(n_rows), replace=False)
+        return np.sort(drawn).astype(np.int64)
+
 
 Columns = str | int | Sequence[str | int] | None  # one or several, by name or number
 
