@@ -30,7 +30,7 @@ class Factory:
 
     @classmethod
     def parse(cls, spec: str) -> "Factory | None":
-        """The factory that `spec` names, or None if it has another form. No user code runs."""
+        """Return the factory that `spec` names, or None if it has another form. No user code runs."""
         if spec.endswith(".py"):
             raise InputError(f"{spec} is a Python file. Name the function to call in it: {spec}:FUNCTION.")
         where, _, name = spec.rpartition(":")
@@ -40,7 +40,7 @@ class Factory:
             return cls(Path(where).expanduser().absolute(), name)
         if not re.fullmatch(_DOTTED, where) or Path(where).is_file():
             return None
-        if local := _local_file(where):
+        if local := _find_local_file(where):
             return cls(local, name)
         top = where.partition(".")[0]
         installed = top in sys.modules or importlib.util.find_spec(top) is not None
@@ -54,7 +54,7 @@ class Factory:
             return self.function()(**arguments)
 
     def function(self) -> Callable[..., Any]:
-        """Imports the user's function or class, without calling it."""
+        """Import the user's function or class, without calling it."""
         where = self.location
         with running_users_code, _running(self):
             found: Any = _import_file(where) if isinstance(where, Path) else importlib.import_module(where)
@@ -71,26 +71,27 @@ class Factory:
 
 
 def hub_name(spec: object) -> str | None:
-    """The Hugging Face name or absolute folder in `hf:NAME_OR_FOLDER`, or None for any other model."""
+    """Return the Hugging Face name or absolute folder in `hf:NAME_OR_FOLDER`, or None for any other model."""
     if not isinstance(spec, str) or not spec.startswith("hf:"):
         return None
     name = spec.removeprefix("hf:")
     folder = Path(name).expanduser()
     if name and folder.is_dir():
         return str(folder.absolute())
-    names_own_function = re.fullmatch(_DOTTED, name) and _local_file("hf")
+    names_own_function = re.fullmatch(_DOTTED, name) and _find_local_file("hf")
     return None if names_own_function else name
 
 
 def reference(spec: str | os.PathLike[str]) -> str:
-    """The text from which a later process, in any folder, opens the same model."""
-    if (name := hub_name(spec)) is not None:
+    """Return the text from which a later process, in any folder, opens the same model."""
+    name = hub_name(spec)
+    if name is not None:
         return f"hf:{name}"
     return str(Factory.parse(os.fspath(spec)) or Path(spec).expanduser().absolute())
 
 
 def parse_model_args(texts: Iterable[str]) -> dict[str, Any]:
-    """Reads `NAME=VALUE` texts. A value is a Python literal, true or false, or else plain text. No code is run."""
+    """Read `NAME=VALUE` texts. A value is a Python literal, true or false, or else plain text. No code is run."""
     arguments: dict[str, Any] = {}
     for text in texts:
         name, equals, value = (part.strip() for part in text.partition("="))
@@ -109,13 +110,13 @@ def parse_model_args(texts: Iterable[str]) -> dict[str, Any]:
     return arguments
 
 
-def _local_file(module: str) -> Path | None:
-    """The file of a module in the working directory. A run records the file, so that it resumes from any folder."""
+def _find_local_file(module: str) -> Path | None:
+    """Return the file of a module in the working directory. A run records it, so as to resume from any folder."""
     base = Path.cwd().joinpath(*module.split("."))
     return next((p for p in (base.with_suffix(".py"), base / "__init__.py") if p.is_file()), None)
 
 
-def _package_root(file: Path) -> Path:
+def _find_package_root(file: Path) -> Path:
     root = file.parent
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root = root.parent
@@ -124,9 +125,9 @@ def _package_root(file: Path) -> Path:
 
 @contextmanager
 def _running(factory: Factory) -> Iterator[None]:
-    """Lets a file import its siblings and the package that it is part of, and blames any failure on the factory."""
+    """Let a file import its siblings and the package that it is part of, and blame any failure on the factory."""
     location = factory.location
-    folders = [str(location.parent), str(_package_root(location))] if isinstance(location, Path) else []
+    folders = [str(location.parent), str(_find_package_root(location))] if isinstance(location, Path) else []
     sys.path[:0] = folders
     try:
         yield
@@ -152,7 +153,7 @@ def _import_file(file: Path) -> ModuleType:
     if name not in sys.modules:
         module = ModuleType(name)
         module.__file__ = str(file)
-        module.__package__ = ".".join(file.parent.relative_to(_package_root(file)).parts)
+        module.__package__ = ".".join(file.parent.relative_to(_find_package_root(file)).parts)
         sys.modules[name] = module
         try:
             exec(compile(source, file, "exec"), vars(module))

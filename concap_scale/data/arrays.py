@@ -1,4 +1,4 @@
-"""Reading any object that has a shape and can be sliced: NumPy, torch, Dask, h5py, zarr or a user's own class."""
+"""Datasets over arrays: objects that can be sliced, plain bytes in a file, and temporary copies of rows."""
 
 import math
 import mmap
@@ -6,39 +6,34 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import IO, Any, Protocol, TypeGuard
+from typing import IO, Any, Self, TypeGuard
 
 import numpy as np
 
-from concap_scale.data.blocks import clip
+from concap_scale.data.blocks import clip_rows
 from concap_scale.data.contents import reading
 from concap_scale.errors import InputError
 
-_SUM_TOLERANCE = 1e-2
-
-
-class Sliceable(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __getitem__(self, rows: slice, /) -> object: ...
+_ONE_HOT_TOLERANCE = 1e-2
+_PIECE_BYTES = 1 << 22
+_WINDOW_BYTES = 1 << 24
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance`, without importing a library that the caller has not."""
+    """Like `isinstance`, but without importing a library that the caller has not imported."""
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and isinstance(value, kind)
 
 
-def is_array(value: object) -> TypeGuard[Sliceable]:
+def is_array(value: object) -> TypeGuard[Any]:
     return hasattr(value, "shape") and (hasattr(value, "__getitem__") or hasattr(value, "tocsr"))
 
 
-def one_hot_rows(rows: np.ndarray) -> np.ndarray:
-    """Which rows of a matrix share out a weight of 1 among the classes."""
+def are_one_hot(rows: np.ndarray) -> np.ndarray:
+    """Flag the rows of a matrix that share out a weight of 1 among the classes."""
     if rows.dtype.kind not in "biuf":
         return np.zeros(len(rows), bool)
-    return (rows >= 0).all(axis=1) & (np.abs(rows.sum(axis=1, dtype=float) - 1) <= _SUM_TOLERANCE)
+    return (rows >= 0).all(axis=1) & (np.abs(rows.sum(axis=1, dtype=float) - 1) <= _ONE_HOT_TOLERANCE)
 
 
 def is_pair(value: object) -> bool:
@@ -49,11 +44,11 @@ def is_pair(value: object) -> bool:
     if len(x) < 2 or len(y) not in (1, 2) or x[0] != y[0]:
         return False
     # A tensor that is still in its file has no values to look at. They are checked when they are read as targets.
-    return x != y or getattr(value[1], "is_meta", False) or bool(one_hot_rows(to_numpy(value[1])).all())
+    return x != y or getattr(value[1], "is_meta", False) or bool(are_one_hot(to_numpy(value[1])).all())
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """`value` as a NumPy array, without a copy if possible. Float types that NumPy lacks widen to float32."""
+    """Return `value` as a NumPy array, without a copy if possible. Floats that NumPy lacks become float32."""
     if is_a(value, "torch", "Tensor"):
         value = value.detach()
         if value.is_floating_point() and value.itemsize <= 2 and str(value.dtype) != "torch.float16":
@@ -78,11 +73,11 @@ class _SparseRows:
 
 
 class SlicedArray:
-    """A Dataset over an object that gives rows when it is sliced."""
+    """A Dataset over an object that gives rows when it is sliced: NumPy, torch, Dask, h5py, zarr or a user's own."""
 
     def __init__(self, array: Any, name: object = "the array") -> None:
         self._name = name
-        self._mapping = _shared_mapping(array)
+        self._memory_map = _find_memory_map(array)
         if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
             raise InputError(f"Some values of {name} are masked. Fill them in (targets with -1), or remove their rows.")
         with reading(name):
@@ -98,20 +93,20 @@ class SlicedArray:
         self.dtype: np.dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        start, stop = clip(start, stop, self.shape[0])
+        start, stop = clip_rows(start, stop, self.shape[0])
         with reading(self._name):
             rows = np.ascontiguousarray(to_numpy(self._array[start:stop]), self.dtype)
             if rows.shape != (stop - start, *self.shape[1:]):
                 raise ValueError(f"its shape is {self.shape}, but [{start}:{stop}] has shape {rows.shape}")
-        if self._mapping is not None:
+        if self._memory_map is not None:
             # Touched pages of a memory map count as resident until they are given back.
             rows = rows if rows.flags.owndata else rows.copy()
-            self._mapping.madvise(mmap.MADV_DONTNEED)
+            self._memory_map.madvise(mmap.MADV_DONTNEED)
         return rows
 
 
-def _shared_mapping(array: object) -> mmap.mmap | None:
-    """The map under a `np.memmap` or a view of one, unless dropping its pages could lose edits."""
+def _find_memory_map(array: object) -> mmap.mmap | None:
+    """Return the map under a `np.memmap` or a view of one, unless dropping its pages could lose edits."""
     while isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
             return array.base if array.mode != "c" and hasattr(mmap, "MADV_DONTNEED") else None
@@ -119,77 +114,71 @@ def _shared_mapping(array: object) -> mmap.mmap | None:
     return None
 
 
-_PIECE_BYTES = 1 << 22
-_WINDOW_BYTES = 1 << 24
-
-
 @dataclass(frozen=True)
-class ByteLayout:
-    """Where an array's values are. `offset` and `strides` are in bytes; no strides means C order."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    offset: int = 0
-    strides: tuple[int, ...] | None = None
-    bfloat16: bool = False  # `dtype` is then a 16-bit unsigned integer
-
-    @property
-    def end(self) -> int:
-        if self.strides is None or 0 in self.shape:
-            return self.offset + math.prod(self.shape) * self.dtype.itemsize
-        return self.offset + _span(self.shape, self.strides, self.dtype.itemsize)
-
-    def require(self, available: int, name: object) -> None:
-        """Refuses a header that promises more than `available` bytes can hold."""
-        if min(self.shape, default=0) < 0 or self.end > available:
-            raise InputError(
-                f"The header of {name} describes {self.dtype.name} values of shape {self.shape}, which need "
-                f"{self.end:,} bytes, but it can hold at most {available:,}. It is cut short or damaged: "
-                "save or copy it again."
-            )
-
-
 class RawArray:
-    """A Dataset over `stream`, which must be a real file if the layout has strides.
+    """A Dataset over values that lie as plain bytes in `stream`. Messages call it `name`.
 
-    A compressed stream seeks forward by reading on, so a pass in row order is linear.
+    `offset` and `strides` are in bytes. With strides, the stream must be a real file. Without them the values are in
+    C order, and the stream may be compressed: it seeks forward by reading on, so a pass in row order is linear.
     """
 
-    def __init__(self, stream: IO[bytes], layout: ByteLayout, name: object) -> None:
-        self._stream, self._layout, self._name = stream, layout, name
-        self.shape = layout.shape
-        self.dtype = np.dtype(np.float32) if layout.bfloat16 else layout.dtype.newbyteorder("=")
+    stream: IO[bytes]
+    name: object
+    shape: tuple[int, ...]
+    stored_dtype: np.dtype
+    offset: int = 0
+    strides: tuple[int, ...] | None = None
+    is_bfloat16: bool = False  # The stored type is then a 16-bit unsigned integer.
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float32) if self.is_bfloat16 else self.stored_dtype.newbyteorder("=")
+
+    def require_within(self, n_bytes: int) -> Self:
+        """Return the array, or refuse it if it does not end within the first `n_bytes` of the stream."""
+        end = self.offset + self._count_bytes(self.shape)
+        if min(self.shape, default=0) < 0 or end > n_bytes:
+            raise InputError(
+                f"The header of {self.name} describes {self.stored_dtype.name} values of shape {self.shape}, which "
+                f"need {end:,} bytes, but it can hold at most {n_bytes:,}. It is cut short or damaged: "
+                "save or copy it again."
+            )
+        return self
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        start, stop = clip(start, stop, self.shape[0])
-        layout = self._layout
-        rows = np.empty((stop - start, *self.shape[1:]), layout.dtype)
-        if rows.size:
-            with reading(self._name):
-                if layout.strides is None:
-                    self._fill(rows, layout.offset + start * (rows.nbytes // len(rows)))
-                    if stop == self.shape[0]:
-                        self._stream.read(1)  # a compressed stream checks its CRC on reaching the end
-                else:
-                    self._fill_strided(rows, layout.offset + start * layout.strides[0], layout.strides)
-        if layout.bfloat16:
+        start, stop = clip_rows(start, stop, self.shape[0])
+        rows = np.empty((stop - start, *self.shape[1:]), self.stored_dtype)
+        with reading(self.name):
+            if rows.size and self.strides is not None:
+                self._fill_strided(rows, self.offset + start * self.strides[0], self.strides)
+            elif rows.size:
+                self._fill(rows, self.offset + start * (rows.nbytes // len(rows)))
+                if stop == self.shape[0]:
+                    self.stream.read(1)  # A compressed stream checks its CRC on reaching the end.
+        if self.is_bfloat16:
             return np.left_shift(rows, 16, dtype=np.uint32).view(np.float32)
-        return rows if layout.dtype.isnative else rows.byteswap(inplace=True).view(self.dtype)
+        return rows if self.stored_dtype.isnative else rows.byteswap(inplace=True).view(self.dtype)
+
+    def _count_bytes(self, shape: tuple[int, ...]) -> int:
+        """Count the bytes from the first value of a part of this shape to the end of its last."""
+        if self.strides is None or 0 in shape:
+            return math.prod(shape) * self.stored_dtype.itemsize
+        return sum((n - 1) * stride for n, stride in zip(shape, self.strides, strict=True)) + self.stored_dtype.itemsize
 
     def _fill(self, out: np.ndarray, offset: int) -> None:
-        self._stream.seek(offset)
+        self.stream.seek(offset)
         rest = out.reshape(-1).view(np.uint8).data
         while len(rest):
-            count = self._stream.readinto(rest[:_PIECE_BYTES])  # type: ignore[attr-defined]
+            count = self.stream.readinto(rest[:_PIECE_BYTES])  # type: ignore[attr-defined]
             if not count:
                 raise EOFError(f"it ends before the {self.shape[0]:,} rows that its header describes")
             rest = rest[count:]
 
     def _fill_strided(self, out: np.ndarray, offset: int, strides: tuple[int, ...]) -> None:
-        """Copies through short-lived memory maps, halving the widest axis until a map is small."""
-        span = _span(out.shape, strides, out.itemsize)
-        if span <= max(_WINDOW_BYTES, out.itemsize):
-            window = np.memmap(self._stream, np.uint8, "r", offset, span)
+        """Copy the values through short-lived memory maps, halving the widest axis until a map is small."""
+        n_bytes = self._count_bytes(out.shape)
+        if n_bytes <= max(_WINDOW_BYTES, out.itemsize):
+            window = np.memmap(self.stream, np.uint8, "r", offset, n_bytes)
             out[...] = np.ndarray(out.shape, out.dtype, window, strides=strides)
             return
         axis = max(range(out.ndim), key=lambda a: (out.shape[a] - 1) * strides[a])
@@ -204,12 +193,12 @@ class Spool:
 
     def __init__(self, stack: ExitStack) -> None:
         self.file = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
-        self.n_rows = 0
+        self.n_rows = self._start = 0
         self.row_shape: tuple[int, ...] = ()
         self.dtype = np.dtype(np.float64)
 
     def append(self, rows: np.ndarray) -> None:
-        """Add rows. For `finish`, every call must bring the row shape and dtype of the first."""
+        """Add rows, which must have the shape and dtype of those before them."""
         self.row_shape, self.dtype = rows.shape[1:], rows.dtype
         self.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
         self.n_rows += len(rows)
@@ -226,9 +215,9 @@ class Spool:
             ) from error
 
     def finish(self) -> RawArray:
-        layout = ByteLayout((self.n_rows, *self.row_shape), self.dtype)
-        return RawArray(self.file, layout, "the temporary copy of the data")
-
-
-def _span(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
-    return sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + itemsize
+        """Return the rows that were appended since the last call. Further ones may have another shape and dtype."""
+        array = RawArray(
+            self.file, "the temporary copy of the data", (self.n_rows, *self.row_shape), self.dtype, self._start
+        )
+        self.n_rows, self._start = 0, self.file.tell()
+        return array

@@ -1,4 +1,4 @@
-"""The interface through which every kind of file and object is read."""
+"""The `Dataset` interface, through which every file and object is read, and ways to read one in bounded memory."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ class Dataset(Protocol):
         """The type of what `read` returns, in native byte order."""
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop`, C-contiguous. The caller must not write to the result."""
+        """Return rows `start` to `stop`, C-contiguous. The caller must not write to the result."""
 
 
 BLOCK_VALUES = 1 << 21
@@ -32,14 +32,14 @@ class Computed:
     shape: tuple[int, ...]
     dtype: np.dtype
     rows: Callable[[int, int], np.ndarray]
-    file_per_row: bool = False
+    file_per_row: bool = False  # Reading through a gap between rows then costs more than it saves.
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return np.ascontiguousarray(self.rows(*clip(start, stop, self.shape[0])), self.dtype)
+        return np.ascontiguousarray(self.rows(*clip_rows(start, stop, self.shape[0])), self.dtype)
 
 
-def mapped(dataset: Dataset, change: Callable[[np.ndarray], np.ndarray]) -> Dataset:
-    """The rows of `dataset`, with `change` applied to each block as it is read."""
+def map_rows(dataset: Dataset, change: Callable[[np.ndarray], np.ndarray]) -> Dataset:
+    """Return a Dataset that applies `change` to each block of `dataset` as it is read."""
     first = change(dataset.read(0, 1))
     shape = (dataset.shape[0], *first.shape[1:])
     return Computed(shape, first.dtype, lambda start, stop: change(dataset.read(start, stop)))
@@ -49,7 +49,7 @@ def rows_per_block(shape: tuple[int, ...]) -> int:
     return max(1, BLOCK_VALUES // max(1, math.prod(shape[1:])))
 
 
-def blocks(dataset: Dataset) -> Iterator[tuple[int, np.ndarray]]:
+def read_blocks(dataset: Dataset) -> Iterator[tuple[int, np.ndarray]]:
     """Yield all the rows in blocks, each with the number of its first row."""
     n_rows, step = dataset.shape[0], rows_per_block(dataset.shape)
     for start in range(0, n_rows, step):
@@ -57,8 +57,7 @@ def blocks(dataset: Dataset) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def gather(dataset: Dataset, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """The rows at increasing `indices`, as (position in `indices`, block). Reads only move forward."""
-    # Where each row is a file of its own, reading through a gap costs more than it saves.
+    """Yield the rows at increasing `indices` in blocks, each after its position in `indices`."""
     step = 1 if getattr(dataset, "file_per_row", False) else rows_per_block(dataset.shape)
     at = 0
     while at < len(indices):
@@ -69,7 +68,15 @@ def gather(dataset: Dataset, indices: np.ndarray) -> Iterator[tuple[int, np.ndar
         at = end
 
 
-def clip(start: int, stop: int, n_rows: int) -> tuple[int, int]:
-    """A range of rows cut to those that exist, as a slice would be."""
+def take_rows(dataset: Dataset, indices: np.ndarray) -> np.ndarray:
+    """Return the rows at increasing `indices` as one array."""
+    rows = np.empty((len(indices), *dataset.shape[1:]), dataset.dtype)
+    for at, block in gather(dataset, indices):
+        rows[at : at + len(block)] = block
+    return rows
+
+
+def clip_rows(start: int, stop: int, n_rows: int) -> tuple[int, int]:
+    """Cut a range of rows to those that exist, as a slice would."""
     start, stop, _ = slice(start, stop).indices(n_rows)
     return start, max(start, stop)

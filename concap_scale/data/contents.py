@@ -1,6 +1,6 @@
-"""What the readers need to know of the model: its inputs, its classes, and its tokenizer or image processor."""
+"""What every reader shares: the options that it takes, the contents that it returns, and its messages."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
@@ -16,21 +16,24 @@ if TYPE_CHECKING:
 
 Text = str | tuple[str, str]  # one text, or a sentence pair
 
+_MAX_LISTED = 20
+_SAVE_AGAIN = "Check that it is complete and readable, and save or copy it again if not."
+
 
 class Encoder(Protocol):
-    """A model's own way from raw samples to its inputs, which are arrays by keyword with a row per sample."""
+    """A model's tokenizer or image processor. It gives the model's inputs by keyword, with a row for each sample."""
 
     @property
     def takes(self) -> Literal["text", "image"]: ...
 
     def longest(self, texts: list[Text]) -> int:
-        """The number of tokens to pad these texts to."""
+        """Return the number of tokens to pad these texts to."""
 
     def encode_texts(self, texts: list[Text], length: int) -> dict[str, np.ndarray]:
-        """The inputs for `texts`, padded or cut to `length` tokens."""
+        """Return the inputs for `texts`, padded or cut to `length` tokens."""
 
     def encode_images(self, images: list["Image"]) -> dict[str, np.ndarray]:
-        """The inputs for `images`, which are RGB."""
+        """Return the inputs for `images`, which are RGB."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class ModelTraits:
 
 @dataclass(frozen=True)
 class Selection:
-    """All rows, the first `limit`, or `samples` of them drawn without replacement."""
+    """The rows that are measured: all, the first `limit`, or `samples` of them drawn without replacement."""
 
     limit: int | None = None
     samples: int | None = None
@@ -53,14 +56,14 @@ class Selection:
 
     def __post_init__(self) -> None:
         for name in ("limit", "samples"):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, whole_number(value, f"--{name}", 1))
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(getattr(self, name), f"--{name}", 1))
         object.__setattr__(self, "sample_seed", whole_number(self.sample_seed, "--sample-seed", 0))
         if self.limit is not None and self.samples is not None:
             raise InputError("--limit takes the first rows and --samples random ones. Give only one of them.")
 
     def count(self, n_rows: int) -> int:
-        """How many of `n_rows` are chosen."""
+        """Return how many of `n_rows` are chosen."""
         if self.samples is None:
             return min(self.limit or n_rows, n_rows)
         if self.samples > n_rows:
@@ -70,17 +73,11 @@ class Selection:
         return self.samples
 
     def indices(self, n_rows: int) -> np.ndarray:
-        """The chosen rows out of `n_rows`, increasing, as int64."""
+        """Return the rows that are chosen out of `n_rows`, increasing, as int64."""
         if self.samples is None:
             return np.arange(self.count(n_rows), dtype=np.int64)
         drawn = np.random.default_rng(self.sample_seed).choice(n_rows, self.count(n_rows), replace=False)
         return np.sort(drawn).astype(np.int64)
-
-
-Columns = str | int | Sequence[str | int] | None  # one or several, by name or number
-
-_MAX_LISTED = 20
-_SAVE_AGAIN = "Check that it is complete and readable, and save or copy it again if not."
 
 
 @dataclass(frozen=True)
@@ -89,8 +86,8 @@ class ReadOptions:
 
     stack: ExitStack
     allow_pickle: bool = False
-    points: bool = False  # the source holds points, which may be several named inputs
-    classes: bool = False  # the source holds targets, which may be names
+    for_points: bool = False  # the source holds points, which may be several named inputs
+    for_targets: bool = False  # the source holds targets, which may be names
     label_column: str | int | None = None
     drop_column: Sequence[str | int] = ()
     header: bool | None = None
@@ -105,9 +102,18 @@ class ReadOptions:
     separate_targets: bool = False  # the classes come from elsewhere, or are not needed
     like: "Contents | None" = None  # for evaluation and test data: the training data, whose columns it must have
 
-    def encoder_of(self, kind: str) -> Encoder | None:
-        """The encoder, if it takes this kind of sample: "text" or "image"."""
-        return self.encoder if self.encoder is not None and self.encoder.takes == kind else None
+    @property
+    def skips_targets(self) -> bool:
+        """Whether this is evaluation or test data whose own label column is not needed, and so may have gaps."""
+        return self.like is not None and self.separate_targets
+
+    @property
+    def tokenizer(self) -> Encoder | None:
+        return self.encoder if self.encoder is not None and self.encoder.takes == "text" else None
+
+    @property
+    def image_processor(self) -> Encoder | None:
+        return self.encoder if self.encoder is not None and self.encoder.takes == "image" else None
 
 
 @dataclass(frozen=True)
@@ -130,35 +136,35 @@ class Contents:
     may_be_batches: bool = False  # each row was one item of a list or a stream
 
 
-def as_tuple(columns: Columns) -> tuple[str | int, ...]:
-    if columns is None:
-        return ()
-    return (columns,) if isinstance(columns, str | int) else tuple(columns)
+def account_for(found: Iterable[str], used: Container[str | None], kind: str, where: object, advice: str = "") -> None:
+    """Count and name every file, line, column or array that was found but not used, in a note for the run's result.
 
-
-def account(found: Iterable[str], used: Container[str | None], kind: str, where: object, advice: str = "") -> None:
-    """Count and name, for the run's result, every file, line, column or array that was found but not used.
-
-    This is a note. It is a refusal if there is `advice`, which is for things that may have been meant as data.
+    With `advice` it is a refusal instead, which is for things that may have been meant as data.
     """
-    if left_out := [name for name in found if name not in used]:
-        count = f"1 {kind} is" if len(left_out) == 1 else f"{len(left_out):,} {kind}s are"
-        text = f"In {where}, {count} left out: {listing(left_out)}."
-        if advice:
-            refuse("left_out", f"{text} {advice}")
-        else:
-            note(text)
+    left_out = [name for name in found if name not in used]
+    count = f"1 {kind} is" if len(left_out) == 1 else f"{len(left_out):,} {kind}s are"
+    text = f"In {where}, {count} left out: {list_names(left_out)}."
+    if left_out and advice:
+        refuse("left_out", f"{text} {advice}")
+    elif left_out:
+        note(text)
 
 
-def listing(names: Iterable[str]) -> str:
+def list_names(names: Iterable[str]) -> str:
+    """Join the first names with commas, and count the rest."""
     names = list(names)
-    rest = len(names) - _MAX_LISTED
-    return ", ".join(names[:_MAX_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+    n_more = len(names) - _MAX_LISTED
+    return ", ".join(names[:_MAX_LISTED]) + (f" and {n_more:,} more" if n_more > 0 else "")
+
+
+def require_input(inputs: Sized, where: object) -> None:
+    if not inputs:
+        raise InputError(f"There is no input in {where}, apart from the targets and dropped columns. Add one.")
 
 
 @contextmanager
 def reading(name: object, advice: str = _SAVE_AGAIN) -> Iterator[None]:
-    """Turns whatever a library raises over a damaged source into one message."""
+    """Turn whatever a library raises over a damaged source into one message."""
     try:
         yield
     except (ConcapError, MemoryError, Warning):

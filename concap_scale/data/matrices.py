@@ -1,4 +1,4 @@
-"""A user's label matrix: any integer ids, renumbered from 0."""
+"""Checks and fingerprints a user's label matrix or similarity matrix, without holding it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,11 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from concap_scale.data.blocks import Dataset, blocks, gather
+from concap_scale.data.blocks import Dataset, read_blocks, take_rows
 from concap_scale.errors import InputError
 
 MAX_CLASSES = 65_536
 _TABLE_SPAN = 1 << 20  # ids closer together than this are renumbered through a table
+_N_PROBES = 8
+_N_SUSPECTS = 32
+_SUBMATRIX_ROWS = 1000
+_FLOAT32_SLACK = 64 * 2.0**-23  # the difference that float32 arithmetic can leave between a_ij and a_ji
+_PRINTING_SLACK = 1e-4  # a matrix printed to four or five digits is still taken as semi-definite
+_NOT_PSD = "The matrix is not positive semi-definite: {}. Give similarities or a kernel, not distances."
 
 
 @dataclass(frozen=True)
@@ -19,8 +25,8 @@ class LabelScan:
     fingerprint: str
 
 
-def _integers(block: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]:
-    """The block in the smallest type that holds it, whatever the container's, with its least and greatest id."""
+def _narrow_labels(block: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]:
+    """Return the block in the smallest integer type that holds it, with its least and greatest id."""
     if block.dtype.kind == "f":
         whole = np.isfinite(block) & (block == np.round(block)) & (np.abs(block) <= np.float64(2**53))
         if not whole.all():
@@ -39,15 +45,15 @@ def _integers(block: np.ndarray, first_row: int) -> tuple[np.ndarray, int, int]:
 def scan_labels(
     dataset: Dataset, on_rows: Callable[[int], None] | None = None, *, first_block_only: bool = False
 ) -> LabelScan:
-    """One pass that finds the ids in use, and fingerprints the values."""
+    """Find the ids in use and fingerprint the values, in one pass."""
     if len(dataset.shape) != 2 or 0 in dataset.shape:
         raise InputError(
             f"The labels have shape {dataset.shape}. Expected N x M: a row per concept, a column per point."
         )
     ids: set[int] = set()
     digest = xxhash.xxh3_128("{}x{}".format(*dataset.shape).encode())
-    for start, stored in blocks(dataset):
-        block, low, high = _integers(stored, start)
+    for start, stored in read_blocks(dataset):
+        block, low, high = _narrow_labels(stored, start)
         digest.update(block.dtype.str.encode())
         digest.update(block.data)
         for sample in (block[0], block):  # usually the first row has them all, and the block needs no sorting
@@ -77,14 +83,6 @@ def renumber(block: np.ndarray, ids: list[int], out: np.ndarray) -> None:
         out[:] = np.searchsorted(np.array(ids, block.dtype), block)
 
 
-_N_PROBES = 8
-_N_SUSPECTS = 32
-_SUBMATRIX_ROWS = 1000
-_FLOAT32_SLACK = 64 * 2.0**-23  # the difference that float32 arithmetic can leave between a_ij and a_ji
-_CLEARLY = 1e-4  # a matrix printed to four or five digits is still taken as semi-definite
-_NOT_PSD = "The matrix is not positive semi-definite: {}. Give similarities or a kernel, not distances."
-
-
 @dataclass(frozen=True)
 class MatrixScan:
     size: int
@@ -93,7 +91,7 @@ class MatrixScan:
 
 
 def scan_matrix(dataset: Dataset, on_rows: Callable[[int], None] | None = None) -> MatrixScan:
-    """Refuses a matrix that is not symmetric or clearly not positive semi-definite, and fingerprints it.
+    """Fingerprint a matrix, and refuse it if it is not symmetric or clearly not positive semi-definite.
 
     `on_rows` is called after each block with the number of rows in it.
     """
@@ -110,17 +108,20 @@ def scan_matrix(dataset: Dataset, on_rows: Callable[[int], None] | None = None) 
     too_large = None
     digest = xxhash.xxh3_128(f"{size}x{size}".encode())
 
-    for start, stored in blocks(dataset):
+    for start, stored in read_blocks(dataset):
         block = np.add(stored, 0.0, dtype="<f8")  # a copy, in which -0.0 is 0.0
         stop = start + len(block)
-        _require_finite(block, start)
+        if not np.isfinite(block).all():
+            i, j = divmod(int(np.isfinite(block).argmin()), size)
+            found = "NaN" if np.isnan(block[i, j]) else "infinite"
+            raise InputError(f"Entry [{start + i}, {j}] of the matrix is {found}. Every entry must be finite.")
         digest.update(block.data)
         diagonal[start:stop] = block.diagonal(start)
         skew[start:stop] += block @ probes
         skew -= block.T @ probes[start:stop]
         inside = (start <= chosen) & (chosen < stop)
         submatrix[inside] = block[np.ix_(chosen[inside] - start, chosen)]
-        too_large = too_large or _entry_above_diagonal(block, start, diagonal[:stop], slack)
+        too_large = too_large or _find_excess_entry(block, start, diagonal[:stop], slack)
         if on_rows is not None:
             on_rows(len(block))
 
@@ -140,28 +141,20 @@ def scan_matrix(dataset: Dataset, on_rows: Callable[[int], None] | None = None) 
     return MatrixScan(size, trace, digest.hexdigest())
 
 
-def _require_finite(block: np.ndarray, start: int) -> None:
-    finite = np.isfinite(block)
-    if not finite.all():
-        i, j = divmod(int(finite.argmin()), block.shape[1])
-        found = "NaN" if np.isnan(block[i, j]) else "infinite"
-        raise InputError(f"Entry [{start + i}, {j}] of the matrix is {found}. Every entry must be finite.")
-
-
-def _roots(diagonal: np.ndarray) -> np.ndarray:
-    """sqrt(a_ii), with a floor so that rounding noise in an otherwise zero row is not taken for a value."""
+def _take_roots(diagonal: np.ndarray) -> np.ndarray:
+    """Return sqrt(a_ii), with a floor so that rounding noise in a row of zeros is not taken for a value."""
     return np.sqrt(np.maximum(diagonal, max(1e-6 * diagonal.max(), np.finfo(float).tiny)))
 
 
-def _entry_above_diagonal(block: np.ndarray, start: int, diagonal: np.ndarray, slack: float) -> str | None:
-    """Describes an entry with |a_ij| > sqrt(a_ii a_jj), among the columns whose diagonal has been seen."""
-    roots = _roots(diagonal)
+def _find_excess_entry(block: np.ndarray, start: int, diagonal: np.ndarray, slack: float) -> str | None:
+    """Describe an entry with |a_ij| > sqrt(a_ii a_jj), among the columns whose diagonal has been seen."""
+    roots = _take_roots(diagonal)
     ratios = np.abs(block[:, : len(roots)])
     with np.errstate(over="ignore"):
         ratios /= roots
         ratios /= roots[start:, None]
     i, j = divmod(int(ratios.argmax()), len(roots))
-    if ratios[i, j] <= 1 + max(10 * _CLEARLY, 4 * slack):
+    if ratios[i, j] <= 1 + max(10 * _PRINTING_SLACK, 4 * slack):
         return None
     return (
         f"entry [{start + i}, {j}] is {block[i, j]:.6g}, larger in size than its diagonal entries "
@@ -171,13 +164,13 @@ def _entry_above_diagonal(block: np.ndarray, start: int, diagonal: np.ndarray, s
 
 def _require_symmetric(dataset: Dataset, skew: np.ndarray, diagonal: np.ndarray, slack: float) -> None:
     """Refuse an asymmetric matrix. The probes only suggest rows to read: a refusal names two entries that differ."""
-    roots = _roots(diagonal)
+    roots = _take_roots(diagonal)
     # Row i of `skew` has the mean square sum_j (a_ij - a_ji)^2.
     scores = np.sqrt(np.mean((skew / roots[:, None] / roots.max()) ** 2, axis=1))
     if scores.max() < 1e-3 * slack:
         return
     suspects = np.sort(np.argsort(scores)[-_N_SUSPECTS:])
-    rows = np.concatenate([block for _, block in gather(dataset, suspects)]).astype(float)
+    rows = take_rows(dataset, suspects).astype(float)
 
     def compare(others: np.ndarray, mirrored: np.ndarray) -> None:
         excess = np.abs(rows[:, others] - mirrored.T) / roots[suspects, None] / roots[others]
@@ -191,17 +184,17 @@ def _require_symmetric(dataset: Dataset, skew: np.ndarray, diagonal: np.ndarray,
 
     compare(suspects, rows[:, suspects])  # one wrong entry makes both its row and its column suspects
     if scores.max() > slack / 16 * np.linalg.norm(roots / roots.max()):  # more than rounding can add up to
-        for start, block in blocks(dataset):
+        for start, block in read_blocks(dataset):
             compare(np.arange(start, start + len(block)), block[:, suspects])
 
 
 def _require_no_negative_eigenvalue(submatrix: np.ndarray, slack: float, size: int) -> None:
-    """By interlacing, the matrix has an eigenvalue at or below the least of any principal submatrix."""
+    """Refuse a clearly negative eigenvalue of a principal submatrix. By interlacing, the matrix has one as low."""
     eigenvalues = np.linalg.eigvalsh(submatrix)
     if not (submatrix.view(np.uint64) << np.uint64(19)).any():  # 7 fraction bits: it may have been bfloat16
         slack = max(slack, 2.0**-8)
     # Relative errors of e in the entries move no eigenvalue by more than e times the Frobenius norm.
-    if eigenvalues[0] < -max(_CLEARLY, slack) * np.hypot.reduce(eigenvalues):
+    if eigenvalues[0] < -max(_PRINTING_SLACK, slack) * np.hypot.reduce(eigenvalues):
         where = "it has" if len(submatrix) == size else f"a sample of {len(submatrix):,} rows and columns has"
         raise InputError(
             _NOT_PSD.format(f"{where} the eigenvalue {eigenvalues[0]:.4g}, beside a largest of {eigenvalues[-1]:.4g}")

@@ -9,24 +9,14 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
-from concap_scale.data.blocks import Dataset, clip, gather, rows_per_block
-from concap_scale.data.columns import PAIRS_ADVICE, with_columns_of
-from concap_scale.data.contents import (
-    Columns,
-    Contents,
-    Encoder,
-    ModelTraits,
-    ReadOptions,
-    Selection,
-    account,
-    as_tuple,
-    listing,
-)
-from concap_scale.data.named import choose_input, only_vectors
+from concap_scale.data.blocks import Dataset, clip_rows, gather, rows_per_block, take_rows
+from concap_scale.data.columns import PAIRS_ADVICE, Columns, as_tuple, match_columns
+from concap_scale.data.contents import Contents, Encoder, ModelTraits, ReadOptions, Selection, account_for, list_names
+from concap_scale.data.named import choose_input, keep_vectors
 from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.data.sources import open_contents
 from concap_scale.data.targets import Classes, has_class, read_targets
-from concap_scale.data.tokens import lengthened, with_usual_padding
+from concap_scale.data.tokens import lengthen_tokens, normalise_padding
 from concap_scale.data.value_checks import ValueChecks
 from concap_scale.errors import InputError
 from concap_scale.remarks import doubt, note
@@ -37,7 +27,7 @@ _AS_STORED = Preprocessing()
 _STRETCHES, _SAMPLE_ROWS = 16, 1024
 TARGET_BYTES = 48  # A row takes this much while its target is read, numbered and compared with a prediction.
 _HUGE = np.finfo(np.float32).max
-_FILL_IN = "Every value must be finite: remove that row, or fill the value in."
+_FILL_IN = ". Every value must be finite: remove that row, or fill the value in."
 
 
 def spread(n_points: int, n_rows: int) -> list[slice]:
@@ -66,17 +56,17 @@ class Points:
     def __init__(
         self, contents: Contents, selection: Selection, preprocessing: Preprocessing, key: str | None, name: str
     ) -> None:
-        self.contents, self.key = contents, key
-        self._preprocessing, self._name = preprocessing, name
+        self.key, self._preprocessing, self._name = key, preprocessing, name
         # No array as long as the data is made here, so that a plan can refuse a job of any size.
         self._selection = selection if contents.indices is None else _ALL_ROWS
         self._n_points = self._selection.count(contents.data.shape[0])
         self.classes: Classes | None = None
-        self._describe()
+        self._set_contents(contents)
 
-    def _describe(self) -> None:
-        self._source = self.contents.data if self.key is None else self.contents.inputs[self.key]
-        self._others = {name: array for name, array in self.contents.inputs.items() if name != self.key}
+    def _set_contents(self, contents: Contents) -> None:
+        self.contents = contents
+        self._source = contents.data if self.key is None else contents.inputs[self.key]
+        self._others = {name: array for name, array in contents.inputs.items() if name != self.key}
         self.named = {name: (array.shape[1:], array.dtype.name) for name, array in self._others.items()}
         self.source_shape, self.source_dtype = (self._n_points, *self._source.shape[1:]), self._source.dtype
         self.shape = (self._n_points, *self._preprocessing.sample_shape(self._source.shape[1:]))
@@ -94,13 +84,12 @@ class Points:
     def sample(self) -> tuple[np.ndarray, np.ndarray]:
         """Some rows from all over the points as they are stored, and their numbers in the source."""
         stretches = spread(self._n_points, min(_SAMPLE_ROWS, max(_STRETCHES, rows_per_block(self.source_shape))))
-        rows = np.concatenate([self._span(part.start, part.stop) for part in stretches])
-        return _rows_of(self._source, rows), rows if self.contents.indices is None else self.contents.indices[rows]
+        rows = np.concatenate([self._find_rows(part.start, part.stop) for part in stretches])
+        return take_rows(self._source, rows), rows if self.contents.indices is None else self.contents.indices[rows]
 
     def pad_tokens(self, length: int, pad_id: int | None) -> None:
         """Pad the token ids, and the inputs that go with them, to `length`."""
-        self.contents = lengthened(self.contents, length, pad_id)
-        self._describe()
+        self._set_contents(lengthen_tokens(self.contents, length, pad_id))
 
     @functools.cached_property
     def _rows(self) -> np.ndarray:
@@ -115,28 +104,28 @@ class Points:
     def files(self) -> list[str] | None:
         return None if self.contents.files is None else [self.contents.files[row] for row in self._rows]
 
-    def _span(self, start: int, stop: int) -> np.ndarray:
+    def _find_rows(self, start: int, stop: int) -> np.ndarray:
         if self._selection.samples is None:
-            return np.arange(*clip(start, stop, self._n_points))
+            return np.arange(*clip_rows(start, stop, self._n_points))
         return self._rows[start:stop]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        rows = self._span(start, stop)
+        rows = self._find_rows(start, stop)
         points = np.empty((len(rows), *self.shape[1:]), np.float32)
-        for at, stored in self._stored(rows):
+        for at, stored in self._read_stored(rows):
             points[at : at + len(stored)] = self._preprocessing.apply(stored)
         return points
 
     def read_source(self, start: int, stop: int) -> np.ndarray:
-        """The rows that `read` gives, as they are stored and before preprocessing."""
-        return _rows_of(self._source, self._span(start, stop))
+        """Return the rows that `read` gives, as they are stored and before preprocessing."""
+        return take_rows(self._source, self._find_rows(start, stop))
 
     def read_named(self, start: int, stop: int) -> dict[str, np.ndarray]:
-        """The same rows of each input in `named`, in its own dtype."""
-        return {name: _rows_of(array, self._span(start, stop)) for name, array in self._others.items()}
+        """Return the same rows of each input in `named`, in its own dtype."""
+        return {name: take_rows(array, self._find_rows(start, stop)) for name, array in self._others.items()}
 
     def model_rows(self, start: int, stop: int) -> np.ndarray | dict[str, np.ndarray]:
-        """The same rows as the model takes them: one array, or all the inputs by keyword."""
+        """Return the same rows as the model takes them: one array, or all the inputs by keyword."""
         named = self.read_named(start, stop)
         if self.key is not None:
             named[self.key] = self.read(start, stop)
@@ -150,8 +139,8 @@ class Points:
         """
         digest = xxhash.xxh3_128(f"{len(self._rows)}x{math.prod(self._source.shape[1:])}".encode())
         checks = ValueChecks(self._source.shape[1:], self._source.dtype, self.contents.columns, self._name)
-        for at, stored in self._stored(self._rows):
-            self._require_finite(stored, at, self.key, checks, f". {_FILL_IN}")
+        for at, stored in self._read_stored(self._rows):
+            self._require_finite(stored, at, self.key, checks, _FILL_IN)
             with np.errstate(over="ignore"):
                 values = stored.astype("<f4")
             self._require_finite(values, at, self.key, checks, ", in float32. Bring the values into its range.")
@@ -164,26 +153,28 @@ class Points:
                 on_rows(len(stored))
         if self.key is not None or not self.named:
             checks.report()
-        if self.key is not None or self.named:
+        if self.contents.inputs:
             digest.update(repr((self.key, sorted(self.named.items()))).encode())
         for name in sorted(self.named):
-            array, is_mask = self._others[name], "mask" in name.lower()
-            checks = ValueChecks(array.shape[1:], self.dtype, None, f"input {name!r} of the {self._name}")
-            for at, block in gather(array, self._rows):
-                if block.dtype.kind == "f":
-                    # An additive attention mask marks what is hidden with minus infinity.
-                    shown = np.where(block == -np.inf, 0, block) if is_mask else block
-                    self._require_finite(shown, at, name, checks, f". {_FILL_IN}")
-                    block = block + 0
-                    if not is_mask:
-                        rounded = block.clip(-_HUGE, _HUGE).astype(self.dtype)
-                        checks.add(block, rounded, self.indices[at : at + len(block)])
-                digest.update(block.astype(block.dtype.newbyteorder("<")).data)
-            checks.report()
+            self._scan_named(name, digest)
         return digest.hexdigest()
 
-    def _stored(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Stored rows, in blocks that are small both before and after resizing."""
+    def _scan_named(self, name: str, digest: xxhash.xxh3_128) -> None:
+        array = self._others[name]
+        checks = ValueChecks(array.shape[1:], self.dtype, None, f"input {name!r} of the {self._name}")
+        for at, block in gather(array, self._rows):
+            if block.dtype.kind == "f":
+                block = block + 0  # -0.0 becomes 0.0
+                if "mask" in name.lower():  # An additive attention mask marks what is hidden with minus infinity.
+                    self._require_finite(np.where(block == -np.inf, 0, block), at, name, checks, _FILL_IN)
+                else:
+                    self._require_finite(block, at, name, checks, _FILL_IN)
+                    checks.add(block, block.clip(-_HUGE, _HUGE).astype(self.dtype), self.indices[at : at + len(block)])
+            digest.update(block.astype(block.dtype.newbyteorder("<")).data)
+        checks.report()
+
+    def _read_stored(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the stored rows as `gather` does, in blocks that are small both before and after resizing."""
         step = rows_per_block(self.shape)
         for at, block in gather(self._source, rows):
             for start in range(0, len(block), step):
@@ -198,17 +189,9 @@ class Points:
         first = int(np.isfinite(block).argmin())
         row, column = divmod(first, block[0].size)
         found = "NaN" if np.isnan(block.flat[first]) else "an infinite value"
-        raise InputError(
-            f"The {'data' if key is None else f'input {key!r}'} has {found} in row {self.indices[at + row]} "
-            f"(counting from 0){f', {checks.place(column)}' if checks else ''}{end}"
-        )
-
-
-def _rows_of(array: Dataset, rows: np.ndarray) -> np.ndarray:
-    values = np.empty((len(rows), *array.shape[1:]), array.dtype)
-    for at, block in gather(array, rows):
-        values[at : at + len(block)] = block
-    return values
+        what = "data" if key is None else f"input {key!r}"
+        place = f", {checks.place(column)}" if checks else ""
+        raise InputError(f"The {what} has {found} in row {self.indices[at + row]} (counting from 0){place}{end}")
 
 
 @contextmanager
@@ -265,7 +248,7 @@ def open_points(
         options = ReadOptions(
             stack,
             allow_pickle,
-            points=True,
+            for_points=True,
             label_column=label_column,
             drop_column=as_tuple(drop_column),
             header=header,
@@ -282,30 +265,28 @@ def open_points(
         )
         contents = open_contents(data, options)
         if like is not None:
-            contents = with_columns_of(like.contents, contents, f"the {name}")
+            contents = match_columns(like.contents, contents, f"the {name}")
         if as_embeddings and contents.inputs:
-            contents = only_vectors(contents)
+            contents = keep_vectors(contents)
         if input_key is None or contents.inputs:
-            contents = with_usual_padding(contents, options)
+            contents = normalise_padding(contents, options)
         key = choose_input(contents.inputs, input_key, at_layer=at_layer)
         if key is None and contents.inputs and preprocessing != _AS_STORED:
             raise InputError(
                 "Options such as --scale and --resize apply to the input that tangents are taken at, and none of "
-                f"{listing(contents.inputs)} is that input. Leave them out, or name one with --input-key."
+                f"{list_names(contents.inputs)} is that input. Leave them out, or name one with --input-key."
             )
         points = Points(contents, selection, preprocessing, key, name)
         with ExitStack() as while_reading:
             found = contents.targets
             if targets is not None:
-                reading = ReadOptions(while_reading, allow_pickle, classes=True, encoding=encoding)
-                found = _separate_targets(targets, contents, reading)
+                for_targets = ReadOptions(while_reading, allow_pickle, for_targets=True, encoding=encoding)
+                found = _open_separate_targets(targets, contents, for_targets)
             if found is not None and needs_targets:
                 _require_room(found.shape[0], memory, name)
                 training = like.class_names if like else None
-                every = read_targets(
-                    found, classes, lambda: model().class_names, training, keeps_numerals=bool(encoder)
-                )
-                points.classes = _of_selected_rows(every, points, selection, name)
+                every = read_targets(found, classes, model, training, keeps_numerals=bool(encoder))
+                points.classes = _select_classes(every, points, selection, name)
         yield points
 
 
@@ -317,11 +298,12 @@ def _require_room(n_targets: int, memory: float, name: str) -> None:
         )
 
 
-def _of_selected_rows(every: Classes, points: Points, selection: Selection, name: str) -> Classes:
+def _select_classes(every: Classes, points: Points, selection: Selection, name: str) -> Classes:
     """Keep the classes of the selected rows. A loader's are those already, and all others have one per source row."""
     n_points = points.shape[0]
     targets = every.values if len(every.values) == n_points else every.values[points.indices]
-    if n_unlabelled := np.count_nonzero(~has_class(targets)):
+    n_unlabelled = np.count_nonzero(~has_class(targets))
+    if n_unlabelled:
         note(
             f"{n_unlabelled:,} of the {n_points:,} points of the {name} are unlabelled, with a target of -1 or -100. "
             "They belong to no class, and accuracy leaves them out."
@@ -339,7 +321,7 @@ def _of_selected_rows(every: Classes, points: Points, selection: Selection, name
     return replace(every, values=targets)
 
 
-def _separate_targets(targets: object, data: Contents, options: ReadOptions) -> Dataset:
+def _open_separate_targets(targets: object, data: Contents, options: ReadOptions) -> Dataset:
     if data.shuffled:
         raise InputError(
             "The data shuffles, so separate targets would not line up with its rows. "
@@ -350,7 +332,7 @@ def _separate_targets(targets: object, data: Contents, options: ReadOptions) -> 
         if may_be_texts:  # Class names would repeat.
             own = data.targets.read(0, _SAMPLE_ROWS).tolist()
             may_be_texts = 2 * len(set(own)) > len(own)
-        account(["its own"], (), "set of targets", "the data", PAIRS_ADVICE if may_be_texts else "")
+        account_for(["its own"], (), "set of targets", "the data", PAIRS_ADVICE if may_be_texts else "")
     found = open_contents(targets, options).data
     n_rows = data.data.shape[0] if data.indices is None else data.n_source_rows
     if found.shape[0] != n_rows and (n_rows is not None or found.shape[0] < data.data.shape[0]):

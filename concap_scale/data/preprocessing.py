@@ -1,7 +1,9 @@
-"""Turning stored rows into the input that the model takes."""
+"""Turns stored rows into the input that the model takes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 
 import numpy as np
@@ -33,15 +35,13 @@ class Preprocessing:
         def put(name: str, value: object) -> None:
             object.__setattr__(self, name, value)
 
-        put("scale", _finite(self.scale, "--scale"))
-        put("shift", _finite(self.shift, "--shift"))
+        put("scale", _check_finite(self.scale, "--scale"))
+        put("shift", _check_finite(self.shift, "--shift"))
         put("channels_last", bool(self.channels_last))
-        for name, flag in (("input_shape", "--input-shape"), ("resize", "--resize")):
-            if (value := getattr(self, name)) is not None:
-                put(name, tuple(whole_number(item, flag, 1) for item in _items(value, flag)))
-        for name, flag in (("mean", "--mean"), ("std", "--std")):
-            if (value := getattr(self, name)) is not None:
-                put(name, tuple(_finite(item, flag) for item in _items(value, flag)))
+        put("input_shape", _check_each(self.input_shape, "--input-shape", partial(whole_number, least=1)))
+        put("resize", _check_each(self.resize, "--resize", partial(whole_number, least=1)))
+        put("mean", _check_each(self.mean, "--mean", _check_finite))
+        put("std", _check_each(self.std, "--std", _check_finite))
         if self.resize is not None:
             if len(self.resize) > 2:
                 raise InputError(f"--resize takes a size or HEIGHT,WIDTH, not {self.resize}.")
@@ -58,12 +58,12 @@ class Preprocessing:
         return (len(shape) == 3 and shape[0] == 3) or 3 in (len(self.mean or ()), len(self.std or ()))
 
     def sample_shape(self, stored: Shape) -> Shape:
-        """The shape of a preprocessed row. Refuses options that do not fit rows of shape `stored`."""
-        return self._layout(stored)[2]
+        """Return the shape of a preprocessed row, or refuse options that do not fit rows of shape `stored`."""
+        return self._find_shapes(stored)[2]
 
     def apply(self, rows: np.ndarray) -> np.ndarray:
-        """The rows as a new C-contiguous float32 array. Overflow gives infinities, which the caller looks for."""
-        unpacked, image, final = self._layout(rows.shape[1:])
+        """Return the preprocessed rows as a new C-contiguous float32 array. Overflow gives infinities."""
+        unpacked, image, final = self._find_shapes(rows.shape[1:])
         with np.errstate(all="ignore"):
             x = rows.reshape(len(rows), *unpacked)
             x = np.moveaxis(x, -1, 1) if self.channels_last else x
@@ -80,25 +80,25 @@ class Preprocessing:
                 x /= np.array(self.std, np.float32).reshape(per_channel)
         return x.reshape(len(rows), *final)
 
-    def _layout(self, stored: Shape) -> tuple[Shape, Shape, Shape]:
-        """A row's shape before its channels move, before it is resized, and at the end."""
+    def _find_shapes(self, stored: Shape) -> tuple[Shape, Shape, Shape]:
+        """Return a row's shape before its channels move, before it is resized, and at the end."""
         unpacked, wanted = stored or (1,), self.input_shape
         early = wanted if wanted and len(wanted) in (2, 3) and math.prod(wanted) == math.prod(stored) else None
         image = unpacked
         if self.channels_last:
             if early and len(unpacked) == 1:
                 unpacked = (*early[1:], early[0])
-            if len(unpacked) < 2 or _channels_lead(unpacked):
+            if len(unpacked) < 2 or _has_channels_first(unpacked):
                 raise InputError(
                     f"--channels-last expects rows of HEIGHT,WIDTH,CHANNELS, but they have shape {stored}. "
                     "Leave it out, or for flat rows add --input-shape CHANNELS,HEIGHT,WIDTH."
                 )
             image = (unpacked[-1], *unpacked[:-1])
         if early:
-            image = _reshaped(image, early)
+            image = _check_reshape(image, early)
         resized = image
         if self.resize is not None:
-            if len(image) not in (2, 3) or _channels_lead(image[::-1]):
+            if len(image) not in (2, 3) or _has_channels_first(image[::-1]):
                 raise InputError(
                     f"--resize expects images of CHANNELS,HEIGHT,WIDTH, but rows have shape {image}. "
                     "Add --channels-last if the channels come last, or --input-shape if the rows are flat."
@@ -110,11 +110,11 @@ class Preprocessing:
                     f"{flag} has {len(values)} values, but rows of shape {resized} have {resized[0]} along "
                     "their first axis. Give one value or one per channel, or add --channels-last."
                 )
-        return unpacked, image, _reshaped(resized, wanted) if wanted and not early else resized
+        return unpacked, image, _check_reshape(resized, wanted) if wanted and not early else resized
 
 
 def resize_images(images: np.ndarray, size: Shape) -> np.ndarray:
-    """Antialiased bilinear resampling of the last two axes of a float32 array."""
+    """Resample the last two axes of a float32 array, bilinearly and with antialiasing."""
     if images.shape[-2:] == size:
         return images
     from PIL import Image
@@ -126,11 +126,11 @@ def resize_images(images: np.ndarray, size: Shape) -> np.ndarray:
     return resized.reshape(*images.shape[:-2], *size)
 
 
-def _channels_lead(shape: Shape) -> bool:
+def _has_channels_first(shape: Shape) -> bool:
     return len(shape) == 3 and shape[0] <= _MAX_COLOUR_CHANNELS < shape[-1]
 
 
-def _reshaped(found: Shape, wanted: Shape) -> Shape:
+def _check_reshape(found: Shape, wanted: Shape) -> Shape:
     if math.prod(found) != math.prod(wanted):
         raise InputError(
             f"--input-shape {wanted} holds {math.prod(wanted):,} values, but a row of shape {found} has "
@@ -145,15 +145,18 @@ def _reshaped(found: Shape, wanted: Shape) -> Shape:
     return wanted
 
 
-def _items(value: object, flag: str) -> list[object]:
+def _check_each(value: object, flag: str, check: Callable[[object, str], float]) -> tuple[float, ...] | None:
+    """Return one number or several as a tuple, each as `check` returns it."""
+    if value is None:
+        return None
     items = value.tolist() if hasattr(value, "tolist") else value
-    items = list(items) if isinstance(items, list | tuple) else [items]
+    items = items if isinstance(items, list | tuple) else [items]
     if not items:
         raise InputError(f"{flag} is empty. Give at least one number, or leave it out.")
-    return items
+    return tuple(check(item, flag) for item in items)
 
 
-def _finite(value: object, flag: str) -> float:
+def _check_finite(value: object, flag: str) -> float:
     if not isinstance(value, Real) or not abs(float(value)) <= float(np.finfo(np.float32).max):
         raise InputError(f"{flag} takes finite numbers, not {value!r}.")
     return float(value)

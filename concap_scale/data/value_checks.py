@@ -1,4 +1,4 @@
-"""Finding finite values that still spoil a measurement: fill values, and columns that float32 cannot resolve."""
+"""Finds finite values that still spoil a measurement: fill values, and columns that float32 cannot resolve."""
 
 import math
 from collections.abc import Sequence
@@ -27,26 +27,26 @@ class ValueChecks:
         self, sample_shape: tuple[int, ...], dtype: np.dtype, columns: Sequence[str] | None, name: str
     ) -> None:
         self._shape, self._columns, self._name = sample_shape, columns, name
-        self._wide, self._rounds = dtype.itemsize > 1, not np.can_cast(dtype, np.float32)
-        width = math.prod(sample_shape) if self._wide else 0
+        self._may_hold_codes, self._is_rounded = dtype.itemsize > 1, not np.can_cast(dtype, np.float32)
+        width = math.prod(sample_shape) if self._may_hold_codes else 0
         self._extreme = np.zeros(width, np.float32)  # the value of greatest magnitude, with its sign
         self._extreme_row = np.zeros(width, np.int64)
         self._largest = np.full(width, -1, np.float32)
         self._second = np.full(width, -1, np.float32)  # the greatest magnitude below the largest, or -1
-        # Values that may be codes are kept apart from those, or two different codes would hide each other.
+        # Values that may be codes are kept apart from the others, or two different codes would hide each other.
         self._code = np.zeros(width, np.float32)  # the one of greatest magnitude
         self._code_row = np.zeros(width, np.int64)
         self._has_negatives = np.zeros(width, bool)
         self._n_rows = 0
         self._origin = np.zeros(0)
-        self._sums = np.zeros((3, width if self._rounds else 0))  # of x - origin, its square, and rounding squared
+        self._sums = np.zeros((3, width if self._is_rounded else 0))  # of x - origin, its square, and rounding squared
 
     def add(self, stored: np.ndarray, rounded: np.ndarray, rows: np.ndarray) -> None:
         """Take in a block as it is stored and in float32. `rows` are its row numbers in the source."""
         stored, rounded = stored.reshape(len(rows), -1), rounded.reshape(len(rows), -1)
-        if self._wide:
+        if self._may_hold_codes:
             self._add_extremes(rounded, rows)
-        if self._rounds:
+        if self._is_rounded:
             if not self._n_rows:
                 self._origin = stored[0].astype(np.float64)
             centred = stored - self._origin
@@ -56,13 +56,14 @@ class ValueChecks:
         self._n_rows += len(rows)
 
     def report(self) -> None:
-        if self._wide:
+        """Refuse the first column with a fill value, and the first that float32 cannot resolve."""
+        if self._may_hold_codes:
             self._report_extreme()
-        if self._rounds:
+        if self._is_rounded:
             self._report_rounding()
 
     def place(self, column: int) -> str:
-        """Where in a row the value with this flat index is, in words."""
+        """Say in words where in a row the value with this flat index is."""
         if self._columns:
             return f"column {self._columns[column]!r}"
         if len(self._shape) < 2:
@@ -105,8 +106,8 @@ class ValueChecks:
             refuse(
                 "fill_value",
                 f"The {self._name} has {value:g} in row {row} (counting from 0), {self.place(c)}, where the ordinary "
-                f"values are at most {others:g} in size{_others(far)}. If it is a fill value that marks missing data, "
-                "remove such rows or fill the values in.",
+                f"values are at most {others:g} in size{_count_others(far)}. If it is a fill value that marks missing "
+                "data, remove such rows or fill the values in.",
             )
 
     def _report_rounding(self) -> None:
@@ -121,11 +122,11 @@ class ValueChecks:
                 "float32_resolution",
                 f"Points are measured in float32, which cannot resolve {self.place(c)} of the {self._name}: its "
                 f"values lie near {self._origin[c] + mean[c]:g} with a spread of {spread[c]:.2g}, and rounding moves "
-                f"them by {error[c]:.2g}{_others(lost)}. Subtract the offset in the data itself, and in the model to "
-                "match.",
+                f"them by {error[c]:.2g}{_count_others(lost)}. Subtract the offset in the data itself, and in the "
+                "model to match.",
             )
 
 
-def _others(flagged: np.ndarray) -> str:
+def _count_others(flagged: np.ndarray) -> str:
     n_others = int(flagged.sum()) - 1
     return f" (and likewise in {n_others:,} more)" if n_others else ""

@@ -23,8 +23,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from PIL import Image
 
-from concap_scale.data import Preprocessing, Selection, open_array, open_points, reference
-from concap_scale.data import arrays as raw
+from concap_scale.data import Preprocessing, Selection, arrays, open_array, open_points, reference
 from concap_scale.errors import InputError
 from tests.data.support import read
 
@@ -111,13 +110,13 @@ def test_the_fingerprint_is_of_the_values_alone(tmp_path):
 @pytest.mark.parametrize("window", [1, 64, 1 << 24])
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.bfloat16, torch.float64])
 def test_saved_views_are_read_in_place(tmp_path, monkeypatch, window, dtype):
-    monkeypatch.setattr(raw, "_WINDOW_BYTES", window)
+    monkeypatch.setattr(arrays, "_WINDOW_BYTES", window)
     x = torch.from_numpy(X).to(dtype)
     views = {"other": x + 1, "t": x.permute(2, 0, 1), "step": x[3::2, 1:], "wide": x[:, :1].expand(11, 5, 4)}
     torch.save({"views": views}, tmp_path / "x.pt")
     for key, view in views.items():
         with open_array(f"{tmp_path}/x.pt:views/{key}") as dataset:
-            assert isinstance(dataset, raw.RawArray)
+            assert isinstance(dataset, arrays.RawArray)
             np.testing.assert_array_equal(dataset.read(1, 4), view[1:4].double().numpy())
 
 
@@ -148,16 +147,16 @@ def test_pickles_need_the_flag(tmp_path):
 @pytest.mark.parametrize("name", ["a:b.npz", "two.h5", "two.zarr", "two.pt", "two.safetensors"])
 def test_keys_are_listed_and_chosen(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
-    arrays = {"train/x": X, "y": X[:, 0, 0].copy()}
-    tensors = {key: torch.from_numpy(x) for key, x in arrays.items()}
+    members = {"train/x": X, "y": X[:, 0, 0].copy()}
+    tensors = {key: torch.from_numpy(x) for key, x in members.items()}
     if name.endswith("h5"):
         with h5py.File(name, "w") as file:
-            file.update(arrays)
+            file.update(members)
     elif name.endswith("zarr"):
-        for key, x in arrays.items():
+        for key, x in members.items():
             zarr.open_group(name).create_array(key, data=x)
     elif name.endswith("npz"):
-        np.savez(name, **arrays)
+        np.savez(name, **members)
     else:
         (torch.save if name.endswith("pt") else safetensors.torch.save_file)(tensors, name)
     for spec in (name, f"{name}:z"):

@@ -86,6 +86,8 @@ def test_what_programs_write(tmp_path, text):
         ("1.234;5\n6;7\n", None, "Line 1 .* '1.234'.* thousands"),
         ("1,5;5\n6.5;7\n", None, "Line 2 .* decimal mark"),
         ("a,kind\n1,cat\n2,dog\n", None, "--label-column kind"),
+        ("a,b\n1,2.5\n2,(1.5)\n3,(0.5)\n4,(7.0)\n", None, r"'\(1.5\)' on line 3"),
+        ("a,b\n1,2.5\n2,1.5-\n3,0.5-\n4,7.0-\n", None, "'1.5-' on line 3"),
         ("a,kind\n1,cat\n2,dog\n", "type", "no column 'type'.*a, kind"),
         ("a,kind\n1,cat\n2,\n3,dog\n", "kind", "Line 3 .* no class"),
         ("kind,a\ncat,1\ndog,2\nTotal,3\n", "kind", "Line 4 .* totals"),

@@ -1,4 +1,4 @@
-"""Trees of chunked arrays: HDF5 and zarr."""
+"""Trees of named arrays: HDF5, zarr and MATLAB, whose newest format is HDF5."""
 
 import math
 from pathlib import Path
@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from concap_scale.data.arrays import Sliceable, SlicedArray, is_a
-from concap_scale.data.blocks import Dataset, blocks
-from concap_scale.data.contents import Contents, ReadOptions, Selection, account
+from concap_scale.data.arrays import SlicedArray, is_a
+from concap_scale.data.blocks import Dataset, read_blocks
+from concap_scale.data.contents import Contents, ReadOptions, Selection, account_for
 from concap_scale.data.named import TARGET_KEYS, open_members
 from concap_scale.errors import InputError
 from concap_scale.remarks import note, refuse
@@ -28,13 +28,14 @@ def open_hdf5(path: Path, key: str | None, options: ReadOptions) -> Contents:
     import h5py
 
     file = options.stack.enter_context(h5py.File(path, "r"))
-    if any(is_variable(file.get(name)) for name in file):
-        return open_hdf5_variables(file, path, key, options)
-    shapes: dict[str, tuple[int, ...]] = {}
-    file.visititems(lambda name, node: shapes.update({name: node.shape} if hasattr(node, "shape") else {}))
-    if key and isinstance(file.get(key), h5py.Dataset):  # It may be a link, which is not visited.
-        shapes[key.strip("/")] = file[key].shape
-    return open_members(path, key, shapes, lambda name: open_chunked(file[name], f"{path}:/{name}", options), options)
+    if any(_is_matlab_variable(file.get(name)) for name in file):
+        return _open_matlab_hdf5(file, path, key, options)
+    names: list[str] = []
+    file.visit(names.append)
+    if key:
+        names.append(key.strip("/"))  # It may be a link, which is not visited.
+    arrays = {name: file[name] for name in names if isinstance(file.get(name or "/"), h5py.Dataset)}
+    return open_members(path, key, arrays, lambda name: open_chunked(arrays[name], f"{path}:/{name}", options), options)
 
 
 def open_zarr(path: Path, key: str | None, options: ReadOptions) -> Contents:
@@ -42,17 +43,15 @@ def open_zarr(path: Path, key: str | None, options: ReadOptions) -> Contents:
 
     node = zarr.open(zarr.storage.LocalStore(path, read_only=True), mode="r")
     if isinstance(node, zarr.Group):
-        arrays = {
-            name: a for name, a in sorted(as_it_is_now(node).members(max_depth=None)) if isinstance(a, zarr.Array)
-        }
-        shapes = {name: array.shape for name, array in arrays.items()}
-        return open_members(path, key, shapes, lambda name: open_chunked(arrays[name], path / name, options), options)
+        members = sorted(reopen_group(node).members(max_depth=None))
+        arrays = {name: member for name, member in members if isinstance(member, zarr.Array)}
+        return open_members(path, key, arrays, lambda name: open_chunked(arrays[name], path / name, options), options)
     if key is not None:
         raise InputError(f"{path} is a single zarr array and has no {key!r}. Leave the key out.")
     return Contents(open_chunked(node, path, options))
 
 
-def as_it_is_now(group: "zarr.Group") -> "zarr.Group":
+def reopen_group(group: "zarr.Group") -> "zarr.Group":
     """Open the group without its consolidated metadata, which does not follow an array that has grown since."""
     import zarr
 
@@ -63,7 +62,7 @@ def is_chunked(value: object) -> bool:
     return is_a(value, "h5py", "Dataset") or is_a(value, "zarr", "Array")
 
 
-def _written_chunks(array: Any) -> tuple[int | None, int]:
+def _count_chunks(array: Any) -> tuple[int | None, int]:
     """Count the files or chunks that the array has, if that can be known, and those that it should have."""
     chunk = getattr(array, "shards", None) or array.chunks or array.shape
     n_chunks = math.prod(-(-length // max(1, step)) for length, step in zip(array.shape, chunk, strict=True))
@@ -77,10 +76,10 @@ def _written_chunks(array: Any) -> tuple[int | None, int]:
     return sum(p.is_file() and p.name[0] != "." and p.name not in ZARR_MARKERS for p in files), n_chunks
 
 
-def _first_blank_rows(dataset: Dataset, fill: object, height: int, n_rows: int) -> int | None:
+def _find_blank_band(dataset: Dataset, fill: object, height: int, n_rows: int) -> int | None:
     """Return the first row of the first band of `height` rows that holds nothing but the fill value."""
     is_blank = np.zeros(n_rows, bool)
-    for start, block in blocks(dataset):
+    for start, block in read_blocks(dataset):
         if start >= n_rows:
             break
         is_blank[start : start + len(block)] = (block == fill).reshape(len(block), -1).all(axis=1)[: n_rows - start]
@@ -95,7 +94,7 @@ def open_chunked(array: Any, name: object, options: ReadOptions) -> Dataset:
     dataset = SlicedArray(array, name)
     if not dataset.shape or not math.prod(dataset.shape):
         return dataset
-    n_written, n_chunks = _written_chunks(array)
+    n_written, n_chunks = _count_chunks(array)
     lacks_chunks = n_written is not None and n_written < n_chunks
     found = f"{n_written or 0:,} of its {n_chunks:,} chunks were written"
     if lacks_chunks and array.nbytes > _LARGE_BYTES and (n_written or 0) < _LEAST_WRITTEN_SHARE * n_chunks:
@@ -103,14 +102,16 @@ def open_chunked(array: Any, name: object, options: ReadOptions) -> Dataset:
             f"The header of {name} describes shape {array.shape}, but only {found}. Write or copy it again."
         )
     is_zarr, own_name = is_a(array, "zarr", "Array"), array.name.rpartition("/")[2].lower()
-    may_be_zeros = options.classes or own_name in (*TARGET_KEYS, "token_type_ids") or "mask" in own_name
+    may_be_zeros = options.for_targets or own_name in (*TARGET_KEYS, "token_type_ids") or "mask" in own_name
     advice = "Write or copy it again, or take the rows that it has with --limit."
-    if lacks_chunks and options.selection.limit is None and (not is_zarr or (options.points and not may_be_zeros)):
+    if lacks_chunks and options.selection.limit is None and (not is_zarr or (options.for_points and not may_be_zeros)):
         refuse("missing_parts", f"In {name}, only {found}, and the others would read as the fill value. {advice}")
         return dataset
     if (lacks_chunks or n_written is None or getattr(array, "shards", None)) and not may_be_zeros:
-        fill, height = array.fill_value or 0 if is_zarr else array.fillvalue, (array.chunks or array.shape)[0]
-        blank = _first_blank_rows(dataset, fill, height, Selection(options.selection.limit).count(dataset.shape[0]))
+        # The count cannot show which rows lack a chunk, or what a shard lacks, so the rows that are needed are read.
+        fill = (array.fill_value or 0) if is_zarr else array.fillvalue
+        n_rows = Selection(options.selection.limit).count(dataset.shape[0])
+        blank = _find_blank_band(dataset, fill, (array.chunks or array.shape)[0], n_rows)
         if blank is not None:
             refuse("missing_parts", f"In {name}, the chunks that begin at row {blank:,} were not written. {advice}")
     if lacks_chunks:
@@ -119,52 +120,48 @@ def open_chunked(array: Any, name: object, options: ReadOptions) -> Dataset:
 
 
 def open_matlab(path: Path, key: str | None, options: ReadOptions) -> Contents:
-    """Open a file of version 4 to 7. SciPy reads each variable whole."""
+    """Open a MATLAB file of version 4 to 7. SciPy reads each variable whole."""
     from scipy.io import loadmat, whosmat
 
+    arrays = {}
+
+    def visit(name: str, value: np.ndarray) -> None:
+        if value.dtype.names and value.size == 1:  # The fields of a struct are named as in a path.
+            for field in value.dtype.names:
+                visit(f"{name}/{field}", value[field].item())
+        elif value.dtype.kind in "biufc":
+            arrays[name] = value
+
     wanted = (key or "").strip("/").partition("/")[0]
-    names = [name for name, _, _ in whosmat(path)]
-    variables = loadmat(path, variable_names=[wanted] if wanted in names else None)
-    arrays = {name: array for name, value in variables.items() for name, array in _numeric(name, value).items()}
-    return _open(arrays, names, path, key, options)
+    variables = [name for name, _, _ in whosmat(path)]
+    for name, value in loadmat(path, variable_names=[wanted] if wanted in variables else None).items():
+        if not name.startswith("__"):
+            visit(name, value)
+    return _open_variables(arrays, variables, path, key, options)
 
 
-def _numeric(name: str, value: np.ndarray) -> dict[str, Sliceable]:
-    """The arrays of numbers in a variable, with the fields of a struct named as in a path."""
-    if name.startswith("__"):
-        return {}
-    if value.dtype.names and value.size == 1:
-        fields = (_numeric(f"{name}/{field}", value[field].item()) for field in value.dtype.names)
-        return {name: array for found in fields for name, array in found.items()}
-    return {name: value} if value.dtype.kind in "biufc" else {}
-
-
-def is_variable(node: "h5py.HLObject | None") -> bool:
-    """Whether MATLAB wrote this group or array of an HDF5 file."""
+def _is_matlab_variable(node: "h5py.HLObject | None") -> bool:
     return node is not None and "MATLAB_class" in node.attrs
 
 
-def open_hdf5_variables(file: "h5py.File", path: Path, key: str | None, options: ReadOptions) -> Contents:
-    """Open a file of version 7.3, which is HDF5 with the axes of each array reversed."""
-    arrays: dict[str, Sliceable] = {}
+def _open_matlab_hdf5(file: "h5py.File", path: Path, key: str | None, options: ReadOptions) -> Contents:
+    """Open a MATLAB file of version 7.3, with each array in the shape that MATLAB shows."""
+    arrays = {}
 
     def visit(name: str, node: "h5py.HLObject") -> None:
-        if name.startswith("#") or not is_variable(node) or "MATLAB_empty" in node.attrs:
+        if name.startswith("#") or not _is_matlab_variable(node) or "MATLAB_empty" in node.attrs:
             return
+        is_text_or_cell = np.bytes_(node.attrs["MATLAB_class"]) in (b"char", b"cell")
         if "MATLAB_sparse" in node.attrs:
-            arrays[name] = _sparse(node)
-        elif hasattr(node, "shape") and _holds_numbers(node):
-            arrays[name] = _Reversed(node)
+            arrays[name] = _read_sparse(node)
+        elif hasattr(node, "shape") and not is_text_or_cell and "MATLAB_object_decode" not in node.attrs:
+            arrays[name] = _Transposed(node)
 
     file.visititems(visit)
-    return _open(arrays, [name for name in file if not name.startswith("#")], path, key, options)
+    return _open_variables(arrays, [name for name in file if not name.startswith("#")], path, key, options)
 
 
-def _holds_numbers(node: "h5py.Dataset") -> bool:
-    return np.bytes_(node.attrs["MATLAB_class"]) not in (b"char", b"cell") and "MATLAB_object_decode" not in node.attrs
-
-
-def _sparse(group: "h5py.Group") -> Sliceable:
+def _read_sparse(group: "h5py.Group") -> Any:
     from scipy.sparse import csc_array
 
     shape = int(group.attrs["MATLAB_sparse"]), len(group["jc"]) - 1
@@ -173,7 +170,9 @@ def _sparse(group: "h5py.Group") -> Sliceable:
     return csc_array((group["data"][:], group["ir"][:].astype(np.int64), group["jc"][:].astype(np.int64)), shape)
 
 
-class _Reversed:
+class _Transposed:
+    """An array of HDF5 with its axes reversed, as MATLAB stores it."""
+
     def __init__(self, array: "h5py.Dataset") -> None:
         self._array, self.shape, self.dtype = array, array.shape[::-1], array.dtype
 
@@ -181,15 +180,15 @@ class _Reversed:
         return self._array[..., rows].T
 
 
-def _open(
-    arrays: dict[str, Sliceable], variables: list[str], path: Path, key: str | None, options: ReadOptions
+def _open_variables(
+    arrays: dict[str, Any], variables: list[str], path: Path, key: str | None, options: ReadOptions
 ) -> Contents:
     def open_member(name: str) -> Dataset:
         array = SlicedArray(arrays[name], f"{path}:{name}")
-        are_targets = options.classes or (options.points and name.rpartition("/")[2].lower() in TARGET_KEYS)
+        are_targets = options.for_targets or (options.for_points and name.rpartition("/")[2].lower() in TARGET_KEYS)
         # MATLAB has no arrays of one axis, so targets are as often a row as a column.
         return SlicedArray(array.read(0, 1).ravel()) if are_targets and array.shape[0] == 1 else array
 
-    if options.points:
-        account(variables, {name.partition("/")[0] for name in arrays}, "variable", f"the data from {path}")
-    return open_members(path, key, {name: tuple(array.shape) for name, array in arrays.items()}, open_member, options)
+    if options.for_points:
+        account_for(variables, {name.partition("/")[0] for name in arrays}, "variable", f"the data from {path}")
+    return open_members(path, key, arrays, open_member, options)

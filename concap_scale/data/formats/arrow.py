@@ -1,4 +1,7 @@
-"""Parquet and Arrow files, DataFrames and `datasets.Dataset`, each as a stream of Arrow batches."""
+"""Parquet and Arrow files, DataFrames and `datasets.Dataset`, each read as a stream of Arrow batches.
+
+The selected rows are copied to temporary files, as plain features, named arrays, texts or images.
+"""
 
 import io
 import json
@@ -12,32 +15,36 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from concap_scale.data.arrays import ByteLayout, RawArray, SlicedArray, Spool
+from concap_scale.data.arrays import SlicedArray, Spool, is_a
 from concap_scale.data.blocks import Computed, Dataset, rows_per_block
 from concap_scale.data.columns import (
     ID_NAMES,
     TARGET_NAMES,
     TEXT_NAMES,
-    column_index,
+    find_column_name,
+    find_text_columns,
     is_row_names,
     split_columns,
-    text_columns,
 )
-from concap_scale.data.contents import Contents, ReadOptions, account, listing, reading
+from concap_scale.data.contents import Contents, ReadOptions, account_for, list_names, reading, require_input
 from concap_scale.data.formats.images import open_image_files
-from concap_scale.data.named import from_inputs, spooled
-from concap_scale.data.targets import NamedClasses, from_categories
-from concap_scale.data.tokens import TEXTS_PER_BLOCK, TOKEN_KEYS, open_texts, spooled_tokens
+from concap_scale.data.named import make_contents, spool_blocks
+from concap_scale.data.targets import NamedClasses, read_categories
+from concap_scale.data.tokens import TEXTS_PER_BLOCK, TOKEN_KEYS, open_texts, spool_tokens
 from concap_scale.errors import InputError
 from concap_scale.remarks import refuse
 
 if TYPE_CHECKING:
     import datasets
-    import pandas as pd
     import pyarrow as pa
 
 _BUFFER_BYTES = 1 << 16  # Without a buffer, pyarrow reads a column of a whole row group at once.
 _PARQUET_COLUMNS_AT_ONCE = 8  # Each open column holds a page and a dictionary, which can take 3 MB.
+_FEATURE_ROWS_PER_BATCH = 1 << 14
+_FIRST_BATCH_ROWS = 16
+_TARGETS_PER_BATCH = 1 << 16
+
+Kind = Literal["number", "category", "array", "text", "image", "other"]
 
 
 @dataclass(frozen=True)
@@ -51,19 +58,85 @@ class ArrowTable:
     finds_label: bool = True  # whether a column called `label` among plain numbers is the targets without being named
     columns_at_once: int | None = None  # set if memory is saved by reading so many columns in each pass
 
-    def index_columns(self) -> list[str]:
-        """The columns in which pandas has saved its index."""
-        return [name for name in (self.schema.pandas_metadata or {}).get("index_columns", []) if isinstance(name, str)]
-
-    def features(self, kind: str, setting: str) -> dict[str, Any]:
-        """A setting of each column to which `datasets` has given this kind, such as the names of a ClassLabel."""
+    def find_features(self, kind: str, setting: str) -> dict[str, Any]:
+        """Return a setting of each column to which `datasets` has given this kind, such as a ClassLabel's names."""
         document = json.loads((self.schema.metadata or {}).get(b"huggingface", "{}"))
         features = document.get("info", {}).get("features") or {}
-        found = {name: f for name, f in features.items() if isinstance(f, dict) and f.get("_type") == kind}
-        return {name: feature.get(setting) for name, feature in found.items()}
+        return {name: f.get(setting) for name, f in features.items() if isinstance(f, dict) and f.get("_type") == kind}
+
+    def read_cells(self, name: str) -> Iterator[object]:
+        for batch in self.batches([name], TEXTS_PER_BLOCK):
+            yield from batch.column(name).to_pylist()
+
+    def read_rows(
+        self, names: list[str], indices: np.ndarray, size: int
+    ) -> Iterator[tuple["pa.RecordBatch", np.ndarray]]:
+        """Yield batches of the rows at increasing `indices`, each with its rows' numbers. Stop after the last."""
+        start = 0
+        for batch in self.batches(names, size):
+            low, high = np.searchsorted(indices, [start, start + len(batch)])
+            if high > low:
+                rows = indices[low:high]
+                yield batch if len(rows) == len(batch) else batch.take(rows - start), rows
+            start += len(batch)
+            if high == len(indices):
+                return
 
 
-def _pyarrow(name: object) -> ModuleType:
+def open_files(paths: list[Path], name: Path, key: str | None, options: ReadOptions) -> Contents:
+    """Open Parquet or Arrow files as the parts of one table."""
+    _import_pyarrow(name)
+    parts = [_describe_file(path) for path in paths]
+    for part in parts:
+        if not part.schema.equals(parts[0].schema):
+            raise InputError(
+                f"{part.name} and {parts[0].name} differ in their columns or their types. Name one of them."
+            )
+
+    def read_batches(columns: list[str], size: int) -> Iterator["pa.RecordBatch"]:
+        return (batch for part in parts for batch in part.batches(columns, size))
+
+    n_rows = sum(part.n_rows for part in parts)
+    return _open_table(replace(parts[0], name=str(name), n_rows=n_rows, batches=read_batches), key, options)
+
+
+def open_frame(frame: Any, options: ReadOptions) -> Contents:
+    """Open a pandas frame, or any table with `__arrow_c_stream__`, as those of pyarrow, polars and DuckDB have."""
+    is_pandas = is_a(frame, "pandas", "DataFrame")
+    name = "the DataFrame" if is_pandas else "the table"
+    pyarrow = _import_pyarrow(name)
+
+    def convert_column(column: Any) -> "pa.Array":
+        try:
+            return pyarrow.array(column)
+        except (pyarrow.ArrowException, TypeError):  # It holds Python objects, and is refused only if it is needed.
+            return pyarrow.nulls(len(frame))
+
+    with reading("the table"):
+        if is_pandas:
+            table = pyarrow.table([convert_column(c) for _, c in frame.items()], list(map(str, frame.columns)))
+        else:
+            table = pyarrow.table(frame)
+
+    def read_batches(columns: list[str], size: int) -> Iterator["pa.RecordBatch"]:
+        return iter(table.select(columns).to_batches(size))
+
+    return _open_table(ArrowTable(name, table.schema, len(table), read_batches, finds_label=False), None, options)
+
+
+def open_dataset(dataset: "datasets.Dataset", options: ReadOptions) -> Contents:
+    """Open the columns that the data set's format shows, in the order of any shuffle or selection."""
+    if dataset.format["columns"] and not dataset.format["output_all_columns"]:
+        dataset = dataset.select_columns([name for name in dataset.column_names if name in dataset.format["columns"]])
+
+    def read_batches(columns: list[str], size: int) -> Iterator["pa.RecordBatch"]:
+        return dataset.with_format("arrow", columns).iter(size)
+
+    table = ArrowTable("the data set", dataset.features.arrow_schema, len(dataset), read_batches)
+    return _open_table(table, None, options)
+
+
+def _import_pyarrow(name: object) -> ModuleType:
     try:
         import pyarrow
     except ImportError as error:
@@ -71,61 +144,39 @@ def _pyarrow(name: object) -> ModuleType:
     return pyarrow
 
 
-def is_arrow_file(path: Path, head: bytes) -> bool:
-    is_stream = head.startswith(b"\xff\xff\xff\xff") and path.suffix.lower() in (".arrow", ".arrows", ".ipc")
-    return is_stream or head.startswith((b"PAR1\x15", b"ARROW1\0"))
-
-
-def from_files(paths: list[Path], name: Path) -> ArrowTable:
-    _pyarrow(name)
-    parts = [_from_file(path) for path in paths]
-    for part in parts:
-        if not part.schema.equals(parts[0].schema):
-            raise InputError(
-                f"{part.name} and {parts[0].name} differ in their columns or their types. Name one of them."
-            )
-    return ArrowTable(
-        str(name),
-        parts[0].schema,
-        sum(part.n_rows for part in parts),
-        lambda columns, size: (batch for part in parts for batch in part.batches(columns, size)),
-        columns_at_once=parts[0].columns_at_once,
-    )
-
-
-def _from_file(path: Path) -> ArrowTable:
+def _describe_file(path: Path) -> ArrowTable:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     with path.open("rb") as file:
         magic = file.read(4)
 
-    def parquet_batches(columns: list[str], size: int) -> Iterator["pa.RecordBatch"]:
+    def read_parquet(columns: list[str], size: int) -> Iterator["pa.RecordBatch"]:
         with pq.ParquetFile(path, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             for group in range(file.num_row_groups):
                 yield from file.iter_batches(size, [group], columns, use_threads=False)
 
     if magic == b"PAR1":
         with pq.ParquetFile(path) as parquet:
-            schema, metadata = _as_stored(parquet.schema_arrow, parquet.metadata), parquet.metadata
-        return ArrowTable(str(path), schema, metadata.num_rows, parquet_batches, True, _PARQUET_COLUMNS_AT_ONCE)
+            schema, metadata = _clear_lost_orders(parquet.schema_arrow, parquet.metadata), parquet.metadata
+        return ArrowTable(str(path), schema, metadata.num_rows, read_parquet, True, _PARQUET_COLUMNS_AT_ONCE)
     open_reader = pa.ipc.open_file if magic == b"ARRO" else pa.ipc.open_stream
 
-    def stored_batches() -> Iterator["pa.RecordBatch"]:
+    def read_stored() -> Iterator["pa.RecordBatch"]:
         with pa.OSFile(str(path)) as file:
             reader = open_reader(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             yield from map(reader.get_batch, range(reader.num_record_batches)) if magic == b"ARRO" else reader
 
-    def batches(columns: list[str], size: int) -> Iterator["pa.RecordBatch"]:
-        for batch in stored_batches():
+    def read_batches(columns: list[str], size: int) -> Iterator["pa.RecordBatch"]:
+        for batch in read_stored():
             yield from (batch.select(columns).slice(start, size) for start in range(0, len(batch), size))
 
     with pa.OSFile(str(path)) as file:
-        return ArrowTable(str(path), open_reader(file).schema, sum(map(len, stored_batches())), batches)
+        return ArrowTable(str(path), open_reader(file).schema, sum(map(len, read_stored())), read_batches)
 
 
-def _as_stored(schema: "pa.Schema", metadata: "pa.parquet.FileMetaData") -> "pa.Schema":
-    """Parquet has the order of categories only in a dictionary page. Without one, the schema's word is untrue."""
+def _clear_lost_orders(schema: "pa.Schema", metadata: "pa.parquet.FileMetaData") -> "pa.Schema":
+    """Mark as unordered each categorical column without a dictionary page, where alone Parquet keeps the order."""
     import pyarrow as pa
 
     group = metadata.row_group(0) if metadata.num_row_groups else None
@@ -136,62 +187,22 @@ def _as_stored(schema: "pa.Schema", metadata: "pa.parquet.FileMetaData") -> "pa.
     return schema
 
 
-def from_stream(source: object, name: str = "the table") -> ArrowTable:
-    """Any table that has `__arrow_c_stream__`, as those of pyarrow, polars and DuckDB do."""
-    table = _pyarrow(name).table(source)
-
-    def batches(columns: list[str], size: int) -> Iterator["pa.RecordBatch"]:
-        return iter(table.select(columns).to_batches(size))
-
-    return ArrowTable(name, table.schema, len(table), batches, finds_label=False)
-
-
-def from_dataset(dataset: "datasets.Dataset") -> ArrowTable:
-    """The columns that the data set's format shows, in the order of any shuffle or selection."""
-    if dataset.format["columns"] and not dataset.format["output_all_columns"]:
-        dataset = dataset.select_columns([name for name in dataset.column_names if name in dataset.format["columns"]])
-
-    def batches(columns: list[str], size: int) -> Iterator["pa.RecordBatch"]:
-        return dataset.with_format("arrow", columns).iter(size)
-
-    return ArrowTable("the data set", dataset.features.arrow_schema, len(dataset), batches)
-
-
-def from_frame(frame: "pd.DataFrame") -> ArrowTable:
-    """A pandas frame, converted a column at a time, so that a column that is not needed cannot make it fail."""
-    pa, columns = _pyarrow("this DataFrame"), []
-    for _, column in frame.items():
-        try:
-            columns.append(pa.array(column))
-        except (pa.ArrowException, TypeError):  # It holds Python objects, and is refused by name if it is needed.
-            columns.append(pa.nulls(len(frame)))
-    return from_stream(pa.table(columns, list(map(str, frame.columns))), "the DataFrame")
-
-
-Kind = Literal["number", "category", "array", "text", "image", "other"]
-
-
-def kind_of(arrow_type: "pa.DataType") -> Kind:
+def _find_kind(arrow_type: "pa.DataType") -> Kind:
     from pyarrow import types
 
     if getattr(arrow_type, "extension_name", None) == "pandas.period":  # dates, though they are stored as integers
         return "other"
     arrow_type = getattr(arrow_type, "storage_type", arrow_type)
     if types.is_dictionary(arrow_type):
-        return "number" if kind_of(arrow_type.value_type) == "number" else "category"
+        return "number" if _find_kind(arrow_type.value_type) == "number" else "category"
     if hasattr(arrow_type, "value_field"):
-        return "array" if kind_of(arrow_type.value_type) in ("number", "array") else "other"
+        return "array" if _find_kind(arrow_type.value_type) in ("number", "array") else "other"
     if types.is_struct(arrow_type):
         return "image" if {field.name for field in arrow_type} == {"bytes", "path"} else "other"
     if types.is_string(arrow_type) or types.is_large_string(arrow_type) or types.is_string_view(arrow_type):
         return "text"
     numeric = (types.is_boolean, types.is_integer, types.is_floating, types.is_decimal)
     return "number" if any(test(arrow_type) for test in numeric) else "other"
-
-
-def _category_name(value: object) -> object:
-    """The bins that `pandas.cut` makes arrive as their two ends."""
-    return " to ".join(map(str, value.values())) if isinstance(value, dict) else value
 
 
 class ColumnReader:
@@ -203,20 +214,22 @@ class ColumnReader:
 
     def __init__(self, table: str, field: "pa.Field", known: Sequence[object] = ()) -> None:
         self.name: str = field.name
-        self.type, self.kind = field.type, kind_of(field.type)
+        self.type, self.kind = field.type, _find_kind(field.type)
         self.categories: dict[object, int] = {name: code for code, name in enumerate(known)}
         self._n_known = len(known) or math.inf
         self._table = table
         self.ordered: bool = getattr(field.type, "ordered", False)
 
-    def values(self, batch: "pa.RecordBatch", rows: np.ndarray) -> np.ndarray:
-        """Numbers as (n,), lists of numbers as (n, ...), categories as their codes, and texts as objects."""
+    def read(self, batch: "pa.RecordBatch", rows: np.ndarray) -> np.ndarray:
+        """Return numbers as (n,), lists of numbers as (n, ...), categories as their codes, and texts as objects."""
         import pyarrow as pa
         import pyarrow.compute
 
-        array = self.complete(batch, rows)
+        array = self.read_arrow(batch, rows)
         if self.kind == "category":
-            names = list(map(_category_name, array.dictionary.to_pylist()))
+            # The bins that `pandas.cut` makes arrive as their two ends.
+            stored = array.dictionary.to_pylist()
+            names = [" to ".join(map(str, name.values())) if isinstance(name, dict) else name for name in stored]
             self.ordered &= list(self.categories) in ([], names)  # The parts of a table may each have their own.
             codes = [self.categories.setdefault(name, len(self.categories)) for name in names]
             values = np.array(codes)[array.indices.to_numpy()]
@@ -249,8 +262,8 @@ class ColumnReader:
             array = array.cast(pa.float64())
         return array.to_numpy(zero_copy_only=False).reshape(len(rows), *shape)
 
-    def complete(self, batch: "pa.RecordBatch", rows: np.ndarray) -> "pa.Array":
-        """The column's array in the batch, if it lacks no value."""
+    def read_arrow(self, batch: "pa.RecordBatch", rows: np.ndarray) -> "pa.Array":
+        """Return the column's Arrow array in the batch, or refuse a missing value."""
         array = batch.column(self.name)
         if hasattr(array, "chunks"):
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
@@ -266,12 +279,7 @@ class ColumnReader:
             )
 
 
-_FEATURE_ROWS_PER_BATCH = 1 << 14
-_FIRST_BATCH_ROWS = 16
-_TARGETS_PER_BATCH = 1 << 16
-
-
-def open_arrow_table(table: ArrowTable, key: str | None, options: ReadOptions) -> Contents:
+def _open_table(table: ArrowTable, key: str | None, options: ReadOptions) -> Contents:
     """Copy the selected rows to temporary files. `key` names the only column to read."""
     import pyarrow
 
@@ -283,65 +291,65 @@ def open_arrow_table(table: ArrowTable, key: str | None, options: ReadOptions) -
     with reading(table.name):
         known = options.like.categories if options.like else {}
         readers = {field.name: ColumnReader(table.name, field, known.get(field.name, ())) for field in table.schema}
-        names, label = _roles(table, readers, key, options)
-        if options.classes and label is not None:
-            return Contents(_targets(table, readers[label]))
-        contents, used = _inputs(table, [readers[name] for name in names], options)
-        account(readers, {*used, label}, "column", table.name)
-        targets = (
-            None if label is None or (options.like and options.separate_targets) else _targets(table, readers[label])
-        )
+        names, label = _split_table(table, readers, key, options)
+        if options.for_targets and label is not None:
+            return Contents(_read_classes(table, readers[label]))
+        contents, used = _read_inputs(table, [readers[name] for name in names], options)
+        account_for(readers, {*used, label}, "column", table.name)
+        targets = None if label is None or options.skips_targets else _read_classes(table, readers[label])
     pyarrow.default_memory_pool().release_unused()  # The pool would hold its buffers for the whole run.
     if isinstance(targets, NamedClasses) and targets.read(0, table.n_rows).max() < 0:
         targets = None  # `datasets` marks the rows of a split without published classes with -1.
     return replace(contents, targets=targets, n_source_rows=table.n_rows, has_columns=True)
 
 
-def _roles(
+def _split_table(
     table: ArrowTable, readers: dict[str, ColumnReader], key: str | None, options: ReadOptions
 ) -> tuple[list[str], str | None]:
-    """The columns that may be inputs, and the label column."""
+    """Return the columns that may be inputs, and the label column."""
     every = list(readers)
     if key is not None:
-        column = every[column_index(key, [every], len(every), table.name)]
-        return ([], column) if options.classes else ([column], split_columns(every, options, table.name, ())[1])
+        column = find_column_name(key, every, table.name)
+        return ([], column) if options.for_targets else ([column], split_columns(every, options, table.name, ())[1])
     has_samples = options.encoder is not None or any(r.kind in ("array", "image") for r in readers.values())
-    finds_label = options.classes or (options.points and (table.finds_label or has_samples))
-    label_names = (*TARGET_NAMES, *map(str.lower, table.features("ClassLabel", "names"))) if finds_label else ()
+    finds_label = options.for_targets or (options.for_points and (table.finds_label or has_samples))
+    label_names = (*TARGET_NAMES, *map(str.lower, table.find_features("ClassLabel", "names"))) if finds_label else ()
     names, label = split_columns(every, options, table.name, label_names)
-    index = table.index_columns()
+    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
     names = [name for name in names if name not in index and not is_row_names(name)]
-    return ([], names[0]) if options.classes and label is None and len(names) == 1 else (names, label)
+    return ([], names[0]) if options.for_targets and label is None and len(names) == 1 else (names, label)
 
 
-def _inputs(table: ArrowTable, columns: list[ColumnReader], options: ReadOptions) -> tuple[Contents, list[str]]:
-    """The inputs among the columns, and the names of those that were read. The others describe the row."""
+def _read_inputs(table: ArrowTable, columns: list[ColumnReader], options: ReadOptions) -> tuple[Contents, list[str]]:
+    """Read the inputs among the columns, and return their names too. The other columns only describe the rows."""
 
-    def named(*kinds: Kind) -> list[str]:
-        return [column.name for column in columns if column.kind in kinds]
+    def find_names(kind: Kind) -> list[str]:
+        return [column.name for column in columns if column.kind == kind]
 
-    if encoder := options.encoder_of("text"):
+    if options.tokenizer:
         empty = [column.name for column in columns if column.type == "null" and column.name.lower() in TEXT_NAMES]
-        texts = [*empty, *named("text")] or named("category")
-        if names := text_columns(table.schema.names, texts, options, table.name):
+        texts = [*empty, *find_names("text")] or find_names("category")
+        if names := find_text_columns(table.schema.names, texts, options, table.name):
             where = f"column {' or '.join(map(repr, names))} of {table.name}"
-            return open_texts(lambda: [_cells(table, n) for n in names], table.n_rows, encoder, options, where), names
+            return open_texts(lambda: list(map(table.read_cells, names)), table.n_rows, options, where), names
     indices = options.selection.indices(table.n_rows)
-    if named("image") and "pixel_values" not in named("array"):
-        read, names = _images, named("image")
-    elif named("array"):
-        read, names = _arrays, named("array") + [name for name in named("number") if name.lower() not in ID_NAMES]
+    if find_names("image") and "pixel_values" not in find_names("array"):
+        read, names = _read_images, find_names("image")
+    elif find_names("array"):
+        numbers = [name for name in find_names("number") if name.lower() not in ID_NAMES]
+        read, names = _read_arrays, find_names("array") + numbers
     else:
-        read, names = _features, [column.name for column in columns]
+        read, names = _read_features, [column.name for column in columns]
     wanted = set(names)
     contents = read(table, [column for column in columns if column.name in wanted], indices, options)
     return replace(contents, indices=indices), names
 
 
-def _features(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarray, options: ReadOptions) -> Contents:
-    """Columns of single values, side by side in one array."""
-    if not columns:
-        raise InputError(f"There is no input in {table.name}, apart from the targets and dropped columns. Add one.")
+def _read_features(
+    table: ArrowTable, columns: list[ColumnReader], indices: np.ndarray, options: ReadOptions
+) -> Contents:
+    """Read columns of single values into one array, side by side."""
+    require_input(columns, table.name)
     for column in columns:
         if column.kind not in ("number", "category"):
             holds = "text" if column.kind == "text" else "no plain values" if column.type == "null" else column.type
@@ -355,14 +363,14 @@ def _features(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarra
     spool, parts = Spool(options.stack), []
     step = table.columns_at_once or len(columns)
     for start in range(0, len(columns), step):
-        group, offset = columns[start : start + step], spool.file.tell()
+        group = columns[start : start + step]
         size = min(_FEATURE_ROWS_PER_BATCH, rows_per_block((1, len(group))))
-        for batch, rows in _selected(table, names[start : start + step], indices, size):
-            spool.append(np.array([column.values(batch, rows) for column in group]).T)
-        parts.append(RawArray(spool.file, ByteLayout((len(indices), len(group)), spool.dtype, offset), table.name))
+        for batch, rows in table.read_rows(names[start : start + step], indices, size):
+            spool.append(np.array([column.read(batch, rows) for column in group]).T)
+        parts.append(spool.finish())
     for column in columns:
         if column.kind == "category" and not column.ordered and options.like is None:
-            codes = listing(f"{code} = {name}" for name, code in column.categories.items())
+            codes = list_names(f"{code} = {name}" for name, code in column.categories.items())
             refuse(
                 "unordered_categories",
                 f"In {table.name}, column {column.name!r} has categories in no order, and would be read as "
@@ -374,67 +382,47 @@ def _features(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarra
     return Contents(data, columns=names, categories={column.name: list(column.categories) for column in columns})
 
 
-def _arrays(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarray, options: ReadOptions) -> Contents:
-    """Each column of lists or numbers as a named input."""
+def _read_arrays(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarray, options: ReadOptions) -> Contents:
+    """Read each column of lists or numbers as a named input."""
     names = [column.name for column in columns]
-    first = next(_selected(table, names, indices[:1], _FIRST_BATCH_ROWS))
-    size = rows_per_block((1, sum(column.values(*first).size for column in columns)))
+    first = next(table.read_rows(names, indices[:1], _FIRST_BATCH_ROWS))
+    size = rows_per_block((1, sum(column.read(*first).size for column in columns)))
 
-    def blocks() -> Iterator[dict[str, np.ndarray]]:
-        for batch, rows in _selected(table, names, indices, size):
-            yield {column.name: column.values(batch, rows) for column in columns}
+    def read_columns() -> Iterator[dict[str, np.ndarray]]:
+        for batch, rows in table.read_rows(names, indices, size):
+            yield {column.name: column.read(batch, rows) for column in columns}
 
-    arrays = spooled_tokens(blocks, options) if "input_ids" in names else spooled(blocks(), options)
-    return from_inputs(arrays, None, options, table.name)
+    arrays = spool_tokens(read_columns, options) if "input_ids" in names else spool_blocks(read_columns(), options)
+    return make_contents(arrays, options, table.name)
 
 
-def _images(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarray, options: ReadOptions) -> Contents:
-    """The column of images. The selected files are copied end to end, and then read as those of a folder are."""
+def _read_images(table: ArrowTable, columns: list[ColumnReader], indices: np.ndarray, options: ReadOptions) -> Contents:
+    """Copy the selected image files of a column end to end, and read them as those of a folder are read."""
     column, *others = columns
     if others:
-        names = listing(c.name for c in columns)
+        names = list_names(c.name for c in columns)
         raise InputError(f"There are several columns of images in {table.name}: {names}. Keep one with --drop-column.")
     spool, ends = Spool(options.stack), [0]
-    for batch, rows in _selected(table, [column.name], indices, 1):
-        (cell,) = column.complete(batch, rows).to_pylist()
+    for batch, rows in table.read_rows([column.name], indices, 1):
+        (cell,) = column.read_arrow(batch, rows).to_pylist()
         spool.write(cell["bytes"] or Path(cell["path"]).read_bytes())
         ends.append(spool.file.tell())
 
-    def file_at(at: int) -> io.BytesIO:
+    def open_file(at: int) -> io.BytesIO:
         spool.file.seek(ends[at])
         return io.BytesIO(spool.file.read(ends[at + 1] - ends[at]))
 
     places = [f"row {row:,} of {table.name}" for row in indices]
-    mode = table.features("Image", "mode").get(column.name)
-    return open_image_files(places, file_at, options, table.name, mode=mode, resize_all=True)
+    mode = table.find_features("Image", "mode").get(column.name)
+    return open_image_files(places, open_file, options, table.name, mode=mode, resize_all=True)
 
 
-def _targets(table: ArrowTable, column: ColumnReader) -> Dataset:
+def _read_classes(table: ArrowTable, column: ColumnReader) -> Dataset:
     if column.kind in ("image", "other"):
         raise InputError(f"In {table.name}, column {column.name!r} holds {column.type}, not classes. Name another.")
-    batches = _selected(table, [column.name], np.arange(table.n_rows), _TARGETS_PER_BATCH)
-    values = np.concatenate([column.values(batch, rows) for batch, rows in batches])
+    batches = table.read_rows([column.name], np.arange(table.n_rows), _TARGETS_PER_BATCH)
+    values = np.concatenate([column.read(batch, rows) for batch, rows in batches])
     if column.kind == "category":
-        return from_categories(values, list(column.categories), ordered=column.ordered)
-    names = table.features("ClassLabel", "names").get(column.name)
+        return read_categories(values, list(column.categories), ordered=column.ordered)
+    names = table.find_features("ClassLabel", "names").get(column.name)
     return NamedClasses(values, names, stored=True) if names else SlicedArray(values)
-
-
-def _selected(
-    table: ArrowTable, names: list[str], indices: np.ndarray, size: int
-) -> Iterator[tuple["pa.RecordBatch", np.ndarray]]:
-    """Batches of the rows at increasing `indices`, each with those rows' numbers. It reads no further than the last."""
-    start = 0
-    for batch in table.batches(names, size):
-        low, high = np.searchsorted(indices, [start, start + len(batch)])
-        if high > low:
-            rows = indices[low:high]
-            yield batch if len(rows) == len(batch) else batch.take(rows - start), rows
-        start += len(batch)
-        if high == len(indices):
-            return
-
-
-def _cells(table: ArrowTable, name: str) -> Iterator[object]:
-    for batch in table.batches([name], TEXTS_PER_BLOCK):
-        yield from batch.column(name).to_pylist()

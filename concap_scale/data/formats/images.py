@@ -10,8 +10,8 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 
 from concap_scale.data.blocks import Computed, Dataset
-from concap_scale.data.contents import Contents, ReadOptions, listing, reading
-from concap_scale.data.named import from_inputs
+from concap_scale.data.contents import Contents, ReadOptions, list_names, reading
+from concap_scale.data.named import make_contents
 from concap_scale.data.preprocessing import resize_images
 from concap_scale.errors import InputError
 from concap_scale.remarks import note, refuse
@@ -27,61 +27,61 @@ _ORIENTATION_TAG = 274
 
 
 @functools.cache
-def suffixes() -> frozenset[str]:
+def _list_suffixes() -> frozenset[str]:
     from PIL import Image
 
     return frozenset(suffix for suffix, kind in Image.registered_extensions().items() if kind not in _NOT_DECODED)
 
 
 def is_image_file(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in suffixes()  # noqa: PTH122
+    return os.path.splitext(name)[1].lower() in _list_suffixes()  # noqa: PTH122
 
 
 def has_colour(image: "Image") -> bool:
     return image.mode not in _GREY_MODES
 
 
-def as_rgb(image: "Image") -> "Image":
+def to_rgb(image: "Image") -> "Image":
     return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")  # a palette may carry transparency
 
 
-def pixels(image: "Image", *, colour: bool) -> np.ndarray:
-    """An image as (C, H, W), with its stored values: RGB if `colour`, and otherwise one channel."""
+def read_pixels(image: "Image", *, colour: bool) -> np.ndarray:
+    """Return an image as (C, H, W), with its stored values: RGB if `colour`, and otherwise one channel."""
     if image.mode in _DEEP_MODES:
         return np.tile(np.asarray(image, np.float32), (3 if colour else 1, 1, 1))
-    return np.asarray(as_rgb(image)).transpose(2, 0, 1) if colour else np.asarray(image.convert("L"))[None]
+    return np.asarray(to_rgb(image)).transpose(2, 0, 1) if colour else np.asarray(image.convert("L"))[None]
 
 
 def open_image_files(
     names: Sequence[str],
-    file_at: Callable[[int], IO[bytes]],
+    open_file: Callable[[int], IO[bytes]],
     options: ReadOptions,
     where: object,
     *,
     mode: str | None = None,
     resize_all: bool = False,
 ) -> Contents:
-    """The images, upright and in `mode`, or what the model's processor makes of them. Grey ones are RGB if any is.
+    """Open images upright and in `mode`, or as the model's processor encodes them. Grey ones are RGB if any is.
 
     Images that differ in size are resized as they are read, since they have no common shape before.
     """
     from PIL import Image, ImageOps
 
-    encoder = options.encoder_of("image")
-    remarks: dict[str, dict[int, str]] = {"turned": {}, "animated": {}, "reduced": {}}
+    processor = options.image_processor
+    turned, animated, reduced = set(), set(), set()
 
     @contextmanager
-    def opened(at: int) -> Iterator[Image.Image]:
-        """The image, of which only the header is read unless it must be turned or converted."""
+    def open_image(at: int) -> Iterator[Image.Image]:
+        """Open an image. Only its header is read, unless it must be turned or converted."""
         # Given a path, Pillow would map an uncompressed TIFF with its width and height already turned.
-        with reading(names[at]), file_at(at) as file, Image.open(file) as stored:
-            if _loses_depth(stored) or (encoder is not None and stored.mode in _DEEP_MODES):
-                remarks["reduced"][at] = names[at]
+        with reading(names[at]), open_file(at) as file, Image.open(file) as stored:
+            if _loses_depth(stored) or (processor is not None and stored.mode in _DEEP_MODES):
+                reduced.add(at)
             if getattr(stored, "is_animated", False) and stored.format != "MPO":  # A photo's other frames are previews.
-                remarks["animated"][at] = names[at]
+                animated.add(at)
             image: Image.Image = stored
             if Image.Image.getexif(stored).get(_ORIENTATION_TAG) in range(2, 9):  # PNG's own method decodes the pixels.
-                remarks["turned"][at] = names[at]
+                turned.add(at)
                 image = ImageOps.exif_transpose(stored)
             yield image if mode in (None, image.mode) else image.convert(mode)
 
@@ -89,24 +89,38 @@ def open_image_files(
     depths: dict[bool, str] = {}
     colour, are_floats = options.rgb, False
     for at, name in enumerate(names):
-        with opened(at) as image:
+        with open_image(at) as image:
             sizes.setdefault((image.height, image.width), name)
             depths.setdefault(image.mode in _DEEP_MODES, name)
             colour |= has_colour(image)
             are_floats |= image.mode == "F"
-    _remark(*(list(found.values()) for found in remarks.values()))
+    if turned:
+        note(
+            f"{len(turned):,} of the images are turned upright by their EXIF orientation, such as {names[min(turned)]}."
+        )
+    if animated:
+        refuse(
+            "left_out",
+            f"{len(animated):,} of the images have several frames, of which only the first would be read: "
+            f"{list_names(names[at] for at in sorted(animated))}. Save each frame as a file, or all as one .npy array.",
+        )
+    if reduced:
+        refuse(
+            "image_depth",
+            f"{names[min(reduced)]} has 16 bits a value or more, but would be cut to 8, as would {len(reduced) - 1:,} "
+            "more. Save the images at 8 bits or, to keep their depth, as one .npy array.",
+        )
 
-    if encoder is not None:  # Its arrays are computed as they are read, being up to a hundred times the files' size.
+    if processor is not None:  # Its arrays are computed as they are read, being up to a hundred times the files' size.
 
-        def encoded(at: int) -> dict[str, np.ndarray]:
-            with opened(at) as image:
-                return encoder.encode_images([as_rgb(image)])
+        def encode(at: int) -> dict[str, np.ndarray]:
+            with open_image(at) as image:
+                return processor.encode_images([to_rgb(image)])
 
-        def array_of(key: str) -> Dataset:
-            return _by_file(names, lambda at: encoded(at)[key][0])
+        def open_input(key: str) -> Dataset:
+            return _stack_files(names, lambda at: encode(at)[key][0])
 
-        arrays = {key: array_of(key) for key in encoded(0)}
-        return from_inputs(arrays, None, options, where, encoded=True)
+        return make_contents({key: open_input(key) for key in encode(0)}, options, where, encoded=True)
 
     if len(depths) > 1:
         raise InputError(
@@ -118,44 +132,19 @@ def open_image_files(
         raise InputError(f"The images differ in size: {found}. Add --resize with the size that the model takes.")
     size = options.resize if len(sizes) > 1 or resize_all else None
 
-    def decoded(at: int) -> np.ndarray:
-        with opened(at) as image:
-            values = pixels(image, colour=colour)
+    def decode(at: int) -> np.ndarray:
+        with open_image(at) as image:
+            values = read_pixels(image, colour=colour)
         return values if size is None else resize_images(values.astype(np.float32, order="C"), size)
 
-    return Contents(_by_file(names, decoded), are_pixels=not are_floats)
+    return Contents(_stack_files(names, decode), are_pixels=not are_floats)
 
 
-def _loses_depth(image: "ImageFile") -> bool:
-    """Pillow has no mode for 16-bit colour. Only its decoder's arguments show what the file holds."""
-    decoder, *_, arguments = image.tile[0] if image.tile else ("", "")
-    deep_ppm = (
-        decoder.startswith("ppm") and image.mode == "RGB" and isinstance(arguments, tuple) and arguments[-1] > 255
-    )
-    return image.mode not in _DEEP_MODES and bool(deep_ppm or re.search(";16[BLN]", str(arguments)))
-
-
-def _remark(turned: list[str], animated: list[str], reduced: list[str]) -> None:
-    if turned:
-        note(f"{len(turned):,} of the images are turned upright by their EXIF orientation, such as {turned[0]}.")
-    if animated:
-        refuse(
-            "left_out",
-            f"{len(animated):,} of the images have several frames, of which only the first would be read: "
-            f"{listing(animated)}. Save each frame as a file, or all as one .npy array.",
-        )
-    if reduced:
-        refuse(
-            "image_depth",
-            f"{reduced[0]} has 16 bits a value or more, but would be cut to 8, as would {len(reduced) - 1:,} "
-            "more. Save the images at 8 bits or, to keep their depth, as one .npy array.",
-        )
-
-
-def _by_file(names: Sequence[str], decode: Callable[[int], np.ndarray]) -> Dataset:
+def _stack_files(names: Sequence[str], decode: Callable[[int], np.ndarray]) -> Dataset:
+    """Return a Dataset whose rows are the files, each decoded when it is read."""
     first = decode(0)
 
-    def rows(start: int, stop: int) -> np.ndarray:
+    def read_rows(start: int, stop: int) -> np.ndarray:
         block = np.empty((stop - start, *first.shape), first.dtype)
         for at in range(start, stop):
             values = decode(at)
@@ -167,4 +156,12 @@ def _by_file(names: Sequence[str], decode: Callable[[int], np.ndarray]) -> Datas
             block[at - start] = values
         return block
 
-    return Computed((len(names), *first.shape), first.dtype, rows, file_per_row=True)
+    return Computed((len(names), *first.shape), first.dtype, read_rows, file_per_row=True)
+
+
+def _loses_depth(image: "ImageFile") -> bool:
+    """Whether the file has 16-bit colour. Pillow has no mode for it, so only the decoder's arguments show it."""
+    decoder, *_, arguments = image.tile[0] if image.tile else ("", "")
+    if decoder.startswith("ppm") and image.mode == "RGB" and isinstance(arguments, tuple):
+        return arguments[-1] > 255
+    return image.mode not in _DEEP_MODES and re.search(";16[BLN]", str(arguments)) is not None

@@ -1,4 +1,4 @@
-"""The rows and cells of a text file."""
+"""Splits a text file into rows and cells, after finding its encoding and its delimiter."""
 
 import csv
 import io
@@ -7,17 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from concap_scale.data.columns import ID_NAMES, LABEL_LIKE_NAMES, TEXT_NAMES
-from concap_scale.data.contents import account, listing, reading
+from concap_scale.data.contents import account_for, list_names, reading
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.binary import open_stream
 from concap_scale.errors import InputError
 from concap_scale.remarks import note
-
-if TYPE_CHECKING:
-    from _csv import Reader
 
 Row = tuple[int, list[str]]  # the number of its last line, counting from 1, and its cells
 
@@ -39,10 +36,10 @@ class TextTable:
     """
 
     def __init__(self, path: Path, encoding: str | None = None, *, prose: bool = False) -> None:
-        self.path, self._encoding = path, encoding or _encoding(path)
+        self.path, self._encoding = path, encoding or _find_encoding(path)
         self._skipped: dict[int, str] = {}
         self._broken: set[int] = set()  # the rows that have a line break within quotes
-        lines = _first_lines(self._lines())
+        lines = _take_sample(self._read_lines())
         self._declared = re.match(r'"?sep=(.)"?\s*$', lines[0]) if lines else None  # Excel's own hint
         self.delimiter = self._declared[1] if self._declared else _find_delimiter(lines, prose=prose)
         self._strict, self._quoted = prose, True
@@ -55,14 +52,14 @@ class TextTable:
                 self._broken.clear()
         self.sample = list(takewhile(lambda row: row[0] <= len(lines), self.rows())) or list(islice(self.rows(), 2))
 
-    def _lines(self) -> Iterator[str]:
+    def _read_lines(self) -> Iterator[str]:
         with ExitStack() as stack, reading(self.path, "Give its own encoding with --encoding."):
             for line in io.TextIOWrapper(open_stream(self.path, stack)[0], self._encoding):
                 yield line.lstrip("\ufeff").rstrip("\x1a")
 
     def rows(self) -> Iterator[Row]:
-        """The rows that are not blank, without empty cells at their end."""
-        reader, previous = _reader(self._lines(), self.delimiter, quoted=self._quoted, strict=self._strict), 0
+        """Yield the rows that are not blank, without empty cells at their end."""
+        reader, previous = _split_lines(self._read_lines(), self.delimiter, quoted=self._quoted, strict=self._strict), 0
         try:
             for cells in reader:
                 if reader.line_num > previous + 1:
@@ -79,7 +76,7 @@ class TextTable:
             ) from error
 
     def data_rows(self, first_line: int, header: list[str], is_remark: Callable[[list[str]], bool]) -> Iterator[Row]:
-        """The rows from `first_line` on, apart from remarks and the header, which files joined end to end repeat."""
+        """Yield the rows from `first_line` on, without remarks or the header, which files joined end to end repeat."""
         last_name = header[-1] if header and not numerals.is_number(header[-1]) else None
         for line, cells in self.rows():
             is_header = cells[-1].strip() == last_name and [cell.strip() for cell in cells] == header
@@ -90,15 +87,17 @@ class TextTable:
 
     def account_for_lines(self, header: list[str]) -> None:
         """Name the lines that `data_rows` has passed over, apart from the header, and those that it has joined."""
-        account(self._skipped.values(), (), "line", f"{self.path} (headed {listing(header)})" if header else self.path)
+        account_for(
+            self._skipped.values(), (), "line", f"{self.path} (headed {list_names(header)})" if header else self.path
+        )
         if self._encoding.lower() in ("cp1252", "windows-1252"):
             note(f"{self.path} is read as Windows-1252. If it has another encoding, give --encoding.")
         if self._broken:
-            lines = listing(map(str, sorted(self._broken)))
+            lines = list_names(map(str, sorted(self._broken)))
             note(f"In {self.path}, quotes join several lines into each of the rows that end on these lines: {lines}.")
 
 
-def _encoding(path: Path) -> str:
+def _find_encoding(path: Path) -> str:
     import chardet
 
     with ExitStack() as stack:
@@ -111,7 +110,7 @@ def _encoding(path: Path) -> str:
     return encoding
 
 
-def _first_lines(lines: Iterable[str]) -> list[str]:
+def _take_sample(lines: Iterable[str]) -> list[str]:
     sample: list[str] = []
     n_lines = size = 0
     for line in lines:
@@ -122,23 +121,24 @@ def _first_lines(lines: Iterable[str]) -> list[str]:
     return sample
 
 
-def _reader(lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict: bool = False) -> "Reader":
+def _split_lines(lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict: bool = False) -> Any:
+    """Return a `csv.reader` of the lines. A space as the delimiter stands for any run of spaces and tabs."""
     if delimiter == " ":
         lines = (line.replace("\t", " ").strip() for line in lines)
-    return csv.reader(
-        lines, delimiter=delimiter, quotechar='"' if quoted else None, skipinitialspace=True, strict=strict
-    )
+    quote = '"' if quoted else None
+    return csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=strict)
 
 
 def _find_delimiter(lines: list[str], *, prose: bool) -> str:
-    """The first delimiter that sets numbers apart on most lines or, failing that, splits most lines."""
+    """Return the first delimiter that sets numbers apart on most lines or, failing that, splits most lines."""
     if not prose:
-        counts = {delimiter: _lines_with_numbers(lines, delimiter) for delimiter in f"{_DELIMITERS} "}
+        counts = {delimiter: _count_numeric_lines(lines, delimiter) for delimiter in f"{_DELIMITERS} "}
         enough = max(sum(any(map(str.isdigit, line)) for line in lines), *counts.values(), 1) / 2
-        if found := [delimiter for delimiter, count in counts.items() if count >= enough]:
-            return found[0]
+        for delimiter, count in counts.items():
+            if count >= enough:
+                return delimiter
     for delimiter in _DELIMITERS:
-        rows = [cells for cells in _reader(lines, delimiter) if any(cells)]
+        rows = [cells for cells in _split_lines(lines, delimiter) if any(cells)]
         top, body = rows[:MOST_TITLE_ROWS], rows[min(len(rows) // 2, MOST_TITLE_ROWS) :]
         share = sum(len(cells) > 1 for cells in body) / max(1, len(body))
         named = any(len(cells) > 1 and cell.lower() in USUAL_NAMES for cells in top for cell in cells)
@@ -149,9 +149,9 @@ def _find_delimiter(lines: list[str], *, prose: bool) -> str:
     return _ONE_COLUMN
 
 
-def _lines_with_numbers(lines: list[str], delimiter: str) -> int:
+def _count_numeric_lines(lines: list[str], delimiter: str) -> int:
     least = 2 if delimiter == " " else 1  # A name may hold a space and a number.
-    rows = (cells[:20] for cells in _reader(lines, delimiter) if len(cells) > 1)
+    rows = (cells[:20] for cells in _split_lines(lines, delimiter) if len(cells) > 1)
     return sum(sum(map(numerals.is_number, cells)) >= least for cells in rows)
 
 
@@ -162,11 +162,3 @@ def is_comment(cells: list[str]) -> bool:
 def is_dashes(cells: list[str]) -> bool:
     """Whether the row only rules off the header, or gives a dash for every unit."""
     return re.fullmatch(r"[-\u2010-\u2015\u2212\s]+", "".join(cells)) is not None
-
-
-def class_name(cell: str, mark: str, line: int, path: Path) -> str:
-    if not cell.strip() or (numerals.is_missing(cell) and cell.strip().lower() not in ("none", "-", ".")):
-        raise InputError(f"Line {line} of {path} has no class. Fill it in, or remove the line.")
-    value = numerals.parse(cell, mark)
-    value = numerals.parse(cell, ",") if value is None else value
-    return cell.strip() if value is None else repr(value)

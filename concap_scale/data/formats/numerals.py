@@ -16,21 +16,21 @@ _MISSING = re.compile(r"|[-?.]|n/?a|null|none|#(?:n/a|div/0!|value!|ref!|num!|na
 
 
 def parse(cell: str, mark: str) -> float | None:
-    """The value of `cell` if `mark` is the decimal mark, and the other one groups thousands."""
+    """Return the value of `cell` if `mark` is the decimal mark and the other one groups thousands, or None."""
     text = _GROUPING.sub("", cell.strip().replace("\u2212", "-"))
     if _FORMS[mark].fullmatch(text):
         return float(text.replace("," if mark == "." else ".", "").replace(mark, "."))
     return _WORDS.get(text.lower())
 
 
-def value(cell: str) -> float | None:
-    """The value of `cell` with a decimal point, or else with a decimal comma."""
-    found = parse(cell, ".")
+def parse_either(cell: str, mark: str = ".") -> float | None:
+    """Return the value of `cell` with `mark` as the decimal mark, or else with a decimal comma."""
+    found = parse(cell, mark)
     return parse(cell, ",") if found is None else found
 
 
 def is_number(cell: str) -> bool:
-    return value(cell) is not None
+    return parse_either(cell) is not None
 
 
 def is_text(cell: str) -> bool:
@@ -42,7 +42,7 @@ def is_missing(cell: str) -> bool:
 
 
 def marks(cell: str) -> list[str]:
-    """The decimal marks under which `cell` is a number: both for 1,234 and 1.234."""
+    """Return the decimal marks under which `cell` is a number. For 1,234 and 1.234 that is both."""
     return [mark for mark in _FORMS if parse(cell, mark) is not None]
 
 

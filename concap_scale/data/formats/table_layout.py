@@ -1,4 +1,4 @@
-"""Finding the table in a text file from its first lines: delimiter, header, columns."""
+"""Finds the table of numbers in a text file's first rows: where its data begin, its header, and each column's role."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,12 +6,14 @@ from itertools import takewhile
 
 import numpy as np
 
-from concap_scale.data.columns import LABEL_LIKE_NAMES, column_index, dropped_columns, is_row_names
-from concap_scale.data.contents import ReadOptions
+from concap_scale.data.columns import LABEL_LIKE_NAMES, find_column, find_dropped_columns, is_row_names
+from concap_scale.data.contents import ReadOptions, require_input
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.lines import Row, is_comment, is_dashes
 from concap_scale.errors import InputError
 from concap_scale.remarks import refuse
+
+_CLASS_HEADINGS = (*LABEL_LIKE_NAMES, "y")
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,11 @@ class TableLayout:
             return False
         return len(cells) != self.width or any(numerals.is_text(cells[c]) for c in self.numbers)
 
-    def name(self, index: int) -> str:
-        """The column as a flag names it: by its heading, or else its number."""
+    def name_column(self, index: int) -> str:
+        """Return the column as a flag names it: by its heading, or else by its number."""
         return self.header[index] if index < len(self.header) and self.header[index] else str(index)
 
-    def column(self, index: int) -> str:
+    def describe_column(self, index: int) -> str:
         named = index < len(self.header) and self.header[index]
         return f"column {self.header[index]!r}" if named else f"column {index} (counting from 0)"
 
@@ -56,23 +58,19 @@ def find_layout(
     text = [c for c in range(width) if 2 * sum(numerals.is_text(cells[c]) for cells in full) > len(full)]
     numbers = [c for c in range(width) if c not in unused and c not in text]
 
-    first = first_data_row(rows, width, numbers, label, name, options)
-    body = [cells for _, cells in rows[first:] if len(cells) == width]
+    first = _find_first_data_row(rows, width, numbers, label, name, options)
+    body = [(line, cells) for line, cells in rows[first:] if len(cells) == width]
     if not body:
         raise InputError(f"{name} has a header but no rows of data under it. Save or copy it again.")
-    headers = [_uncommented(cells) for _, cells in rows[:first]] if options.header is not False else []
-    headers = [h for h in headers if sum(map(bool, h)) >= max(1, width - len(unused) - 1)]
-    names_rows = _are_row_names([cells[0] for cells in body])
-    # R writes no heading above its row names, and heads a lone vector "x".
-    if headers and names_rows and len(headers[-1]) == width - 1 and (width != 2 or headers[-1] == ["x"]):
-        headers[-1] = ["", *headers[-1]]
-    headers = [h for h in headers if len(h) >= width]
+    has_row_names = _are_row_names([cells[0] for _, cells in body])
+    headers = [] if options.header is False else _find_headers(rows[:first], width, len(unused), has_row_names)
     n_columns = max([width, *map(len, headers[-1:])])
     where = name if headers else f"{name}, which has no header above line {rows[first][0]} ({rows[first][1][0]!r:.30})"
-    index = None if label is None else column_index(label, headers, n_columns, where)
-    dropped = dropped_columns(options, headers, n_columns, where)
+    index = None if label is None else find_column(label, headers, n_columns, where)
+    dropped = find_dropped_columns(options, headers, n_columns, where)
     header = headers[-1] if headers else []
-    if header and not (names_rows and is_row_names(header[0])):  # It may be a row of units, which repeat or leave gaps.
+    if header and not (has_row_names and is_row_names(header[0])):
+        # The last may be a row of units. Those repeat or leave gaps, so the row with the most names is the header.
         alike = [h for h in reversed(headers) if len(h) == len(header)]
         header = max(alike, key=lambda h: len(set(filter(numerals.is_text, h))))
     header = next((h for h in headers if index is not None and h[index : index + 1] == [label]), header)
@@ -80,56 +78,65 @@ def find_layout(
     row_names = list(takewhile(lambda c: header and is_row_names(header[c]), range(width)))
 
     values = [c for c in range(max(width, len(header))) if c not in (index, *unused, *dropped, *row_names)]
-    if not values and (index is None or not only_label):
-        raise InputError(f"There is no input in {name}, apart from the targets and dropped columns. Add one.")
+    if index is None or not only_label:
+        require_input(values, name)
     if only_label:
         index, values = (values[0] if index is None else index), []
     numbers = [c for c in numbers if c != index and c not in dropped]
     layout = TableLayout(rows[first][0], header, max(width, len(header)), values, numbers, index, unused)
-    if options.classes and set(text) & set(values):
-        raise InputError(
-            f"{name} has several columns. Name the one with the classes, as in {name}:{layout.name(values[-1])}."
-        )
-    _check_values(layout, body, text, name)
+    if options.for_targets and set(text) & set(values):
+        example = f"{name}:{layout.name_column(values[-1])}"
+        raise InputError(f"{name} has several columns. Name the one with the classes, as in {example}.")
+    _require_numbers(layout, body, text, name)
     return layout
+
+
+def _find_headers(above: list[Row], width: int, n_unused: int, has_row_names: bool) -> list[list[str]]:
+    """Return the rows above the data that are full enough to name its columns."""
+    headers = [_strip_comment_mark(cells) for _, cells in above]
+    headers = [cells for cells in headers if sum(map(bool, cells)) >= max(1, width - n_unused - 1)]
+    # R writes no heading above its row names, and heads a lone vector "x".
+    if headers and has_row_names and len(headers[-1]) == width - 1 and (width != 2 or headers[-1] == ["x"]):
+        headers[-1] = ["", *headers[-1]]
+    return [cells for cells in headers if len(cells) >= width]
 
 
 def _are_row_names(first_column: list[str]) -> bool:
     """Whether R or pandas could have written the column as row names, which are texts or distinct whole numbers."""
     names = 2 * sum(map(numerals.is_text, first_column)) > len(first_column)
     numbers = all(map(str.isdecimal, first_column)) and len(set(first_column)) == len(first_column) > 1
-    return names or numbers or counts_up(first_column)
+    return names or numbers or _counts_up(first_column)
 
 
-def _check_values(layout: TableLayout, body: list[list[str]], text: list[int], name: object) -> None:
+def _require_numbers(layout: TableLayout, body: list[Row], text: list[int], name: object) -> None:
+    """Refuse a column of values that the full rows in `body` lack, or that is among those of mostly `text`."""
+    width = len(body[0][1])
     for c in layout.values:
-        if c >= len(body[0]):
+        column, flag = layout.describe_column(c), layout.name_column(c)
+        if c >= width:
             raise InputError(
-                f"The header of {name} has {len(layout.header)} columns, but most lines have {len(body[0])} values. "
-                f"Fill in {layout.column(c)}, or add --drop-column {layout.name(c)}."
+                f"The header of {name} has {len(layout.header)} columns, but most lines have {width} values. "
+                f"Fill in {column}, or add --drop-column {flag}."
             )
         if c in text:
+            line, cells = next((row for row in body if numerals.is_text(row[1][c])), body[0])
             raise InputError(
-                f"In {name}, {layout.column(c)} holds text, such as {body[0][c][:40]!r} on line "
-                f"{layout.first_line}. If it is the class, add --label-column {layout.name(c)}; otherwise write it "
-                f"as plain numbers, or add --drop-column {layout.name(c)}."
+                f"In {name}, {column} holds text, such as {cells[c][:40]!r} on line {line}. If it is the class, add "
+                f"--label-column {flag}; otherwise write it as plain numbers, or add --drop-column {flag}."
             )
 
 
-def _uncommented(cells: list[str]) -> list[str]:
-    """The cells without a leading `#`, since NumPy's savetxt writes the header as a comment."""
+def _strip_comment_mark(cells: list[str]) -> list[str]:
+    """Remove a leading `#` from the cells, since NumPy's savetxt writes the header as a comment."""
     if cells[0] == "#" and len(cells) > 1:
         return cells[1:]
     return [cells[0].removeprefix("#").strip(), *cells[1:]]
 
 
-_CLASS_HEADINGS = (*LABEL_LIKE_NAMES, "y")
-
-
-def first_data_row(
+def _find_first_data_row(
     rows: list[Row], width: int, numbers: list[int], label: str | int | None, name: object, options: ReadOptions
 ) -> int:
-    """The position in `rows` at which the data begin. `numbers` are the columns that mostly hold numbers.
+    """Return the position in `rows` at which the data begin. `numbers` are the columns that mostly hold numbers.
 
     A row with a fault in it counts as data, so that it is reported and not passed over as a title.
     """
@@ -138,6 +145,7 @@ def first_data_row(
     if not numbers:  # The table holds nothing but class names.
         named = any(cell.lower() in (*_CLASS_HEADINGS, str(label).lower()) for cell in rows[0][1])
         return int(named or options.header is True)
+    # Go down to the first row with a number in every such column, and note the last row of words above it.
     last_header, has_header = -1, False
     for at, (_, cells) in enumerate(rows):
         found = [cells[c] if c < len(cells) else "" for c in numbers]
@@ -151,15 +159,15 @@ def first_data_row(
             last_header, has_header = at, has_header or len(cells) >= min(width, max(2, width - 1))
     else:
         return min(last_header + 1, len(rows))
-    if not has_header:
+    if not has_header:  # That row may itself be the header.
         if options.header:
             return 1 + next(i for i in range(at + 1) if i == at or not _is_title(rows[i][1], width - 1, numbers))
         if _names_a_column(cells, rows[at + 1 :], label, numbers):
             return at + 1
         # Targets have no flag for a header, and their number shows whether a row was misread.
-        if (width > 2 or last_header < 0) and not options.classes and _is_numeric_header(rows[at:], numbers, name):
+        if (width > 2 or last_header < 0) and not options.for_targets and _is_numeric_header(rows[at:], numbers, name):
             return at + 1
-    for earlier in range(last_header + 1, at):
+    for earlier in range(last_header + 1, at):  # Between the header and that row, tell titles from faulty data.
         cells = rows[earlier][1]
         found = [cells[c] for c in numbers if c < len(cells)]
         faulty = 2 * sum(map(numerals.is_number, found)) >= len(numbers) or not any(map(numerals.is_text, cells))
@@ -168,7 +176,7 @@ def first_data_row(
     return at
 
 
-def counts_up(cells: list[str]) -> bool:
+def _counts_up(cells: list[str]) -> bool:
     return bool(cells) and any(cells == [str(i + start) for i in range(len(cells))] for start in (0, 1))
 
 
@@ -194,14 +202,14 @@ def _names_a_column(cells: list[str], below: list[Row], label: str | int | None,
             return False
         if not cell:  # pandas leaves the corner above its index empty.
             mirrored = len(column) > 1 and column == cells[1 : len(column) + 1]
-            is_index = mirrored or (len(column) > 2 and counts_up(column)) or (c not in numbers and c != label_at)
-            return c == 0 and (is_index or counts_up(values))
-        if cell == label or (cell.lower() in _CLASS_HEADINGS and (c in numbers or counts_up(values))):
+            is_index = mirrored or (len(column) > 2 and _counts_up(column)) or (c not in numbers and c != label_at)
+            return c == 0 and (is_index or _counts_up(values))
+        if cell == label or (cell.lower() in _CLASS_HEADINGS and (c in numbers or _counts_up(values))):
             return True
         if c in numbers:
             return c == label_at and numerals.is_text(cell)
         # Among class names, a word such as "target" could be a rare class.
-        return cell.lower() in LABEL_LIKE_NAMES and _is_monotonic(np.array(list(map(numerals.value, values))))
+        return cell.lower() in LABEL_LIKE_NAMES and _is_monotonic(np.array(list(map(numerals.parse_either, values))))
 
     return bool(values and others) and all(is_heading(c, cell) for c, cell in others)
 
@@ -212,9 +220,9 @@ def _is_numeric_header(rows: list[Row], numbers: list[int], name: object) -> boo
     full = [row for _, row in rows if len(row) == len(cells) and all(numerals.is_number(row[c]) for c in numbers)]
     if len(full) < 2:
         return False
-    table = np.array([[numerals.value(row[c]) for c in numbers] for row in full])
+    table = np.array([[numerals.parse_either(row[c]) for c in numbers] for row in full])
     is_whole = np.array([[row[c].lstrip("-").isdecimal() for c in numbers] for row in full])
-    counts_columns = counts_up([cells[c] for c in numbers]) and table[0, 0] == 0
+    counts_columns = _counts_up([cells[c] for c in numbers]) and table[0, 0] == 0
     if counts_columns and len(numbers) > 1 and (~is_whole[1:]).mean(axis=0).max() > 0.9:
         return True
     if len(numbers) == 1:
