@@ -11,7 +11,7 @@ import xxhash
 
 from concap_scale.data import Dataset, open_array, open_points, scan_matrix
 from concap_scale.data.blocks import gather, rows_per_block
-from concap_scale.data.labels import renumber, scan_labels
+from concap_scale.data.matrices import renumber, scan_labels
 from concap_scale.errors import InputError
 from concap_scale.inputs.checks import check_scaled, faults_without_a_model
 from concap_scale.inputs.points import PointsSource
