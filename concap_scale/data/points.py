@@ -37,6 +37,14 @@ def spread(n_points: int, n_rows: int) -> list[slice]:
     return [slice(start, min(start + length, n_points)) for start in range(0, n_points, step)]
 
 
+def _checksums_of(block: np.ndarray) -> np.ndarray:
+    """Return a hash of each row's values, whatever their byte order."""
+    native = np.ascontiguousarray(block, block.dtype.newbyteorder("="))
+    return np.fromiter(
+        map(xxhash.xxh32_intdigest, native.reshape(len(block), -1).view(np.uint8)), np.uint32, len(block)
+    )
+
+
 class Points:
     """A Dataset of float32 rows as the model takes them, with whatever else is known of each point.
 
@@ -61,6 +69,7 @@ class Points:
         self._selection = selection if contents.indices is None else _ALL_ROWS
         self._n_points = self._selection.count(contents.data.shape[0])
         self.classes: Classes | None = None
+        self._checksums: dict[str | None, np.ndarray] = {}  # `scan` finds one for each row of each input.
         self._set_contents(contents)
 
     def _set_contents(self, contents: Contents) -> None:
@@ -113,16 +122,31 @@ class Points:
         rows = self._find_rows(start, stop)
         points = np.empty((len(rows), *self.shape[1:]), np.float32)
         for at, stored in self._read_stored(rows):
+            self._require_unchanged(self.key, start + at, stored)
             points[at : at + len(stored)] = self._preprocessing.apply(stored)
         return points
 
     def read_source(self, start: int, stop: int) -> np.ndarray:
         """Return the rows that `read` gives, as they are stored and before preprocessing."""
-        return take_rows(self._source, self._find_rows(start, stop))
+        return self._require_unchanged(self.key, start, take_rows(self._source, self._find_rows(start, stop)))
 
     def read_named(self, start: int, stop: int) -> dict[str, np.ndarray]:
         """Return the same rows of each input in `named`, in its own dtype."""
-        return {name: take_rows(array, self._find_rows(start, stop)) for name, array in self._others.items()}
+        rows = self._find_rows(start, stop)
+        return {
+            name: self._require_unchanged(name, start, take_rows(array, rows)) for name, array in self._others.items()
+        }
+
+    def _require_unchanged(self, key: str | None, start: int, block: np.ndarray) -> np.ndarray:
+        """Return rows that have been read again, or refuse them if they are not those that were fingerprinted."""
+        if key in self._checksums and len(block):
+            changed = np.flatnonzero(_checksums_of(block) != self._checksums[key][start : start + len(block)])
+            if len(changed):
+                raise InputError(
+                    f"Row {self.indices[start + changed[0]]} of the {self._name} (counting from 0) has changed since "
+                    "this call first read it. Put the values back to continue, or choose another --out."
+                )
+        return block
 
     def model_rows(self, start: int, stop: int) -> np.ndarray | dict[str, np.ndarray]:
         """Return the same rows as the model takes them: one array, or all the inputs by keyword."""
@@ -139,7 +163,9 @@ class Points:
         """
         digest = xxhash.xxh3_128(f"{len(self._rows)}x{math.prod(self._source.shape[1:])}".encode())
         checks = ValueChecks(self._source.shape[1:], self._source.dtype, self.contents.columns, self._name)
+        checksums = np.empty(self._n_points, np.uint32)
         for at, stored in self._read_stored(self._rows):
+            checksums[at : at + len(stored)] = _checksums_of(stored)
             self._require_finite(stored, at, self.key, checks, _FILL_IN)
             with np.errstate(over="ignore"):
                 values = stored.astype("<f4")
@@ -151,6 +177,7 @@ class Points:
             digest.update(values.data)
             if on_rows is not None:
                 on_rows(len(stored))
+        self._checksums[self.key] = checksums
         if self.key is not None or not self.named:
             checks.report()
         if self.contents.inputs:
@@ -162,7 +189,9 @@ class Points:
     def _scan_named(self, name: str, digest: xxhash.xxh3_128) -> None:
         array = self._others[name]
         checks = ValueChecks(array.shape[1:], self.dtype, None, f"input {name!r} of the {self._name}")
+        checksums = np.empty(self._n_points, np.uint32)
         for at, block in gather(array, self._rows):
+            checksums[at : at + len(block)] = _checksums_of(block)
             if block.dtype.kind == "f":
                 block = block + 0  # -0.0 becomes 0.0
                 if "mask" in name.lower():  # An additive attention mask marks what is hidden with minus infinity.
@@ -171,6 +200,7 @@ class Points:
                     self._require_finite(block, at, name, checks, _FILL_IN)
                     checks.add(block, block.clip(-_HUGE, _HUGE).astype(self.dtype), self.indices[at : at + len(block)])
             digest.update(block.astype(block.dtype.newbyteorder("<")).data)
+        self._checksums[name] = checksums
         checks.report()
 
     def _read_stored(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

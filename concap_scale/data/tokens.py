@@ -111,7 +111,7 @@ def _make_padders(length: int, pad_id: int | None) -> dict[str, Callable[[np.nda
 def normalise_padding(contents: Contents, options: ReadOptions) -> Contents:
     """Give padded tokens a mask, move their padding to the right, and fill it with the model's padding id."""
     inputs, data = dict(contents.inputs), contents.data
-    may_be_ids = not inputs and len(data.shape) == 2 and not (data.read(0, 16) % 1).any()
+    may_be_ids = not inputs and len(data.shape) == 2 and not np.modf(data.read(0, 16))[0].any()
     if contents.encoded or not (may_be_ids or "input_ids" in inputs or "inputs_embeds" in inputs):
         return contents
     model = options.model()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
 
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.models.copies import Placement, is_recurrent
@@ -101,6 +102,13 @@ class Tangents(NamedTuple):
     features: np.ndarray  # (B, D)
 
 
+def _reserve_hook_ids(module: nn.Module) -> None:
+    """Keep our hooks from replacing those of an unpickled model, whose ids were counted in another process."""
+    for part in module.modules():
+        own = [*part._forward_hooks, *part._forward_pre_hooks]
+        RemovableHandle.next_id = max(RemovableHandle.next_id, max(own, default=-1) + 1)
+
+
 class Network:
     """Runs `module`, a private frozen copy in float32 and eval mode. Threads that share it take turns.
 
@@ -127,6 +135,7 @@ class Network:
         self._reentrant = False
         self._batch_limit: int | None = None
         self.output_key, self.tap = output_key, Tap(layer, layer_parts)
+        _reserve_hook_ids(module)
         for name, part in find_embeddings(module).items():
             part.register_forward_pre_hook(partial(_cast_to_tokens, name=name, allowed=layer is not None))
         if layer is not None:

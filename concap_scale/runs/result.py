@@ -193,8 +193,8 @@ class Result(Tabular):
             *(self._concept_rows() if self.kernel is None else self._embedding_rows()),
             ("solver", solver),
         ]
-        if self.accepted:
-            rows.insert(1, ("measured as it is, despite", ", ".join(self.accepted)))
+        if despite := [code for code in self.accepted if code in self.doubt_codes]:
+            rows.insert(1, ("measured as it is, despite", ", ".join(despite)))
         if self.all_points_interval is not None:
             extrapolated = f"{self.all_points_bits:.2f} bits  ({'{:.2f} to {:.2f}'.format(*self.all_points_interval)})"
             rows.append(("on all points, extrapolated", extrapolated))

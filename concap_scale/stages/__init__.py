@@ -25,29 +25,29 @@ from concap_scale.stages.stage2_tiles import Similarity
 from concap_scale.store.manifest import Manifest
 from concap_scale.store.run import RunStore, read_manifest
 
-_IN_ORDER: tuple[type[Stage], ...] = (
-    # Stage 0: the inputs are copied into the run.
-    Indices,
-    InputPoints,
-    EvalPoints,
-    Targets,
-    GivenConcepts,
-    GivenLabels,
-    GivenMatrix,
-    GivenEmbeddings,
-    # Stage 1: the tangent at every point, and the class that it gives every point.
-    Features,
-    EvalFeatures,
-    Concepts,
-    Labels,
-    # Stage 2: the counts of agreement. The implicit route leaves them out.
-    Similarity,
-)
-
 
 def stages_of(manifest: Manifest) -> list[Stage]:
     """List the stages that a run has, in running order."""
-    return [stage(manifest) for stage in _IN_ORDER if stage.is_needed(manifest.problem)]
+    problem = manifest.problem
+    is_needed: dict[type[Stage], bool] = {
+        # Stage 0: the inputs are copied into the run.
+        Indices: problem.has_tangents,
+        InputPoints: problem.has_tangents,
+        EvalPoints: problem.has_eval_data,
+        Targets: problem.has_targets,
+        GivenConcepts: problem.kind == "concepts",
+        GivenLabels: problem.kind == "labels",
+        GivenMatrix: problem.kind == "matrix",
+        GivenEmbeddings: problem.kind == "embeddings",
+        # Stage 1: the tangent at every point, and the class that it gives every point.
+        Features: problem.layer is not None,
+        EvalFeatures: problem.layer is not None and problem.has_eval_data,
+        Concepts: problem.kind == "model" and problem.keep_concepts,
+        Labels: problem.has_tangents,
+        # Stage 2: the counts of agreement. The implicit route leaves them out.
+        Similarity: problem.has_labels,
+    }
+    return [stage(manifest) for stage, needed in is_needed.items() if needed]
 
 
 def store_at(path: Path, manifest: Manifest) -> Store:

@@ -11,7 +11,6 @@ from concap_scale.stages.costs import TASK_SECONDS, Forecast, Need, StagePlan, c
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.store.arrays import ArraySpec
 from concap_scale.store.layout import EVAL, StageLayout
-from concap_scale.store.manifest import Problem
 from concap_scale.store.run import RunStore
 
 if TYPE_CHECKING:
@@ -28,11 +27,6 @@ class Stage(StageLayout):
     """
 
     route: str | None = None
-
-    @classmethod
-    @abstractmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        """Say whether a run of this problem has the stage."""
 
     @abstractmethod
     def need(self, costs: Costs) -> Need:

@@ -16,7 +16,6 @@ from concap_scale.stages.stage1_tangents import Concepts, batch_bytes, point_chu
 from concap_scale.stages.stage2_operators import kernel_work
 from concap_scale.store.arrays import ArraySpec
 from concap_scale.store.layout import Region
-from concap_scale.store.manifest import Problem
 
 READ_BYTES = 60 * MB  # A reader has buffers of its own.
 SAMPLE_BYTES = 200 * MB  # The default bandwidth is found from a sample of the rows and their distances.
@@ -30,10 +29,6 @@ class Indices(Copy):
     """Each point's row in the user's data, its file, and which points the concepts are judged on."""
 
     name = "indices"
-
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.has_tangents
 
     def arrays(self) -> dict[str, ArraySpec]:
         n, m, width = self.problem.n_concepts, self.problem.n_points, self.problem.file_name_bytes
@@ -53,10 +48,6 @@ class InputPoints(Copy, PointStage):
     """The points after preprocessing, or in their own 8 bits, with the model's other inputs."""
 
     name = "points"
-
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.has_tangents
 
     def arrays(self) -> dict[str, ArraySpec]:
         problem, chunk = self.problem, (self.blocks.points,)
@@ -79,20 +70,12 @@ class EvalPoints(InputPoints):
 
     name = "eval_points"
 
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.has_eval_data
-
     def arrays(self) -> dict[str, ArraySpec]:
         return super().arrays() | {"eval_rows": ArraySpec((self.n_rows,), "int64", (self.blocks.points,))}
 
 
 class Targets(Copy):
     name = "targets"
-
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.has_targets
 
     def arrays(self) -> dict[str, ArraySpec]:
         return {"targets": ArraySpec((self.n_rows,), "int64", (self.n_rows,))}
@@ -104,20 +87,12 @@ class Targets(Copy):
 class GivenConcepts(Copy, Concepts):
     """Tangents that another framework has computed."""
 
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.kind == "concepts"
-
     def need(self, costs: Costs) -> Need:
         per_task = 4 * batch_bytes(self.problem, self.blocks) + point_chunk_bytes(self.problem, self.blocks)
         return Need(per_task, READ_BYTES, disk=super().need(costs).disk)
 
 
 class GivenLabels(Copy, Labels):
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.kind == "labels"
-
     def need(self, costs: Costs) -> Need:
         return Need(self.band_bytes + 4 * MB, READ_BYTES, disk=packed_label_bytes(self.problem))
 
@@ -129,10 +104,6 @@ class GivenMatrix(Copy, TiledStage):
     """The user's own matrix. It arrives by rows, so a block is a row of tiles from the diagonal on."""
 
     name = "matrix"
-
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.kind == "matrix"
 
     def arrays(self) -> dict[str, ArraySpec]:
         return {"matrix": self.square(self.problem.matrix_dtype or "float64")}
@@ -149,10 +120,6 @@ class GivenMatrix(Copy, TiledStage):
 
 class GivenEmbeddings(Copy):
     name = "embeddings"
-
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.kind == "embeddings"
 
     @property
     def block_rows(self) -> int:

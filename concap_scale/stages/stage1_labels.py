@@ -45,10 +45,6 @@ class Labels(Stage):
     name = "labels"
     reads = ("points", "eval_points", "features", "eval_features", "concepts")
 
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.has_tangents
-
     @property
     def uses_model(self) -> bool:
         return self.problem.kind == "model" and not self.problem.keep_concepts

@@ -60,10 +60,6 @@ class Features(PointStage):
     reads = ("points",)
     uses_model = True
 
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.layer is not None
-
     def arrays(self) -> dict[str, ArraySpec]:
         return {self.name: ArraySpec((self.n_rows, self.problem.n_features), "float32", (self.blocks.points,))}
 
@@ -82,20 +78,12 @@ class EvalFeatures(Features):
     name = "eval_features"
     reads = ("eval_points",)
 
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.layer is not None and problem.has_eval_data
-
 
 class Concepts(Stage):
     """The Jacobian and the bias of every tangent. With --no-keep-concepts the labels' stage makes and drops them."""
 
     name = "concepts"
     reads = ("points",)
-
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.kind == "model" and problem.keep_concepts
 
     @property
     def uses_model(self) -> bool:

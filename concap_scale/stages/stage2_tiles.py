@@ -50,10 +50,6 @@ class Similarity(TiledStage):
     reads = ("labels",)
     route = "tiles"
 
-    @classmethod
-    def is_needed(cls, problem: Problem) -> bool:
-        return problem.has_labels
-
     @property
     def n_blocks(self) -> int:
         return count_tiles(self.n_rows, self.block_rows)

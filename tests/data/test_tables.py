@@ -237,3 +237,11 @@ def test_a_late_accent_is_decoded_as_an_early_one_is(tmp_path, encoding):
 def test_bytes_that_are_in_no_encoding_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"table\.csv"):
         load(tmp_path, b"a,kind\n1,caf\x81\n2,tea\n", "kind")
+
+
+@pytest.mark.parametrize("first", ["(1.5),(2.5)", "1.5-,2.5-", "$1.50,$2.50"])
+@pytest.mark.parametrize("header", ["a,b\n", ""])
+def test_a_first_row_in_accounting_style_is_refused_and_not_taken_for_a_header(tmp_path, first, header):
+    (tmp_path / "x.csv").write_text(f"{header}{first}\n3,4\n5,6\n7,8\n")
+    with pytest.raises(InputError, match="is not a number"), open_points(tmp_path / "x.csv"):
+        pass

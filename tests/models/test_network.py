@@ -192,3 +192,12 @@ def test_single_threaded_reaches_old_threads_and_is_undone():
         assert seen == [2, 1, 1] and settings() == before
     finally:
         torch.set_num_threads(original)
+
+
+def test_our_hook_does_not_replace_that_of_a_model_from_another_process(monkeypatch):
+    module = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3))
+    handle = module[0].register_forward_hook(lambda _, __, output: output + 1)
+    x = np.random.default_rng(0).standard_normal((5, 4), np.float32)
+    model = open_model(module, layer="0")
+    monkeypatch.setattr(type(handle), "next_id", handle.id)  # A new process counts its hooks from the start.
+    np.testing.assert_allclose(model.build().forward(x)[0], module(torch.tensor(x)).detach(), rtol=1e-5, atol=1e-6)

@@ -12,6 +12,7 @@ _FORMS = {
 _WORDS = {"true": 1.0, "false": 0.0} | {
     sign + word: float(sign + word) for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")
 }
+_ACCOUNTING = re.compile(r"\([$€£]?\d[\d.,]*\)|\d[\d.,]*-|-?[$€£]\d[\d.,]*")
 _MISSING = re.compile(r"|[-?.]|n/?a|null|none|#(?:n/a|div/0!|value!|ref!|num!|name\?)", re.IGNORECASE)
 
 
@@ -35,6 +36,11 @@ def is_number(cell: str) -> bool:
 
 def is_text(cell: str) -> bool:
     return not is_number(cell) and not is_missing(cell)
+
+
+def is_in_accounting_style(cell: str) -> bool:
+    """Say whether a cell is a number in brackets, with a trailing minus or with a currency. Those are not read."""
+    return _ACCOUNTING.fullmatch(cell.strip()) is not None
 
 
 def is_missing(cell: str) -> bool:

@@ -154,6 +154,8 @@ def _find_first_data_row(
             continue
         if n_numbers == len(found):
             break
+        if all(map(numerals.is_in_accounting_style, found)) and (has_header or not options.header):
+            return at
         is_words = not n_numbers and (any(map(numerals.is_text, found)) or (at > 0 and is_dashes(cells)))
         if is_words or (not has_header and _names_a_column(cells, rows[at + 1 :], label, numbers)):
             last_header, has_header = at, has_header or len(cells) >= min(width, max(2, width - 1))
