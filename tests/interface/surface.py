@@ -1,9 +1,9 @@
 """Describes the public surface: signatures, attributes, flags, JSON keys and exit statuses.
 
-Each file in `released/` is what this script printed when it was run on that commit's own package:
+The file in `released/` is what this script printed for the last release. It holds only what its manual shows:
 
-    git archive COMMIT concap_scale | tar -x -C FOLDER
-    PYTHONPATH=FOLDER:. python -P tests/interface/surface.py > tests/interface/released/COMMIT.json
+    git archive COMMIT concap_scale README.md docs | tar -x -C FOLDER
+    PYTHONPATH=FOLDER:. python -P tests/interface/surface.py FOLDER > tests/interface/released/COMMIT.json
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import importlib
 import inspect
 import io
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -44,9 +45,12 @@ COMMAND_LINES = [
     "examples a",
     "weightspace thresholds --machine parity",
 ]
-# What the docs name in modules that have no `__all__`.
+PACKAGES = ("concap_scale", "concap_scale.analysis")
+# The manual also names these, in other modules.
 DOCUMENTED = {
     "concap_scale.analysis.plots": [
+        "against_scatter",
+        "layer_profile",
         "mds_map",
         "divergence_matrix",
         "sweep_curves",
@@ -54,9 +58,16 @@ DOCUMENTED = {
         "pattern_entropies",
         "save_figure",
     ],
+    "concap_scale.weightspace": [
+        "Machine",
+        "thresholds",
+        "storage",
+        "spectrum",
+        "learning",
+        "large_k_laws",
+        "experiment",
+    ],
     "concap_scale.weightspace.plots": ["paper_figure"],
-    "concap_scale.kernels.cuda.device": ["CupyDevice"],
-    "concap_scale.kernels.torch.device": ["TorchDevice"],
 }
 
 
@@ -77,15 +88,8 @@ def keywords(function):
 
 
 def exported():
-    """The names in each package's `__all__`, and the documented ones, by the module that they are imported from."""
-    root = Path(cs.__file__).parent
-    present = {".".join(file.relative_to(root.parent).with_suffix("").parts) for file in root.rglob("*.py")}
-    names = {module: listed for module, listed in DOCUMENTED.items() if module in present}
-    for file in sorted(root.rglob("__init__.py")):
-        if "__all__" in file.read_text():
-            package = ".".join(file.parent.relative_to(root.parent).parts)
-            names[package] = list(importlib.import_module(package).__all__)
-    return names
+    """The public names, by the module that they are imported from."""
+    return {package: list(importlib.import_module(package).__all__) for package in PACKAGES} | DOCUMENTED
 
 
 def calls(names):
@@ -171,9 +175,28 @@ def describe(folder):
     }
 
 
+def shown_in(manual, described):
+    """Leave out the names that the manual never mentions, and the constructors that it never calls."""
+    words = set(re.findall(r"\w+", manual)) | {name for names in DOCUMENTED.values() for name in names}
+
+    def is_shown(path):
+        owner, name = path.split(".")[-2:]
+        return f"{owner}(" in manual if name == "__init__" else name in words and (owner in words or owner == "plots")
+
+    kept = {
+        part: {name: found for name, found in described[part].items() if is_shown(name)}
+        for part in ("parameters", "keywords", "attributes")
+    }
+    for part, owners in (("names", described["names"]), ("attributes", kept["attributes"])):
+        kept[part] = {owner: [name for name in names if name in words] for owner, names in owners.items()}
+    return described | kept
+
+
 if __name__ == "__main__":
+    pages = [page for page in Path(sys.argv[1]).rglob("*.md") if page.name != "development.md"]
+    manual = "\n".join(page.read_text() for page in pages)
     with tempfile.TemporaryDirectory() as scratch:
-        for part, entries in (described := describe(Path(scratch))).items():
+        for part, entries in (described := shown_in(manual, describe(Path(scratch)))).items():
             lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
             described[part] = f' "{part}": {{\n{lines}\n }}'
     sys.stdout.write("{\n" + ",\n".join(described.values()) + "\n}\n")

@@ -1,7 +1,7 @@
-"""What each release offered still works: its names, calls, flags and JSON, and the folders that it wrote."""
+"""The names, calls, flags and JSON that the last release's manual showed still work, and so do older folders."""
 
+import importlib
 import json
-import re
 import runpy
 import shutil
 from pathlib import Path
@@ -16,23 +16,11 @@ from tests.interface import surface
 from tests.store.runs import work
 
 RELEASES = sorted(Path(__file__).with_name("released").glob("*.json"))
-# The other packages are internal, although the descriptions of the releases list them.
-PUBLIC = ("analysis", "weightspace", "kernels.cuda.device", "kernels.torch.device")
-
-
-def is_public(name):
-    inner = name.removeprefix("concap_scale").removeprefix(".")
-    return inner.partition(".")[0] in ("", *cs.__all__) or inner.startswith(PUBLIC)
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda path: path.stem)
 def released(request):
-    # The manual never showed `weightspace.Estimate`, which was renamed to tell it from `cs.Estimate`.
-    text = re.sub(r'(weightspace\.|weightspace": \[")Estimate', r"\1FiniteSizeMean", request.param.read_text())
-    described = json.loads(text)
-    for part in ("names", "parameters", "keywords", "attributes"):
-        described[part] = {name: found for name, found in described[part].items() if is_public(name)}
-    return described
+    return json.loads(request.param.read_text())
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +56,8 @@ def test_commands_keep_their_exit_statuses_and_json_keys(today, released):
         assert set(keys) <= set(today["outcomes"][line][1]), line
 
 
-def test_every_flag_of_run_is_still_a_keyword_and_none_means_the_default(released):
-    own = {"--model", "--data", "--out", "--json", "--no-keep-concepts"}
-    offered = released["keywords"].get("concap_scale.capacity")  # the first release had no typed keywords
-    keywords = dict.fromkeys(offered or (f[2:].replace("-", "_") for f in set(released["flags"]["concap run"]) - own))
-    keywords["client"] = None
+def test_none_means_the_default_for_every_keyword(released):
+    keywords = dict.fromkeys(released["keywords"]["concap_scale.capacity"])
     network = runpy.run_path(str(surface.FROZEN / "inputs/model.py"))["build"]()
     points, events = np.load(surface.FROZEN / "inputs/points.npy")[:32], []
     result = cs.capacity(network, points, progress=events.append, **keywords)
@@ -112,3 +97,7 @@ def test_released_histories_open_and_continue(frozen):
     assert (again.steps, again.bits) == ([1], [bits])
     assert {line.partition("/")[0] for line in done} == {"exact-influence", "exact-split0", "exact-split1"}
     assert again.results[0].sampling_error > 0
+
+
+def test_the_cuda_backend_is_where_the_manual_says():
+    assert importlib.import_module("concap_scale.kernels.cuda").CudaBackend
