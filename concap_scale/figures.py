@@ -1,14 +1,18 @@
 """The style that all figures share, and saving them. Nothing here touches pyplot or leaves rcParams changed."""
 
 import io
+import math
 import os
 from collections.abc import Sequence
 from typing import Literal, NotRequired, TypedDict
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
 
 from concap_scale.files import FIGURE_SUFFIXES, check_output, write_output
 from concap_scale.tables import printable
@@ -37,13 +41,13 @@ class NotebookFigure(Figure):
 
 
 def plain(name: str) -> str:
-    """A user's name for a figure: shortened in the middle, and never read as mathtext."""
+    """Prepare a user's name for a figure: shorten it in the middle, and keep it from being read as mathtext."""
     text, half = printable(name), LONGEST_NAME // 2
     return (text if len(text) <= LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}").replace("$", r"\$")
 
 
 def series(index: int, size: float = 4.5) -> Look:
-    """The colour and marker of a series. Markers differ too, for print in grey."""
+    """Return the colour and the marker of a series. Markers differ too, for print in grey."""
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)], "markersize": size}
 
 
@@ -67,12 +71,19 @@ def name_ticks(axes: Axes, places: Sequence[int], names: Sequence[str]) -> None:
         axes.set_xticks(places, names)
 
 
+def draw_mean_in_band(axes: Axes, x: ArrayLike, values: np.ndarray, look: Look) -> Line2D:
+    """Draw the mean of each row of `values` at its `x`, in a band from the row's lowest value to its highest."""
+    axes.fill_between(x, values.min(axis=1), values.max(axis=1), color=look["color"], alpha=0.2, linewidth=0)
+    return axes.plot(x, values.mean(axis=1), **look)[0]
+
+
 def legend(axes: Axes, handles: Sequence[Artist], names: Sequence[str]) -> None:
-    """Below the axes. The texts are set afterwards, because Matplotlib drops a label that starts with `_`."""
+    """Add a legend below the axes, and make the figure taller to hold it."""
     texts, figure = [plain(name) for name in names], axes.get_figure()
     assert isinstance(figure, Figure)
     columns = max(1, min(len(texts), int(12 * figure.get_figwidth()) // (max(map(len, texts)) + 8)))
-    figure.set_figheight(figure.get_figheight() + 0.21 * -(-len(texts) // columns))
+    figure.set_figheight(figure.get_figheight() + 0.21 * math.ceil(len(texts) / columns))
+    # The texts are set afterwards, because Matplotlib drops a label that starts with an underscore.
     made = figure.legend(handles, ["?"] * len(texts), loc="outside lower center", ncols=columns, frameon=False)
     for entry, text in zip(made.get_texts(), texts, strict=True):
         entry.set_text(text)
@@ -86,5 +97,5 @@ def render(figure: Figure, kind: str = "png") -> bytes:
 
 
 def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
-    """As PNG, PDF or SVG, by the end of `path`."""
+    """Save a figure as PNG, PDF or SVG, by the end of `path`."""
     write_output(path, render(figure, check_output(path, FIGURE_SUFFIXES).suffix[1:].lower()))

@@ -20,8 +20,10 @@ import xxhash
 from concap_scale.errors import InputError
 
 PARTIAL = ".partial"
-LINGERING = (".nfs", ".fuse_hidden")  # how the names of deleted open files begin
-CACHE_SECONDS = 75.0  # longer than NFS caches a name or a file's attributes by default
+LINGERING = (".nfs", ".fuse_hidden")  # The names of deleted files that are still open begin like this.
+CACHE_SECONDS = 75.0  # This is longer than NFS caches a name or a file's attributes by default.
+FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
+RECORD = ".concap-files"  # It lists the hashes of the files that we have written to its folder.
 
 
 def partial_name(folder: Path) -> Path:
@@ -55,14 +57,14 @@ def exists(path: Path) -> bool:
 def make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
-    except FileExistsError:  # another host has made a part of the path, which this one still believes absent
+    except FileExistsError:  # Another host has made a part of the path. Wait until this one sees it too.
         exists(path)
         path.mkdir(parents=True, exist_ok=True)
 
 
 @contextlib.contextmanager
 def replacing(path: Path, *, staging: Path | None = None, durable: bool = False) -> Iterator[BinaryIO]:
-    """A file to write under a temporary name in `staging`, which is renamed to `path` when the block ends.
+    """Open a file under a temporary name in `staging`, and rename it to `path` when the block ends.
 
     Without `durable` a power cut can still leave a torn file, which is why every chunk has a checksum.
     `staging` is never created here: a writer whose staging folder is gone has lost the run, and must fail.
@@ -104,10 +106,6 @@ def remove_tree(path: Path, staging: Path) -> None:
         delete_folder(path.rename(partial_name(staging)))
 
 
-FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
-RECORD = ".concap-files"  # lists the hashes of the files that we have written to its folder
-
-
 def check_output(path: str | os.PathLike[str], suffixes: Sequence[str] = ()) -> Path:
     """Refuse, before the work, a path that the file could not be written to."""
     file = Path(path).expanduser()
@@ -120,7 +118,7 @@ def check_output(path: str | os.PathLike[str], suffixes: Sequence[str] = ()) -> 
 
 
 def write_output(path: str | os.PathLike[str], content: bytes) -> None:
-    """The file appears whole or not at all, and its folder is made if need be."""
+    """Write a file that the user named, whole or not at all, and make its folder if need be."""
     write_file(check_output(path), content)
 
 

@@ -1,4 +1,4 @@
-"""Tables as aligned text, HTML and CSV. In each, a user's name stays text."""
+"""Tables as aligned text, HTML and CSV. In each, a user's name stays text and is never read as markup or a formula."""
 
 import csv
 import html
@@ -19,7 +19,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def printable(text: str) -> str:
-    """With control characters, and the bytes of a file name that is not UTF-8, written as escapes."""
+    """Return the text with its control characters, and the bytes of a file name that is not UTF-8, as escapes."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
@@ -36,11 +36,11 @@ def duration(seconds: float) -> str:
 
 
 def with_nulls(values: np.ndarray) -> list:
-    """The array as nested lists, with None in place of NaN, which neither JSON nor a table should show."""
+    """Return the array as nested lists, with None in place of NaN, which neither JSON nor a table should show."""
     return list(np.where(np.isnan(values), np.array(None), values).tolist())
 
 
-def _spreadsheet_cell(cell: Cell) -> str | float | None:
+def _escape_for_spreadsheet(cell: Cell) -> str | float | None:
     value = cell.item() if isinstance(cell, np.generic) else cell
     if value is None or isinstance(value, int | float):
         return value
@@ -49,16 +49,16 @@ def _spreadsheet_cell(cell: Cell) -> str | float | None:
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Cell]], quote_all_text: bool = True) -> str:
-    """Numbers at full precision. Text is quoted, after an apostrophe if a spreadsheet would take it for a formula."""
+    """Write numbers at full precision, and text after an apostrophe if a spreadsheet would take it for a formula."""
     text = io.StringIO()
     writer = csv.writer(
         text, quoting=csv.QUOTE_NONNUMERIC if quote_all_text else csv.QUOTE_MINIMAL, lineterminator="\n"
     )
-    writer.writerows([_spreadsheet_cell(value) for value in row] for row in (header, *rows))
+    writer.writerows([_escape_for_spreadsheet(value) for value in row] for row in (header, *rows))
     return text.getvalue()
 
 
-def _shown(value: Cell, style: str) -> str:
+def _format_cell(value: Cell, style: str) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, int | np.integer):
@@ -69,7 +69,7 @@ def _shown(value: Cell, style: str) -> str:
 
 
 def _is_text(value: Cell) -> bool:
-    """A quantity that is already formatted, such as "1.5 GB", is aligned as a number."""
+    """Whether a cell is aligned as text. A quantity that is already formatted, such as "1.5 GB", is not."""
     return isinstance(value, str) and not re.fullmatch(r"-?|[\d,.]+(%| \w+)?", value)
 
 
@@ -77,31 +77,32 @@ def _is_text(value: Cell) -> bool:
 class Table:
     """Rows of numbers and text. Columns that hold nothing are left out, and so is a header of empty titles."""
 
-    name: str  # of its CSV file
+    name: str  # This names its CSV file.
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
-    style: str = "z,.4f"  # of floats, for people; a CSV has every digit
+    style: str = "z,.4f"  # Floats are shown to people in this format. A CSV has every digit.
 
     def csv(self) -> str:
         return csv_text(self.header, self.rows)
 
-    def _columns(self) -> list[tuple[list[str], bool]]:
-        """For people: each column that holds anything, header first, and whether it is text."""
+    def _format_columns(self) -> list[tuple[list[str], bool]]:
+        """Return the cells of each column that holds anything, header first, and whether the column is text."""
         return [
-            ([printable(title), *(_shown(v, self.style) for v in values)], any(map(_is_text, values)))
+            ([printable(title), *(_format_cell(v, self.style) for v in values)], any(map(_is_text, values)))
             for title, *values in zip(self.header, *self.rows, strict=True)
             if any(value is not None for value in values)
         ]
 
     def __str__(self) -> str:
-        padded = [
-            [(cell.ljust if is_text else cell.rjust)(max(map(len, cells))) for cell in cells]
-            for cells, is_text in self._columns()
-        ]
-        return "\n".join("  ".join(line).rstrip() for line in list(zip(*padded, strict=True))[not any(self.header) :])
+        padded = []
+        for cells, is_text in self._format_columns():
+            width = max(map(len, cells))
+            padded.append([cell.ljust(width) if is_text else cell.rjust(width) for cell in cells])
+        lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
+        return "\n".join(lines if any(self.header) else lines[1:])
 
     def html(self) -> str:
-        columns = self._columns()
+        columns = self._format_columns()
 
         def row(index: int, tag: str) -> str:
             cells = (
@@ -121,11 +122,13 @@ class Tabular(ABC):
     @abstractmethod
     def tables(self) -> list[Table]: ...
 
-    def _shown(self) -> list[Table]:
+    def _shown(self) -> Sequence[Table | str]:
+        """Return the tables and the paragraphs that people are shown."""
         return self.tables()
 
     def __str__(self) -> str:
         return "\n\n".join(map(str, self._shown()))
 
     def _repr_html_(self) -> str:
-        return "".join(table.html() for table in self._shown())
+        parts = [part.html() if isinstance(part, Table) else f"<p>{html.escape(part)}</p>" for part in self._shown()]
+        return "".join(parts)

@@ -7,13 +7,13 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from concap_scale.analysis.comparison import Comparison, Spread, compare, divergence
-from concap_scale.analysis.correlation import Against, RankCorrelation
-from concap_scale.analysis.differences import Difference
+from concap_scale.analysis.comparison import Comparison, compare, divergence
+from concap_scale.analysis.groups import Difference, Spread
 from concap_scale.analysis.history import History, open_history
+from concap_scale.analysis.metrics import Against, RankCorrelation
 from concap_scale.analysis.patterns import Patterns, activation_patterns
 from concap_scale.analysis.profiles import LayerProfile, layers
-from concap_scale.analysis.reporting.page import report
+from concap_scale.analysis.reporting import report
 from concap_scale.analysis.scores import ExampleScores, examples
 from concap_scale.analysis.sweeps import Sweep, sweep
 from concap_scale.analysis.tracking import Tracker, track

@@ -4,31 +4,36 @@ import functools
 import itertools
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any, Unpack
 
 import numpy as np
-from scipy.spatial.distance import squareform
+from scipy.spatial.distance import pdist, squareform
 
-from concap_scale.analysis.correlation import Against
-from concap_scale.analysis.differences import Difference, between_groups, difference_table, separations
 from concap_scale.analysis.given_runs import (
+    GivenRun,
     RunLike,
-    cautions,
-    finished_result,
-    mismatch,
-    names_of,
-    open_stores,
-    paired_errors,
-    readable_result,
+    find_mismatch,
+    find_paired_errors,
+    list_lesser_differences,
+    open_runs,
     refuse_unlike,
     repeat_doubts,
     require_same_points,
     warn_of_differences,
 )
-from concap_scale.analysis.groups import Groups, check_pairing, groups_of, members
-from concap_scale.analysis.mds import embed, stress
-from concap_scale.analysis.metrics import Metrics, from_results, from_table
+from concap_scale.analysis.groups import (
+    Difference,
+    Groups,
+    Spread,
+    assign_groups,
+    check_pairing,
+    compare_groups,
+    gather_separations,
+    list_members,
+    tabulate_differences,
+)
+from concap_scale.analysis.metrics import Against, Metrics, read_from_results, read_from_table
 from concap_scale.analysis.work_folder import WorkFolder
 from concap_scale.errors import InputError
 from concap_scale.options import SolveOptions, listing_options, split_solving
@@ -38,21 +43,7 @@ from concap_scale.runs.result import INTERVAL
 from concap_scale.solving.matrices import Matrix
 from concap_scale.solving.reporting import following
 from concap_scale.spectrum import Estimate
-from concap_scale.store import RunStore
 from concap_scale.tables import HALF_WIDTH, SAMPLING_ERROR, Table, Tabular, with_nulls
-
-
-@dataclass(frozen=True)
-class Spread:
-    """Mean and sample standard deviation, in bits. One value has no deviation."""
-
-    count: int
-    mean: float
-    std: float | None
-
-    @classmethod
-    def of(cls, values: Sequence[float] | np.ndarray) -> "Spread":
-        return cls(len(values), float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,22 +90,22 @@ class Comparison(Tabular):
         """An (R, 2) map whose distances are as near the divergences as a plane allows."""
         if self.against:
             raise InputError("A comparison against a metric has no divergences to map. Compare again without it.")
-        return embed(self.divergence)
+        return place_on_plane(self.divergence)
 
     @property
     def stress(self) -> float:
         """The map's error in distance, relative to the divergences: 0 is faithful."""
-        return stress(self.divergence, self.coordinates)
+        return measure_stress(self.divergence, self.coordinates)
 
     @property
     def group_capacity(self) -> dict[str, Spread]:
         """The capacities of each group."""
-        return {group: Spread.of(self.capacity[rows]) for group, rows in members(self.groups or ()).items()}
+        return {group: Spread.of(self.capacity[rows]) for group, rows in list_members(self.groups).items()}
 
     @property
     def within(self) -> dict[str, Spread]:
         """The divergences among the replicates of each group that has two or more."""
-        pairs = {group: list(itertools.combinations(rows, 2)) for group, rows in members(self.groups or ()).items()}
+        pairs = {group: list(itertools.combinations(rows, 2)) for group, rows in list_members(self.groups).items()}
         return {group: Spread.of([self.divergence[p] for p in found]) for group, found in pairs.items() if found}
 
     @property
@@ -122,7 +113,7 @@ class Comparison(Tabular):
         """The divergences from each run of one group to each run of a later one."""
         return {
             (first, second): Spread.of(self.divergence[np.ix_(rows, columns)].ravel())
-            for (first, rows), (second, columns) in itertools.combinations(members(self.groups or ()).items(), 2)
+            for (first, rows), (second, columns) in itertools.combinations(list_members(self.groups).items(), 2)
         }
 
     @property
@@ -137,18 +128,18 @@ class Comparison(Tabular):
 
     @functools.cached_property
     def _tests(self) -> list[Difference]:
-        return between_groups(self.groups or (), self.capacity, self.capacity_half_width, self.paired, self.separation)
+        return compare_groups(self.groups, self.capacity, self.capacity_half_width, self.paired, self.separation)
 
     def _shown(self) -> list[Table]:
-        return [*self.tables(), difference_table(self._tests)] if self._tests else self.tables()
+        return [*self.tables(), tabulate_differences(self._tests)] if self._tests else self.tables()
 
-    def _runs_table(self, name: str, titles: Sequence[str], further: Sequence[Sequence[float | None]]) -> Table:
+    def _tabulate_runs(self, name: str, titles: Sequence[str], further: Sequence[Sequence[float | None]]) -> Table:
         groups = self.groups or [None] * len(self.names)
         errors = with_nulls(self.sampling_error)
         rows = zip(self.names, groups, self.capacity, self.capacity_half_width, errors, *further, strict=True)
         return Table(name, ("run", "group", "capacity", HALF_WIDTH, SAMPLING_ERROR, *titles), list(rows))
 
-    def _pairs_table(self) -> Table:
+    def _tabulate_pairs(self) -> Table:
         rows, errors = [], with_nulls(self.paired_error)
         for i, j in itertools.combinations(range(len(self.names)), 2):
             apart = self.divergence[i, j], self.half_width[i, j]
@@ -156,24 +147,24 @@ class Comparison(Tabular):
         header = ("run", "other run", "divergence", HALF_WIDTH, "capacity less other", f"paired {SAMPLING_ERROR}")
         return Table("divergence", header, rows)
 
+    def _tabulate_groups(self) -> Table:
+        rows: list[tuple] = [("capacity", group, None, *astuple(one)) for group, one in self.group_capacity.items()]
+        rows += [("divergence within", group, None, *astuple(one)) for group, one in self.within.items()]
+        rows += [("divergence between", *pair, *astuple(one)) for pair, one in self.between.items()]
+        return Table("groups", ("quantity", "group", "other group", "count", "mean", "standard deviation"), rows)
+
     def tables(self) -> list[Table]:
-        """The runs, their pairs and any groups; or with `against`, the runs and the correlations."""
+        """Return the runs, their pairs and any groups; or with `against`, the runs and the correlations."""
         if against := self.against:
-            runs = self._runs_table("against-runs", [against.metric], [with_nulls(against.values)])
-            is_tiny = np.nanmax(np.abs(against.values), initial=0) < 0.01  # as a learning rate is
-            return [replace(runs, style="z.5g") if is_tiny else runs, against.table()]
-        found = [self._runs_table("map", ["map x", "map y"], self.coordinates.T.tolist()), self._pairs_table()]
-        if self.groups:
-            rows = [("capacity", group, None, spread) for group, spread in self.group_capacity.items()]
-            rows += [("divergence within", group, None, spread) for group, spread in self.within.items()]
-            across = [("divergence between", *pair, spread) for pair, spread in self.between.items()]
-            header = ("quantity", "group", "other group", "count", "mean", "standard deviation")
-            cells = [(quantity, a, b, s.count, s.mean, s.std) for quantity, a, b, s in [*rows, *across]]
-            found.append(Table("groups", header, cells))
-        return found
+            runs = self._tabulate_runs("against-runs", [against.metric], [with_nulls(against.values)])
+            if np.nanmax(np.abs(against.values), initial=0) < 0.01:  # Four decimals would hide a learning rate.
+                runs = replace(runs, style="z.5g")
+            return [runs, against.table()]
+        found = [self._tabulate_runs("map", ["map x", "map y"], self.coordinates.T.tolist()), self._tabulate_pairs()]
+        return [*found, self._tabulate_groups()] if self.groups else found
 
     def to_dict(self) -> dict[str, Any]:
-        """What `concap compare --json` prints."""
+        """Return what `concap compare --json` prints."""
         arrays = ("capacity", "capacity_half_width", "sampling_error", "paired_error")
         always = {
             **{name: getattr(self, name) for name in ("names", "converged", "notes", "groups")},
@@ -193,46 +184,47 @@ class Comparison(Tabular):
         }
 
 
-def _by_divergence(
-    stores: Sequence[RunStore],
-    names: tuple[str, ...],
-    out: str | os.PathLike[str] | None,
-    progress: OnProgress | None,
-    options: SolveOptions,
+def _check_for_divergence(runs: Sequence[GivenRun], options: SolveOptions) -> tuple[str, ...]:
+    """Refuse runs that have no divergence. Warn of what casts doubt on it, and return that as notes."""
+    return require_same_points(runs) + refuse_unlike(runs, split_solving(options)[0].accept) + repeat_doubts(runs)
+
+
+def _measure_divergences(
+    runs: Sequence[GivenRun], out: str | os.PathLike[str] | None, progress: OnProgress | None, options: SolveOptions
 ) -> Comparison:
-    matrices = [Matrix.of(store) for store in stores]
-    notes = require_same_points(stores) + refuse_unlike(stores, split_solving(options)[0].accept)
-    notes += repeat_doubts(stores, names)
-    pairs = list(itertools.combinations(range(len(stores)), 2))
-    with WorkFolder(stores, out, options) as solver:
-        for i, j in pairs:
-            solver.require_room(matrices[i], matrices[j])
+    matrices = [Matrix.of(run.store) for run in runs]
+    notes = _check_for_divergence(runs, options)
+    pairs = list(itertools.combinations(matrices, 2))
+    with WorkFolder([run.store for run in runs], out, options) as solver:
+        for pair in pairs:
+            solver.require_room(*pair)
         own = [solver.entropy(matrix, on_step) for matrix, on_step in following(matrices, "capacities", progress)]
-        apart = [
-            solver.divergence(matrices[i], matrices[j], on_step)
-            for (i, j), on_step in following(pairs, "pairs", progress)
-        ]
-    bits, half_width = squareform([e.bits for e in apart]), squareform([e.half_width for e in apart])
-    capacity, capacity_half_width = np.array([(estimate.bits, estimate.half_width) for estimate in own]).T
-    converged = all(estimate.converged for estimate in own + apart)
-    return Comparison(names, bits, half_width, capacity, capacity_half_width, converged, notes=notes)
+        apart = [solver.divergence(*pair, on_step) for pair, on_step in following(pairs, "pairs", progress)]
+    return Comparison(
+        names=tuple(run.name for run in runs),
+        divergence=squareform([estimate.bits for estimate in apart]),
+        half_width=squareform([estimate.half_width for estimate in apart]),
+        capacity=np.array([estimate.bits for estimate in own]),
+        capacity_half_width=np.array([estimate.half_width for estimate in own]),
+        converged=all(estimate.converged for estimate in own + apart),
+        notes=notes,
+    )
 
 
-def _by_metric(
-    stores: Sequence[RunStore],
-    names: tuple[str, ...],
+def _rank_against(
+    runs: Sequence[GivenRun],
     groups: tuple[str, ...] | None,
     metric: str,
     metrics: Metrics | None,
     encoding: str | None,
-    accepted: Sequence[str],
+    options: SolveOptions,
 ) -> Comparison:
-    results = [finished_result(store) for store in stores]
-    unlike = refuse_unlike(stores, accepted)
+    names, results = tuple(run.name for run in runs), [run.result for run in runs]
+    unlike = refuse_unlike(runs, split_solving(options)[0].accept)
     if metrics is None:
-        values, notes = from_results(metric, results), list[str]()
+        values, notes = read_from_results(metric, results), list[str]()
     else:
-        values, notes = from_table(metrics, metric, names, [store.path for store in stores], encoding)
+        values, notes = read_from_table(metrics, metric, names, [run.store.path for run in runs], encoding)
     if lacking := [name for name, value in zip(names, values, strict=True) if np.isnan(value)]:
         notes.append(f"Left out {len(lacking):,} of {len(names):,} runs, which have no {metric}: {', '.join(lacking)}.")
     if len(np.unique(values[~np.isnan(values)])) < 2:
@@ -240,13 +232,13 @@ def _by_metric(
     for note in notes:
         doubt("metrics_incomplete", note)
     notes += unlike
-    if not unlike and (reason := mismatch(stores, names)):
+    if not unlike and (reason := find_mismatch(runs)):
         notes += warn_of_differences([f"{reason} A difference in capacity may come from that."])
-    notes += warn_of_differences(cautions(stores)) + repeat_doubts(stores, names)
+    notes += warn_of_differences(list_lesser_differences(runs)) + repeat_doubts(runs)
     capacity, half_width = np.array([(result.bits, result.spectrum.entropy.half_width) for result in results]).T
-    unknown = np.full((len(stores), len(stores)), np.nan)
-    found = Comparison(names, unknown, unknown, capacity, half_width, all(result.converged for result in results))
-    return replace(found, notes=tuple(notes), against=Against(metric, values, capacity, groups))
+    unknown = np.full((len(runs), len(runs)), np.nan)
+    converged, ranking = all(result.converged for result in results), Against(metric, values, capacity, groups)
+    return Comparison(names, unknown, unknown, capacity, half_width, converged, notes=tuple(notes), against=ranking)
 
 
 @listing_options
@@ -263,7 +255,7 @@ def compare(
     progress: OnProgress | None = None,
     **options: Unpack[SolveOptions],
 ) -> Comparison:
-    """The capacities of `runs`, with the divergence of every pair and a map, or ranked against a metric.
+    """Measure the divergence of every pair of `runs` and map them, or rank their capacities against a metric.
 
     Args:
         runs: Folders, `Run`s, or `Result`s that were measured with `out=`, all on the same points. They are only read.
@@ -286,23 +278,27 @@ def compare(
         >>> cs.analysis.compare([a, b]).divergence.round(4).tolist()
         [[0.0, 0.3113], [0.3113, 0.0]]
     """
-    stores = open_stores(runs)
-    if len(stores) < 2:
+    given = open_runs(runs, names)
+    if len(given) < 2:
         raise InputError("A comparison needs two runs or more, and one was given.")
-    names = names_of(stores, names)
-    groups = groups_of(groups, names, [store.path for store in stores])
+    groups = assign_groups(groups, [run.name for run in given], [run.store.path for run in given])
     if paired:
         check_pairing(groups)
     if against is not None:
-        found = _by_metric(stores, names, groups, against, metrics, encoding, split_solving(options)[0].accept)
+        found = _rank_against(given, groups, against, metrics, encoding, options)
     elif metrics is not None:
         raise InputError("--metrics needs --against: the column that the capacities are ranked against.")
     else:
-        found = _by_divergence(stores, names, out, progress, options)
-    results = [readable_result(store) for store in stores]
-    errors = np.array([result and result.sampling_error for result in results], float)
-    found = replace(found, groups=groups, paired=paired, separation=separations(results))
-    return replace(found, sampling_error=errors, paired_error=paired_errors(stores))
+        found = _measure_divergences(given, out, progress, options)
+    results = [run.readable_result for run in given]
+    return replace(
+        found,
+        groups=groups,
+        paired=paired,
+        separation=gather_separations(results),
+        sampling_error=np.array([result and result.sampling_error for result in results], float),
+        paired_error=find_paired_errors([run.store for run in given]),
+    )
 
 
 @listing_options
@@ -314,7 +310,7 @@ def divergence(
     progress: OnProgress | None = None,
     **options: Unpack[SolveOptions],
 ) -> Estimate:
-    """The conceptual divergence of two networks, `K((S_a + S_b) / 2) - (K(S_a) + K(S_b)) / 2`, from 0 to 1 bit.
+    """Measure the conceptual divergence of two networks, `K((S_a + S_b) / 2) - (K(S_a) + K(S_b)) / 2`: 0 to 1 bit.
 
     Args:
         a: A run's folder, a `Run`, or a `Result` that was measured with `out=`.
@@ -329,11 +325,35 @@ def divergence(
         >>> round(cs.divergence(a, b).bits, 4)
         0.3113
     """
-    stores = open_stores([a, b])
-    first, second = (Matrix.of(store) for store in stores)
-    require_same_points(stores)
-    refuse_unlike(stores, split_solving(options)[0].accept)
-    repeat_doubts(stores, names_of(stores, None))
-    with WorkFolder(stores, out, options) as solver:
-        (found,) = [solver.divergence(first, second, on_step) for _, on_step in following([None], "pairs", progress)]
+    runs = open_runs([a, b])
+    pairs = [(Matrix.of(runs[0].store), Matrix.of(runs[1].store))]
+    _check_for_divergence(runs, options)
+    with WorkFolder([run.store for run in runs], out, options) as solver:
+        (found,) = [solver.divergence(*pair, on_step) for pair, on_step in following(pairs, "pairs", progress)]
     return found
+
+
+def place_on_plane(distances: np.ndarray) -> np.ndarray:
+    """Return (R, 2) points whose distances come near to `distances`, by metric multidimensional scaling.
+
+    SMACOF starts from the classical solution. The map is then turned so that its longer axis is horizontal, and
+    mirrored so that the first point has no positive coordinate. So the same distances always give the same map.
+    """
+    from sklearn.manifold import smacof
+
+    scale = distances.max()
+    if scale == 0:
+        return np.zeros((len(distances), 2))
+    unit, centring = distances / scale, np.eye(len(distances)) - 1 / len(distances)
+    values, vectors = np.linalg.eigh(-centring @ unit**2 @ centring / 2)
+    points = vectors[:, :-3:-1] * np.sqrt(np.maximum(values[:-3:-1], 0))
+    if measure_stress(unit, points) > 1e-6:
+        points, _ = smacof(unit, init=points, n_init=1, max_iter=1000, eps=1e-10, normalized_stress=False)
+    points = points - points.mean(axis=0)
+    points = points @ np.linalg.svd(points, full_matrices=False)[2].T
+    return np.where(points[0] > 0, -scale, scale) * points + 0.0  # Adding zero turns -0.0 into 0.0.
+
+
+def measure_stress(distances: np.ndarray, points: np.ndarray) -> float:
+    wanted = squareform(distances, checks=False)
+    return float(np.linalg.norm(pdist(points) - wanted) / np.linalg.norm(wanted)) if wanted.any() else 0.0

@@ -5,7 +5,6 @@ Points with one pattern share one concept, so by the mixing bound on von Neumann
     capacity <= pattern entropy <= log2(distinct patterns) <= min(units, log2 N).
 """
 
-import html
 import math
 from dataclasses import asdict, astuple, dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -13,19 +12,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from concap_scale.analysis.given_runs import RunLike, finished_result, names_of, store_of
+from concap_scale.analysis.given_runs import RunLike, open_runs
 from concap_scale.errors import InputError
 from concap_scale.inputs.opened import OpenInputs
 from concap_scale.progress import OnProgress, counter, ignore
 from concap_scale.remarks import REFUSALS, collecting_remarks
 from concap_scale.runs.control import ControlRecord
 from concap_scale.store import RunStore, spans
-from concap_scale.tables import Table
+from concap_scale.tables import Table, Tabular
 
 if TYPE_CHECKING:
+    from concap_scale.analysis.relu_states import ReluStates
     from concap_scale.models import Network
 
-CEILING_BITS = 0.1  # this near log2 N, nine points in ten or more have a pattern to themselves
+CEILING_BITS = 0.1  # When the entropy is this near log2 N, nine points in ten or more have a pattern to themselves.
 OVERALL = "all layers"
 
 
@@ -38,11 +38,11 @@ class PatternCount:
     distinct: int
     bits: float
     bits_given_target: float | None
-    at_ceiling: bool  # then `bits` tells the number of points, and nothing of the network
+    at_ceiling: bool  # If so, `bits` tells the number of points, and nothing of the network.
 
 
 @dataclass(frozen=True)
-class Patterns:
+class Patterns(Tabular):
     """The activation patterns of one run's network. Entropies are in bits.
 
     Attributes:
@@ -89,32 +89,29 @@ class Patterns:
         return [Table("patterns", (*header, "log2 N", "capacity"), [(*r, self.ceiling, self.capacity) for r in rows])]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `concap patterns --json` prints."""
+        """Return what `concap patterns --json` prints."""
         return asdict(self) | {name: getattr(self, name) for name in ("ceiling", "bounds_capacity", "notes")}
 
-    def __str__(self) -> str:
-        return "\n\n".join([str(self.tables()[0]), *self.notes])
-
-    def _repr_html_(self) -> str:
-        return self.tables()[0].html() + "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
+    def _shown(self) -> list[Table | str]:
+        return [*self.tables(), *self.notes]
 
 
-def _entropy(codes: np.ndarray) -> float:
+def _measure_entropy(codes: np.ndarray) -> float:
     counts = np.unique_counts(codes).counts
     return float(counts @ np.log2(len(codes) / counts) / len(codes))
 
 
-def _count(name: str, units: int, codes: np.ndarray, targets: np.ndarray | None) -> PatternCount:
+def _count_patterns(name: str, units: int, codes: np.ndarray, targets: np.ndarray | None) -> PatternCount:
     distinct, patterns = np.unique(codes, return_inverse=True)
-    bits, given = _entropy(patterns), None
+    bits, given = _measure_entropy(patterns), None
     if targets is not None:
         classes = np.unique(targets, return_inverse=True)[1]
-        given = max(0.0, _entropy(classes * len(distinct) + patterns) - _entropy(classes))
+        given = max(0.0, _measure_entropy(classes * len(distinct) + patterns) - _measure_entropy(classes))
     return PatternCount(name, units, len(distinct), bits, given, bits > math.log2(len(codes)) - CEILING_BITS)
 
 
-def _network(store: RunStore, model: object) -> "Network":
-    """The run's model, held to the run's fingerprints."""
+def _build_network(store: RunStore, model: object) -> "Network":
+    """Build the run's model, and check it against the run's fingerprints."""
     inputs = ControlRecord(store).inputs
     if inputs is not None and model is not None:
         inputs = replace(inputs, model=model, weights=None if inputs.in_memory("weights") else inputs.weights)
@@ -122,6 +119,31 @@ def _network(store: RunStore, model: object) -> "Network":
         raise InputError(f"{store.path} was measured from a model in memory. Give it again, as `model=` in Python.")
     with collecting_remarks(REFUSALS), OpenInputs(inputs, ignore) as opened:  # The run has been judged already.
         return opened.model(store).build()
+
+
+def _hash_patterns(store: RunStore, network: "Network", progress: OnProgress) -> tuple["ReluStates", np.ndarray]:
+    """Return the network's ReLUs and a hash of each point's pattern: a row for each layer, and one for all together.
+
+    The points go through on one thread and in the run's own batches, so that a unit near its kink falls on the same
+    side as it did in the run.
+    """
+    from concap_scale.analysis.relu_states import ReluStates
+    from concap_scale.models import single_threaded
+    from concap_scale.models.signature import take
+
+    n_points, blocks = store.manifest.problem.n_concepts, store.manifest.blocks
+    with single_threaded():
+        gates = ReluStates(network, store.model_rows(slice(0, 1)))
+        codes = np.empty((len(gates.names) + 1, n_points), np.uint64)
+        advance = counter(progress, "patterns", n_points)
+        for rows in spans(n_points, max(blocks.points, blocks.model)):
+            points, size = store.model_rows(rows), rows.stop - rows.start
+            for part in spans(size, blocks.model):
+                layers = gates.read(take(points, part))
+                hashes = [[xxhash.xxh3_64_intdigest(row) for row in bits] for bits in (*layers, np.hstack(layers))]
+                codes[:, rows][:, part] = np.array(hashes, np.uint64)
+            advance(size)
+    return gates, codes
 
 
 def activation_patterns(run: RunLike, *, model: object = None, progress: OnProgress | None = None) -> Patterns:
@@ -139,32 +161,15 @@ def activation_patterns(run: RunLike, *, model: object = None, progress: OnProgr
         >>> cs.analysis.activation_patterns(run, model=torch.nn.ReLU()).overall.distinct
         2
     """
-    store = store_of(run)
-    problem, blocks = store.manifest.problem, store.manifest.blocks
+    (given,) = open_runs([run])
+    store, problem = given.store, given.problem
     if problem.kind != "model":
         raise InputError(f"{store.path} is a run of --{problem.kind}. Activation patterns need a run of a model.")
-    result = finished_result(store)
-    from concap_scale.analysis.relu_states import ReluStates
-    from concap_scale.models import single_threaded
-    from concap_scale.models.signature import take
-
-    network = _network(store, model)
-    with single_threaded():  # with the run's own batches too, so that a unit near its kink falls on the same side
-        gates = ReluStates(network, store.model_rows(slice(0, 1)))
-        codes = np.empty((len(gates.names) + 1, problem.n_concepts), np.uint64)
-        advance = counter(progress or ignore, "patterns", problem.n_concepts)
-        for rows in spans(problem.n_concepts, max(blocks.points, blocks.model)):
-            points, size = store.model_rows(rows), rows.stop - rows.start
-            for part in spans(size, blocks.model):
-                layers = gates.read(take(points, part))
-                hashes = [[xxhash.xxh3_64_intdigest(row) for row in bits] for bits in (*layers, np.hstack(layers))]
-                codes[:, rows][:, part] = np.array(hashes, np.uint64)
-            advance(size)
+    result = given.result
+    gates, codes = _hash_patterns(store, _build_network(store, model), progress or ignore)
     targets = store.array("targets").read() if problem.has_targets else None
     names, units = [*gates.names, OVERALL], [*gates.units, sum(gates.units)]
-    *each, overall = (_count(*layer, targets) for layer in zip(names, units, codes, strict=True))
+    *each, overall = (_count_patterns(*layer, targets) for layer in zip(names, units, codes, strict=True))
     # Two points with one pattern still have different concepts if another of their inputs differs.
     others = (*gates.other_nonlinearities, *(f"the input {entry.name}" for entry in problem.named))
-    return Patterns(
-        names_of([store], None)[0], len(codes[0]), result.bits, result.interval, tuple(each), overall, others
-    )
+    return Patterns(given.name, problem.n_concepts, result.bits, result.interval, tuple(each), overall, others)

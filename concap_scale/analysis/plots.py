@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
+from numpy.typing import ArrayLike
 
 from concap_scale.analysis.comparison import Comparison
-from concap_scale.analysis.differences import Z_95
-from concap_scale.analysis.groups import members
+from concap_scale.analysis.groups import Z_95, list_members
 from concap_scale.analysis.history import Histories, History, grouped
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.profiles import LayerProfile
@@ -24,6 +24,7 @@ from concap_scale.figures import (
     Line,
     Look,
     NotebookFigure,
+    draw_mean_in_band,
     legend,
     name_ticks,
     new_figure,
@@ -39,22 +40,20 @@ MOST_NAMED = 12
 FURTHER: dict[str, tuple[int, Line]] = {"separation": (0, "--"), "accuracy": (1, "-"), "test_accuracy": (1, ":")}
 
 
-def _with_bars(
-    axes: Axes, x: Sequence[float] | np.ndarray, bits: Sequence[float] | np.ndarray, errors: np.ndarray, colour: str
-) -> None:
+def _draw_bars(axes: Axes, x: ArrayLike, bits: ArrayLike, errors: ArrayLike | list[float | None], colour: str) -> None:
     """Draw the 95% sampling interval of each capacity that has one."""
-    axes.errorbar(x, bits, Z_95 * errors, fmt="none", ecolor=colour, elinewidth=1, capsize=2)
+    axes.errorbar(x, bits, Z_95 * np.array(errors, float), fmt="none", ecolor=colour, elinewidth=1, capsize=2)
 
 
 def against_scatter(comparison: Comparison) -> Figure:
-    """Each run's capacity, with its sampling error, against the metric of `compare(against=...)`."""
+    """Draw each run's capacity, with its sampling error, against the metric of `compare(against=...)`."""
     if (against := comparison.against) is None:
         raise InputError("This comparison has no metric to draw. Make it with `against=`.")
     figure, axes = new_figure(plain(against.metric), CAPACITY, (6.4, 4.4))
     handles = []
-    for index, rows in enumerate(members(comparison.groups or [""] * len(comparison.names)).values()):
+    for index, rows in enumerate(list_members(comparison.groups or [""] * len(comparison.names)).values()):
         x, bits, look = against.values[rows], comparison.capacity[rows], series(index, size=6)
-        _with_bars(axes, x, bits, comparison.sampling_error[rows], look["color"])
+        _draw_bars(axes, x, bits, comparison.sampling_error[rows], look["color"])
         handles += axes.plot(x, bits, ls="", **look)
     if against.within:
         taus = {group: "" if one.tau is None else f" (τ {one.tau:z.2f})" for group, one in against.within.items()}
@@ -71,10 +70,10 @@ def against_scatter(comparison: Comparison) -> Figure:
 
 
 def layer_profile(profile: LayerProfile) -> Figure:
-    """The capacity at each layer in forward order, with its sampling error."""
+    """Draw the capacity at each layer in forward order, with its sampling error."""
     places, errors = range(len(profile.layers)), np.array(profile.sampling_error, float)
     figure, axes = new_figure("layer", CAPACITY, (max(6.4, 0.2 * len(places)), 4.4))
-    _with_bars(axes, places, profile.bits, errors, COLOURS[0])
+    _draw_bars(axes, places, profile.bits, errors, COLOURS[0])
     axes.plot(places, profile.bits, **series(0))
     name_ticks(axes, places, [plain(name) for name in profile.layers])
     axes.set_title("" if np.isnan(errors).all() else BARS, fontsize=10)
@@ -82,21 +81,21 @@ def layer_profile(profile: LayerProfile) -> Figure:
 
 
 def mds_map(comparison: Comparison, *, trail: bool = False) -> Figure:
-    """The runs on a plane, coloured by group. `trail` joins them in order, as for the epochs of one training."""
+    """Draw the runs on a plane, coloured by group. `trail` joins them in order, as for the epochs of one training."""
     figure, axes = new_figure("bits", "bits", (6.4, 4.8))
     points, groups = comparison.coordinates, comparison.groups or ("",) * len(comparison.names)
     if trail:
         axes.plot(*points.T, "--", color=GREY, linewidth=0.8)
     handles = [
         axes.plot(*points[rows].T, linestyle="", **series(index, size=7))[0]
-        for index, rows in enumerate(members(groups).values())
+        for index, rows in enumerate(list_members(groups).values())
     ]
     span = np.ptp(points, axis=0).max() or 1.0
     placed: list[np.ndarray] = []
     for name, point in zip(comparison.names, points, strict=True):
         spot = point / span + (0, 0.02)
-        while any((np.abs(spot - other) < (0.2, 0.04)).all() for other in placed):  # stack names that would collide
-            spot = spot + (0, 0.01)  # noqa: RUF005
+        while any((np.abs(spot - other) < (0.2, 0.04)).all() for other in placed):
+            spot[1] += 0.01  # The name would collide with another, so it goes above that one.
         placed.append(spot)
         leader = {"arrowstyle": "-", "color": "#bbbbbb", "linewidth": 0.5, "relpos": (0.5, 0)}
         moved = spot[1] - point[1] / span > 0.025
@@ -109,12 +108,12 @@ def mds_map(comparison: Comparison, *, trail: bool = False) -> Figure:
     axes.set_aspect("equal", adjustable="datalim")
     axes.set_title(f"Distance stands for divergence (stress {comparison.stress:.2f})", fontsize=10)
     if comparison.groups:
-        legend(axes, handles, list(members(groups)))
+        legend(axes, handles, list(list_members(groups)))
     return figure
 
 
 def divergence_matrix(comparison: Comparison) -> Figure:
-    """The divergence of every pair, as a shaded table."""
+    """Draw the divergence of every pair as a shaded table."""
     figure, axes = new_figure(size=(6.4, 4.8))
     values, names = comparison.divergence, [plain(name) for name in comparison.names]
     image = axes.imshow(values, cmap="Blues", vmin=0, vmax=values.max() or 1)
@@ -122,23 +121,21 @@ def divergence_matrix(comparison: Comparison) -> Figure:
     name_ticks(axes, range(len(names)), names)
     axes.set_yticks(range(len(names)), names, fontsize=8.5)
     axes.grid(visible=False)
-    for (i, j), value in np.ndenumerate(values if len(names) <= 8 else np.empty((0, 0))):
-        colour = "white" if value > 0.6 * values.max() else "black"
-        axes.text(j, i, f"{value:.3f}", ha="center", va="center", color=colour, fontsize=8)
+    if len(names) <= 8:
+        for (i, j), value in np.ndenumerate(values):
+            colour = "white" if value > 0.6 * values.max() else "black"
+            axes.text(j, i, f"{value:.3f}", ha="center", va="center", color=colour, fontsize=8)
     return figure
 
 
 def sweep_curves(sweep: Sweep, *, groups: Sequence[str] | None = None) -> Figure:
-    """The mean over the samples, in a band from the lowest to the highest. `groups` pools the runs of each group."""
+    """Draw the mean over the samples, in a band from the lowest to the highest. `groups` pools each group's runs."""
     figure, axes = new_figure("points N", CAPACITY)
     handles = []
-    rows = members(groups).items() if groups else [(name, [row]) for row, name in enumerate(sweep.names)]
+    rows = list_members(groups).items() if groups else [(name, [row]) for row, name in enumerate(sweep.names)]
     for index, (_, own) in enumerate(rows):
         bits = np.hstack(list(sweep.bits[own]))
-        handles += axes.plot(sweep.sizes, bits.mean(axis=1), **series(index))
-        axes.fill_between(
-            sweep.sizes, bits.min(axis=1), bits.max(axis=1), color=handles[-1].get_color(), alpha=0.2, lw=0
-        )
+        handles.append(draw_mean_in_band(axes, sweep.sizes, bits, series(index)))
     axes.set_xscale("log")
     if len(sweep.sizes) <= 10:
         axes.set_xticks(sweep.sizes, [f"{size:,}" for size in sweep.sizes])
@@ -147,23 +144,23 @@ def sweep_curves(sweep: Sweep, *, groups: Sequence[str] | None = None) -> Figure
     return figure
 
 
-def _replicates(axes: Axes, histories: Sequence[History], field: str, look: Look) -> Line2D:
-    """Draw the mean at the steps that all the histories have, in a band from the lowest to the highest."""
+def _draw_replicates(axes: Axes, histories: Sequence[History], field: str, look: Look) -> Line2D:
+    """Draw the mean at the steps that all the histories have. If some have further steps, draw each one thinly too."""
     curves = [{entry.step: getattr(entry.result, field) for entry in one.measurements} for one in histories]
     shared = sorted(set(curves[0]).intersection(*curves))
-    for curve in curves if any(len(curve) > len(shared) for curve in curves) else ():
-        axes.plot(*np.array(sorted(curve.items()), float).T, ".-", color=look["color"], linewidth=0.6, markersize=2)
+    if any(len(curve) > len(shared) for curve in curves):
+        for curve in curves:
+            steps, values = np.array(sorted(curve.items()), float).T
+            axes.plot(steps, values, ".-", color=look["color"], linewidth=0.6, markersize=2)
+    if len(histories) == 1 and field == "bits":
+        errors = [result.sampling_error for result in histories[0].results]
+        _draw_bars(axes, histories[0].steps, histories[0].bits, errors, look["color"])
     values = np.array([[curve[step] for step in shared] for curve in curves], float)
-    if len(curves) > 1:
-        axes.fill_between(shared, values.min(axis=0), values.max(axis=0), color=look["color"], alpha=0.2, lw=0)
-    elif field == "bits":
-        errors = np.array([result.sampling_error for result in histories[0].results], float)
-        _with_bars(axes, histories[0].steps, histories[0].bits, errors, look["color"])
-    return axes.plot(shared, values.mean(axis=0), **look)[0]
+    return draw_mean_in_band(axes, shared, values.T, look)
 
 
 def training_curves(history: Histories) -> Figure:
-    """Capacity during training. With targets, the separation is drawn too, and the accuracy in a panel below.
+    """Draw capacity during training. With targets, draw the separation too, and the accuracy in a panel below.
 
     `history` is one history, several replicates, or a mapping from the name of each group to its replicates.
     Replicates are drawn as their mean, in a band from the lowest to the highest. A single history has bars of 1.96
@@ -179,10 +176,10 @@ def training_curves(history: Histories) -> Figure:
         style(panel, ylabel=label)
     keys = {}
     for index, (name, own) in enumerate(groups.items()):
-        keys[name or "capacity"] = _replicates(panels[0], own, "bits", series(index))
+        keys[name or "capacity"] = _draw_replicates(panels[0], own, "bits", series(index))
         for field, (panel, line) in further.items():
             look: Look = {"color": series(index)["color"], "linestyle": line, "marker": "."}
-            _replicates(panels[panel], own, field, look)
+            _draw_replicates(panels[panel], own, field, look)
     for field, (_, line) in further.items():
         if line != "-":
             keys[field.replace("_", " ")] = Line2D([], [], color=GREY, linestyle=line)
@@ -194,7 +191,7 @@ def training_curves(history: Histories) -> Figure:
 
 
 def pattern_entropies(patterns: Patterns) -> Figure:
-    """A bar for each layer and one for all, against the capacity and the ceiling."""
+    """Draw a bar for each layer and one for all, against the capacity and the ceiling."""
     counts = [*patterns.layers, patterns.overall]
     figure, axes = new_figure("entropy of the activation patterns (bits)", "layer", (6.4, 1.4 + 0.3 * len(counts)))
     keys: dict[str, Artist] = {}
@@ -212,3 +209,19 @@ def pattern_entropies(patterns: Patterns) -> Figure:
     axes.grid(visible=False, axis="y")
     legend(axes, list(keys.values()), list(keys))
     return figure
+
+
+def draw_result(found: object) -> Figure:
+    """Draw the figure that `--plot` writes for the result of an analysis."""
+    match found:
+        case Comparison():
+            return against_scatter(found) if found.against else mds_map(found)
+        case Sweep():
+            return sweep_curves(found)
+        case History():
+            return training_curves(found)
+        case LayerProfile():
+            return layer_profile(found)
+        case Patterns():
+            return pattern_entropies(found)
+    raise InputError(f"There is no figure of a {type(found).__name__}. Leave out --plot.")

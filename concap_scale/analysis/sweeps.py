@@ -8,17 +8,16 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from concap_scale.analysis.comparison import Spread
-from concap_scale.analysis.differences import DIFFERENCE_COLUMNS, Difference, difference, with_holm
 from concap_scale.analysis.given_runs import (
+    GivenRun,
     RunLike,
-    names_of,
-    open_stores,
-    other_layers,
+    compare_layers,
+    open_runs,
     repeat_doubts,
     require_same_points,
     warn_of_differences,
 )
+from concap_scale.analysis.groups import DIFFERENCE_COLUMNS, Difference, Spread, compare_means, correct_by_holm
 from concap_scale.analysis.work_folder import WorkFolder
 from concap_scale.data import Selection
 from concap_scale.errors import InputError, whole_number
@@ -27,7 +26,6 @@ from concap_scale.progress import OnProgress
 from concap_scale.runs.result import INTERVAL
 from concap_scale.solving.matrices import Matrix
 from concap_scale.solving.reporting import following
-from concap_scale.store import RunStore
 from concap_scale.tables import HALF_WIDTH, Table, Tabular, with_nulls
 
 HALVINGS = 5
@@ -61,17 +59,17 @@ class Sweep(Tabular):
     notes: tuple[str, ...] = ()
     others: tuple[tuple[int, np.ndarray], ...] = ()
 
-    def _population(self, run: int) -> np.ndarray:
+    def _get_population(self, run: int) -> np.ndarray:
         return self.others[run][1] if self.others else self.population
 
     def sample(self, repeat: int, size: int, run: int = 0) -> np.ndarray:
-        """The rows of one sample, ascending. Runs of equal N have the same samples."""
-        population = self._population(run)
-        return population[_draw(len(population), size, self.sample_seed, repeat)]
+        """Return the rows of one sample, ascending. Runs of equal N have the same samples."""
+        population = self._get_population(run)
+        return population[_draw_sample(len(population), size, self.sample_seed, repeat)]
 
-    def _repeats(self, run: int, s: int) -> np.ndarray:
-        """The values at one size. All the points make one sample, however often they are drawn."""
-        most = len(self._population(run))
+    def _get_repeats(self, run: int, s: int) -> np.ndarray:
+        """Return a run's capacities at size `s`. All the points make one sample, however often they are drawn."""
+        most = len(self._get_population(run))
         if self.sizes[s] > most:
             return np.empty(0)
         return self.bits[run, s, :1] if self.sizes[s] == most else self.bits[run, s]
@@ -85,25 +83,27 @@ class Sweep(Tabular):
         found: dict[int, list[Difference]] = {}
         pairs = itertools.combinations(range(len(self.names)), 2)
         for (s, size), (a, b) in itertools.product(enumerate(self.sizes), pairs):
-            first, second = self._repeats(a, s), self._repeats(b, s)
+            first, second = self._get_repeats(a, s), self._get_repeats(b, s)
             if len(first) and len(second):
                 numerical = self.half_width[[a, b], s].mean(axis=1).sum()
                 paired = not self.others or self.others[a][0] == self.others[b][0]
-                one = difference((self.names[a], self.names[b]), first, second, numerical, paired)
+                one = compare_means((self.names[a], self.names[b]), first, second, numerical, paired)
                 found.setdefault(size, []).append(one)
-        return {size: with_holm(family) for size, family in found.items()}
+        return {size: correct_by_holm(family) for size, family in found.items()}
 
     def summary(self) -> list[Table]:
-        """The tables for people to read: the mean of each run at each size, and then the differences."""
+        """Return the tables for people to read: the mean of each run at each size, and then any differences."""
+        means = self.tables()[0]
         rows = [(size, *one.cells()) for size, found in self.differences.items() for one in found]
-        header = ("points", "run", "less run", *DIFFERENCE_COLUMNS)
-        return self.tables()[:1] + ([Table("sweep-differences", header, rows)] if rows else [])
+        if not rows:
+            return [means]
+        return [means, Table("sweep-differences", ("points", "run", "less run", *DIFFERENCE_COLUMNS), rows)]
 
     def tables(self) -> list[Table]:
-        """A summary, then every sample."""
+        """Return a table of the means, and one of every sample."""
         summary, samples = [], []
         for (r, name), (s, size) in itertools.product(enumerate(self.names), enumerate(self.sizes)):
-            bits = self._repeats(r, s)
+            bits = self._get_repeats(r, s)
             if not len(bits):
                 continue
             spread = Spread.of(bits)
@@ -115,7 +115,7 @@ class Sweep(Tabular):
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `concap sweep --json` prints."""
+        """Return what `concap sweep --json` prints."""
         plain = {name: getattr(self, name) for name in ("names", "sizes", "converged", "sample_seed", "notes")}
         arrays = {"bits": with_nulls(self.bits), "half_width": with_nulls(self.half_width)}
         apart = [{"points": size} | one.to_dict() for size, found in self.differences.items() for one in found]
@@ -125,23 +125,27 @@ class Sweep(Tabular):
         return self.summary()
 
 
-def _draw(population: int, size: int, seed: int, repeat: int) -> np.ndarray:
-    """Within a repeat, each sample holds the smaller ones, so a curve's steps are not sampling noise."""
+def _draw_sample(population: int, size: int, seed: int, repeat: int) -> np.ndarray:
+    """Draw `size` ascending positions.
+
+    Within a repeat each sample holds the smaller ones, so a curve's steps are not sampling noise.
+    """
     return np.sort(np.random.default_rng([seed, 2, repeat]).permutation(population)[:size])
 
 
-def _population(store: RunStore) -> np.ndarray:
-    """The rows that samples are drawn from: those of the evaluation points, or with --eval-data all of them."""
-    problem = store.manifest.problem
+def _read_population(run: GivenRun) -> np.ndarray:
+    """Return the rows that samples are drawn from: those of the evaluation points, or with --eval-data all of them."""
+    problem = run.problem
     if problem.kind == "matrix" or (problem.kind == "labels" and problem.n_concepts != problem.n_points):
         raise InputError(
-            f"A sweep drops points together with their concepts, and {store.path} does not pair them. "
+            f"A sweep drops points together with their concepts, and {run.store.path} does not pair them. "
             "Give runs of a model, of tangents, or of N x N labels."
         )
-    return store.array("eval_indices").read() if problem.samples_its_points else np.arange(problem.n_concepts)
+    return run.store.array("eval_indices").read() if problem.samples_its_points else np.arange(problem.n_concepts)
 
 
-def _checked_sizes(sizes: Sequence[int] | None, available: Sequence[int]) -> tuple[int, ...]:
+def _choose_sizes(sizes: Sequence[int] | None, available: Sequence[int]) -> tuple[int, ...]:
+    """Check the sizes against the points that each run has `available`. By default, halve the fewest of those."""
     shared, most = min(available), max(available)
     if sizes is None:
         return tuple(shared >> k for k in range(HALVINGS, -1, -1) if shared >> k >= SMALLEST or k == 0)
@@ -163,7 +167,7 @@ def sweep(
     progress: OnProgress | None = None,
     **options: Unpack[SolveOptions],
 ) -> Sweep:
-    """Each run's capacity on random samples of its points, cut from the stored labels.
+    """Measure each run's capacity on random samples of its points, cut from the stored labels.
 
     Args:
         runs: One run or several. Runs of equal N must be on the same points, and get the same samples.
@@ -180,33 +184,33 @@ def sweep(
         >>> cs.analysis.sweep(run, [2, 4], repeats=1).bits.round(6).ravel().tolist()
         [1.0, 2.0]
     """
-    stores = open_stores(runs)
-    names = names_of(stores, names)
+    given = open_runs(runs, names)
     repeats, sample_seed = whole_number(repeats, "--repeats", 1), whole_number(sample_seed, "--sample-seed", 0)
-    matrices = [Matrix.of(store) for store in stores]
-    notes = require_same_points(stores, any_size=True) + repeat_doubts(stores, names)
-    counts, populations = [matrix.size for matrix in matrices], [_population(store) for store in stores]
+    matrices = [Matrix.of(run.store) for run in given]
+    notes = require_same_points(given, any_size=True) + repeat_doubts(given)
+    counts, populations = [matrix.size for matrix in matrices], [_read_population(run) for run in given]
     others = tuple(zip(counts, populations, strict=True)) if len(set(counts)) > 1 else ()
-    if layers := other_layers(stores):
+    if layers := compare_layers(given):
         notes += warn_of_differences([layers])
     if others:
         notes += warn_of_differences(["The runs differ in N, so each is sampled from its own points, unpaired."])
-    has_eval_data = any(store.manifest.problem.has_eval_data for store in stores)
-    sizes = _checked_sizes(sizes, [len(population) for population in populations])
+    has_eval_data = any(run.problem.has_eval_data for run in given)
+    sizes = _choose_sizes(sizes, [len(population) for population in populations])
 
-    def part(r: int, s: int, repeat: int) -> Matrix:
-        drawn = _draw(len(populations[r]), sizes[s], sample_seed, repeat)
+    def cut_sample(r: int, s: int, repeat: int) -> Matrix:
+        drawn = _draw_sample(len(populations[r]), sizes[s], sample_seed, repeat)
         columns = np.arange(matrices[r].view.shape[1]) if has_eval_data else drawn
         return matrices[r].part(populations[r][drawn], columns)
 
-    bits, half_width = np.full((2, len(stores), len(sizes), repeats), np.nan)
+    bits, half_width = np.full((2, len(given), len(sizes), repeats), np.nan)
     cases = [(r, s, k) for r, s, k in np.ndindex(bits.shape) if sizes[s] <= len(populations[r])]
     converged = True
-    with WorkFolder(stores, out, options) as solver:
+    with WorkFolder([run.store for run in given], out, options) as solver:
         for r, s in {case[:2] for case in cases}:
-            solver.require_room(part(r, s, 0))
+            solver.require_room(cut_sample(r, s, 0))
         for case, on_step in following(cases, "samples", progress):
-            found = solver.entropy(part(*case), on_step)
+            found = solver.entropy(cut_sample(*case), on_step)
             bits[case], half_width[case] = found.bits, found.half_width
             converged &= found.converged
+    names = tuple(run.name for run in given)
     return Sweep(names, sizes, bits, half_width, converged, populations[0], sample_seed, notes, others)

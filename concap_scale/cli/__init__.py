@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
 
-from concap_scale.cli import analysis, demo, doctor, experiment, planning, runs, submit, weightspace
+from concap_scale.cli import analysis, doctor, experiments, planning, runs, submit, weightspace
 from concap_scale.cli.output import INTERRUPTED, STOPPED, complain
 from concap_scale.cli.watchdog import killed_if_slow_to_stop
 from concap_scale.errors import ConcapError, ConcapWarning, InputError, Stopped
@@ -20,10 +21,19 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-_RUNNING = demo.demo, runs.run, runs.entropy, planning.plan, runs.resume, runs.status, runs.verify
-for command in (*_RUNNING, submit.submit, doctor.doctor, *analysis.COMMANDS, experiment.experiment):
-    app.command()(command)
-app.add_typer(weightspace.app, name="weightspace")
+# `concap --help` lists the commands under these titles, in this order.
+_PAPERS = "Reproduce the papers"
+_JOBS: dict[str, list[Callable[..., None]]] = {
+    "Get started": [experiments.demo, doctor.doctor],
+    "Measure": [runs.run, runs.entropy, analysis.layers, analysis.track],
+    "Plan and manage runs": [planning.plan, submit.submit, runs.status, runs.resume, runs.verify],
+    "Analyse finished runs": [analysis.compare, analysis.sweep, analysis.examples, analysis.patterns, analysis.report],
+    _PAPERS: [experiments.experiment],
+}
+for job, commands in _JOBS.items():
+    for command in commands:
+        app.command(rich_help_panel=job)(command)
+app.add_typer(weightspace.app, name="weightspace", rich_help_panel=_PAPERS)
 
 
 def _print_version(asked: bool) -> None:

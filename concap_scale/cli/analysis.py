@@ -1,14 +1,13 @@
-"""The commands that analyse runs."""
+"""The commands that analyse runs, and those that measure a series of them."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Unpack, cast
+from typing import Annotated, Unpack, cast
 
 import typer
 
 from concap_scale.cli import flags
 from concap_scale.cli.flags import Csv, Data, Json, Model, Plot, RunFolder, numbers, with_flags
-from concap_scale.cli.output import check_outputs, complain, exit_unless, print_json, progress
+from concap_scale.cli.output import check_outputs, complain, exit_unless, present, progress
 from concap_scale.data import Selection
 from concap_scale.options import (
     FIGURE_FORMAT,
@@ -20,11 +19,6 @@ from concap_scale.options import (
     ResourceOptions,
     SolveOptions,
 )
-
-if TYPE_CHECKING:
-    from concap_scale.analysis import Comparison, History, LayerProfile, Patterns, Sweep
-
-    Analysis = Comparison | History | LayerProfile | Patterns | Sweep
 
 SOLVING = flags.SOLVER, flags.RESOURCES
 MEASURING = flags.MODEL, flags.DATA, flags.ACCEPT, flags.SOLVER, flags.CONTEXT, flags.RESOURCES
@@ -38,20 +32,6 @@ Paired = Annotated[bool, typer.Option("--paired", help="Pair the k-th runs of th
 Work = Annotated[str | None, typer.Option(metavar="FOLDER", help="Keep the work here, so that it can be continued.")]
 Sizes = Annotated[str | None, typer.Option(metavar="N,N,...", help="Sample sizes (all the points, halved five times).")]
 Repeats = Annotated[int, typer.Option(metavar="K", help="Samples of each size.")]
-
-
-def _present(found: "Analysis", json: bool, csv_table: int | None, plot: str | None, figure: str) -> None:
-    """Print an analysis as JSON, as its table number `csv_table` or as text, and draw it by `plots.<figure>`."""
-    if json:
-        print_json(found.to_dict())
-    elif csv_table is not None:
-        print(found.tables()[csv_table].csv(), end="")
-    else:
-        print(found)
-    if plot is not None:
-        from concap_scale.analysis import plots
-
-        plots.save_figure(getattr(plots, figure)(found), plot)
 
 
 @with_flags(flags.ACCEPT, *SOLVING, without="rank")
@@ -86,9 +66,7 @@ def compare(
             progress=show,
             **options,
         )
-    table, figure = (0, "against_scatter") if found.against else (1, "mds_map")
-    _present(found, json, table if csv else None, plot, figure)
-    exit_unless(found.converged)
+    present(found, json, csv, plot, csv_table=0 if found.against else 1, with_notes=False)
 
 
 @with_flags(*SOLVING, without="rank")
@@ -120,8 +98,7 @@ def sweep(
             progress=show,
             **options,
         )
-    _present(found, json, 1 if csv else None, plot, "sweep_curves")
-    exit_unless(found.converged)
+    present(found, json, csv, plot, csv_table=1, with_notes=False)
 
 
 @with_flags(*MEASURING, without="weights")
@@ -144,10 +121,7 @@ def track(
     check_outputs(json, csv, plot)
     with progress() as show:
         found = analysis.track(model, checkpoints, data, out, pattern=pattern, progress=show, **options)
-    _present(found, json, 0 if csv else None, plot, "training_curves")
-    for note in found.notes:
-        complain(note, "note")
-    exit_unless(found.converged)
+    present(found, json, csv, plot)
 
 
 @with_flags(*MEASURING, without="layer")
@@ -170,10 +144,7 @@ def layers(
     check_outputs(json, csv, plot)
     with progress() as show:
         found = analysis.layers(model, data, globs or "*", out, progress=show, **options)
-    _present(found, json, 0 if csv else None, plot, "layer_profile")
-    for note in found.notes:
-        complain(note, "note")
-    exit_unless(found.converged)
+    present(found, json, csv, plot)
 
 
 def patterns(
@@ -189,9 +160,7 @@ def patterns(
     check_outputs(json, csv, plot)
     with progress() as show:
         found = analysis.activation_patterns(run, model=model, progress=show)
-    _present(found, json, 0 if csv else None, plot, "pattern_entropies")
-    for note in found.notes if csv else ():
-        complain(note, "note")
+    present(found, json, csv, plot, with_notes=csv)
 
 
 @with_flags(flags.RESOURCES)
@@ -209,23 +178,7 @@ def examples(
     check_outputs(json, csv, None)
     with progress() as show:
         found = analysis.examples(run, like=like, progress=show, **options)
-    if json:
-        print_json(found.to_dict())
-    else:
-        print(found.tables()[0].csv() if csv else f"{found.text(top)}\n", end="")
-    for note in found.notes if csv else ():
-        complain(note, "note")
-
-
-def _histories(folders: list[str], groups: list[str] | None) -> dict[str, list["History"]]:
-    """Open the histories by group. Without groups, each of several is named after its folder."""
-    from concap_scale.analysis import open_history
-    from concap_scale.analysis.given_runs import short_names
-    from concap_scale.analysis.groups import groups_of, members
-
-    given = groups_of(groups or None, folders, [Path(folder).absolute() for folder in folders], "--track-group")
-    names = given or ([""] if len(folders) == 1 else short_names([Path(folder).absolute() for folder in folders]))
-    return {name: [open_history(folders[i]) for i in own] for name, own in members(names).items()}
+    present(found, json, csv, text=found.text(top), with_notes=csv)
 
 
 @with_flags(*SOLVING, without="rank")
@@ -257,21 +210,22 @@ def report(
 ) -> None:
     """Write one self-contained HTML page about some runs."""
     from concap_scale import analysis
-    from concap_scale.analysis.given_runs import are_embeddings, mismatch, names_of, open_stores, why_unlike
-    from concap_scale.analysis.reporting.page import check_report
+    from concap_scale.analysis.given_runs import open_runs
+    from concap_scale.analysis.reporting import check_report, decide_on_comparison, open_histories
 
-    check_report(runs, out, export, figure_format)
-    stores, chosen = open_stores(runs), None if sizes is None else numbers(sizes, int, "--sizes")
-    names, history = names_of(stores, name or None), _histories(track or [], track_group)
-    compare = compare and len(runs) > 1 and not any(map(are_embeddings, stores))
-    reason = (mismatch(stores) or why_unlike(stores)) if compare else None
+    given = open_runs(runs, name or None)
+    check_report(given, out, export, figure_format)
+    names, history = [run.name for run in given], open_histories(track or [], track_group or None)
+    chosen = None if sizes is None else numbers(sizes, int, "--sizes")
     resources = cast(ResourceOptions, {key: options.get(key) for key in ResourceOptions.__annotations__})
-    compared = swept = None
+    compared = swept = reason = None
+    if compare:
+        compare, reason = decide_on_comparison(given)
     with progress() as show:
-        counted = [analysis.activation_patterns(run, progress=show) for run in runs if patterns]
+        counted = [analysis.activation_patterns(run, progress=show) for run in runs] if patterns else []
         if sweep or sizes:
             swept = analysis.sweep(runs, chosen, repeats=repeats, names=names, out=work, progress=show, **options)
-        if compare and not reason:
+        if compare:
             compared = analysis.compare(
                 runs, names=names, groups=group or None, paired=paired, out=work, progress=show, **options
             )
@@ -297,6 +251,3 @@ def report(
         complain(f"There is no comparison. {reason}", "warning")
     print(page)
     exit_unless(all(found.converged for found in (compared, swept) if found))
-
-
-COMMANDS = (examples, compare, sweep, track, layers, patterns, report)

@@ -22,12 +22,13 @@ def doctor(json: Json = False) -> None:
     if json:
         print_json(asdict(found))
     else:
-        _print(found)
+        _print_diagnosis(found)
     if found.problems:
         raise typer.Exit(1)
 
 
-def _print(found: "Diagnosis") -> None:
+def _print_diagnosis(found: "Diagnosis") -> None:
+    # A NUL stands for the space before each version, so that no line breaks there.
     versions = ", ".join(f"{name}\0{version}" for name, version in found.versions.items())
     print(textwrap.fill(versions, 100, break_on_hyphens=False).replace("\0", " "))
     print(f"\nCPU: {found.cores} core(s), {human_bytes(found.memory)} of memory to use")

@@ -1,4 +1,7 @@
-"""Results to stdout; progress and messages to stderr. Users' text is never read as markup."""
+"""How every command shows its work: results on stdout, and progress and messages on stderr.
+
+A user's text is never read as markup.
+"""
 
 import contextlib
 import json
@@ -17,12 +20,16 @@ from concap_scale.progress import OnProgress, Progress
 from concap_scale.tables import Table, duration
 
 if TYPE_CHECKING:
+    from concap_scale.analysis import Comparison, ExampleScores, History, LayerProfile, Patterns, Sweep
+    from concap_scale.experiments.results import ExperimentResult
     from concap_scale.runs.result import Result
 
-NOT_CONVERGED, STOPPED, INTERRUPTED = 3, 75, 130
-LOG_SECONDS = 30  # between lines of progress in a log file
+    Found = Result | History | LayerProfile | ExperimentResult | Comparison | Sweep | Patterns | ExampleScores
 
-# What people are shown of the events, whose names are part of the interface.
+NOT_CONVERGED, STOPPED, INTERRUPTED = 3, 75, 130
+LOG_SECONDS = 30  # A log file gets a line of progress this often.
+
+# These are the titles that people see. The events' own names are part of the interface, so they cannot change.
 STAGES = {
     "features": "stage 1, activations",
     "eval_features": "stage 1, activations",
@@ -53,11 +60,12 @@ def print_json(document: Mapping[str, object]) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first row is the header."""
+    """Print rows as aligned text. The first is the header."""
     print(Table("", rows[0], rows[1:]))
 
 
 def check_outputs(json: bool, csv: bool, plot: str | None) -> None:
+    """Refuse, before the work, outputs that `present` could not give."""
     if json and csv:
         raise InputError("Found both --json and --csv, which both write to standard output. Give only one of them.")
     if plot is not None:
@@ -70,17 +78,46 @@ def exit_unless(converged: bool) -> None:
         raise typer.Exit(NOT_CONVERGED)
 
 
-def print_result(result: "Result", as_json: bool) -> None:
-    if as_json:
-        print_json(result.to_dict())
+def present(
+    found: "Found",
+    json: bool,
+    csv: bool = False,
+    plot: str | None = None,
+    *,
+    csv_table: int = 0,
+    text: str | None = None,
+    with_notes: bool = True,
+) -> None:
+    """Print a command's result as text, JSON or CSV, and draw it. Exit with status 3 if it has not converged.
+
+    Args:
+        csv_table: Which of the result's `tables()` is the CSV.
+        text: What to print in place of the result's own text.
+        with_notes: Whether its notes go to stderr. They need not, if they were warned of or the output holds them.
+    """
+    if json:
+        print_json(found.to_dict())
+    elif csv:
+        print(found.tables()[csv_table].csv(), end="")
     else:
-        print(result)
-    exit_unless(result.converged)
+        print(text or found)
+    if plot is not None:
+        from concap_scale.analysis import plots
+
+        plots.save_figure(plots.draw_result(found), plot)
+    if with_notes:
+        for note in found.notes:
+            complain(note, "note")
+    exit_unless(getattr(found, "converged", True))
+
+
+def print_result(result: "Result", as_json: bool) -> None:
+    present(result, as_json, with_notes=False)
 
 
 @contextlib.contextmanager
 def progress() -> Iterator[OnProgress]:
-    """A bar per stage on a terminal; in a log, a line now and then. Both give the time remaining.
+    """Show progress with the time remaining: a bar for each stage on a terminal, and a line now and then in a log.
 
     Whatever the user's model or loader prints meanwhile goes to stderr, so that stdout stays parseable.
     """
@@ -102,7 +139,7 @@ def progress() -> Iterator[OnProgress]:
     def show(event: Progress) -> None:
         nonlocal logged
         if event.stage in tasks and event.done < display.tasks[tasks[event.stage]].completed:
-            del tasks[event.stage]  # the stage has begun again, for another run
+            del tasks[event.stage]  # The stage has begun again, for another run.
         if event.stage not in tasks:
             title, visible = (STAGES | CHORES).get(event.stage, event.stage), event.stage not in CHORES
             tasks[event.stage] = display.add_task(title, True, event.total, event.done, visible, detail="")

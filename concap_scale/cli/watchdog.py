@@ -34,7 +34,7 @@ def killed_if_slow_to_stop(*stops: int) -> Iterator[None]:
         assert dog.stdin is not None
         os.set_blocking(dog.stdin.fileno(), False)
         before = signal.set_wakeup_fd(dog.stdin.fileno())
-        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # a child's signals are its own
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # A child's signals are its own.
         try:
             yield
         finally:

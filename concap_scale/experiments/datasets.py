@@ -1,4 +1,4 @@
-"""The points of a trial: finding the files, and splitting them into training, validation and test sets."""
+"""The points of a trial: read from files or drawn for a toy problem, and split for training, validation and tests."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,22 +10,22 @@ import xxhash
 from concap_scale.data import Preprocessing, open_array, open_points
 from concap_scale.errors import InputError
 from concap_scale.experiments.settings import TOYS, Data
-from concap_scale.experiments.toys import toy
 
 DEBIAN = Path("/usr/share/datasets")
 N_CLASSES = 10
+SPIRAL_TURNS = 1.25
+MARGIN = 0.05  # No point of XOR or LIN is nearer than this to the boundary.
 
 _IDX = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 _CIFAR = [*(f"data_batch_{n}.bin" for n in range(1, 6)), "test_batch.bin"]
-_SUBFOLDERS = {
-    "fashion-mnist": ("fashion-mnist", "FashionMNIST/raw"),
-    "mnist": ("mnist", "MNIST/raw"),
-    "cifar10": ("cifar10", "cifar-10-batches-bin"),
-}
-_ADVICE = {
-    "fashion-mnist": "Install Debian's or Ubuntu's dataset-fashion-mnist, or download its four IDX files",
-    "mnist": "Download its four IDX files",
-    "cifar10": "Download and unpack its binary version",
+# Each data set has the subfolders that it is looked for in, and advice for when it is not there.
+_SOURCES = {
+    "fashion-mnist": (
+        ("fashion-mnist", "FashionMNIST/raw"),
+        "Install Debian's or Ubuntu's dataset-fashion-mnist, or download its four IDX files",
+    ),
+    "mnist": (("mnist", "MNIST/raw"), "Download its four IDX files"),
+    "cifar10": (("cifar10", "cifar-10-batches-bin"), "Download and unpack its binary version"),
 }
 
 
@@ -64,10 +64,34 @@ class Splits:
         return digest.hexdigest()
 
 
-def _locate(name: str, folder: Path | None) -> list[Path]:
-    root, wanted = DEBIAN if folder is None else folder.expanduser(), _CIFAR if name == "cifar10" else _IDX
-    places, endings = [*(root / sub for sub in _SUBFOLDERS[name]), root], [""] if name == "cifar10" else ["", ".gz"]
-    missing = wanted
+def draw_toy(name: str, n_points: int, seed: int) -> Examples:
+    """Draw (N, 2) float32 points in the unit square, in two classes that alternate.
+
+    The formulas are ours. The paper shows its three problems, but gives none.
+    """
+    rng, classes = np.random.default_rng(seed), np.arange(n_points) % 2
+    sign = 2 * classes - 1
+    if name == "spiral":
+        along = np.empty(n_points)
+        for arm in (along[0::2], along[1::2]):  # Each equal part of an arm gets one point, so that it has no gaps.
+            arm[:] = (rng.permutation(len(arm)) + rng.random(len(arm))) / len(arm)
+        angle, radius = 2 * np.pi * SPIRAL_TURNS * along, sign * (0.08 + 0.42 * along)
+        x, y = radius * np.cos(angle), radius * np.sin(angle)
+    elif name == "xor":
+        side = rng.choice([-1, 1], n_points)
+        x, y = rng.uniform(MARGIN, 0.5, (2, n_points)) * [side, side * sign]
+    else:
+        across, along = sign * rng.uniform(MARGIN, 0.3, n_points), rng.uniform(-0.4, 0.4, n_points)
+        x, y = (along + across) / np.sqrt(2), (along - across) / np.sqrt(2)
+    return Examples((np.column_stack([x, y]) + 0.5).astype(np.float32), classes)
+
+
+def _find_files(name: str, folder: Path | None) -> list[Path]:
+    """Return the files of a data set, from the first of its subfolders or `folder` itself that holds them all."""
+    root = DEBIAN if folder is None else folder.expanduser()
+    wanted, endings = (_CIFAR, [""]) if name == "cifar10" else (_IDX, ["", ".gz"])
+    subfolders, advice = _SOURCES[name]
+    places, missing = [*(root / subfolder for subfolder in subfolders), root], wanted
     for place in places:
         found = {file: place / (file + end) for file in wanted for end in endings if (place / (file + end)).is_file()}
         if len(found) == len(wanted):
@@ -75,11 +99,11 @@ def _locate(name: str, folder: Path | None) -> list[Path]:
         missing = min(missing, [file for file in wanted if file not in found], key=len)
     raise InputError(
         f"{name} was not found: there is no {missing[0]} in {places[0]}, {places[1]} or {root}. "
-        f"{_ADVICE[name]} and give the folder as --data."
+        f"{advice} and give the folder as --data."
     )
 
 
-def _read(images: Path, labels: Path | None = None) -> Examples:
+def _read_images(images: Path, labels: Path | None = None) -> Examples:
     """Read a whole file of images without scaling them, and give grey images a channel axis."""
     with open_array(images) as array:
         pixels = array.read(0, array.shape[0])
@@ -102,12 +126,13 @@ class Library:
         """Return the whole training and test files, and refuse them if they are too small for `data`."""
         needed = data.train + data.n_extra + data.validation
         if data.name in TOYS:
-            return Examples(*toy(data.name, needed, 0)), Examples(*toy(data.name, data.test, 1))
+            return draw_toy(data.name, needed, 0), draw_toy(data.name, data.test, 1)
         if data.name not in self._files:
-            paths = _locate(data.name, self._folder)
-            cifar = data.name == "cifar10"
-            parts = ([paths[0].parent], paths[-1:]) if cifar else (paths[:2], paths[2:])
-            self._files[data.name] = _read(*parts[0]), _read(*parts[1])
+            paths = _find_files(data.name, self._folder)
+            if data.name == "cifar10":  # Its folder reads as the five training batches.
+                self._files[data.name] = _read_images(paths[0].parent), _read_images(paths[-1])
+            else:
+                self._files[data.name] = _read_images(*paths[:2]), _read_images(*paths[2:])
         train, test = self._files[data.name]
         if needed > len(train) or data.test > len(test):
             raise InputError(

@@ -19,38 +19,38 @@ def mlp(widths: Sequence[int], activation: Activation = nn.ReLU) -> nn.Sequentia
     return nn.Sequential(*layers[:-1])
 
 
-def units_for(parameters: int, depth: int, n_inputs: int, n_outputs: int) -> int:
+def choose_units(parameters: int, depth: int, n_inputs: int, n_outputs: int) -> int:
     """Find the width U at which `depth` hidden layers come nearest to `parameters`, by solving a U^2 + b U = c."""
     a, b, c = depth - 1, n_inputs + depth + n_outputs, max(1, parameters - n_outputs)
     return max(1, round(2 * c / (b + math.sqrt(b * b + 4 * a * c))))
 
 
-def _scaled(width: int, scale: float) -> int:
+def _scale_width(width: int, scale: float) -> int:
     return max(1, round(width * scale))
 
 
-def _two_conv(shape: Shape, scale: float) -> tuple[list[nn.Module], list[int]]:
-    (channels, side, _), filters = shape, _scaled(32, scale)
+def _build_two_conv(shape: Shape, scale: float) -> tuple[list[nn.Module], list[int]]:
+    (channels, side, _), filters = shape, _scale_width(32, scale)
     layers: list[nn.Module] = []
     for n_in in (channels, filters):
         layers += [nn.Conv2d(n_in, filters, 5, padding=2), nn.ReLU(), nn.MaxPool2d(3, 2, padding=1)]
-    return layers, [filters * math.ceil(side / 4) ** 2, _scaled(512, scale)]
+    return layers, [filters * math.ceil(side / 4) ** 2, _scale_width(512, scale)]
 
 
-def _vgg16(shape: Shape, scale: float) -> tuple[list[nn.Module], list[int]]:
+def _build_vgg16(shape: Shape, scale: float) -> tuple[list[nn.Module], list[int]]:
     channels, side, _ = shape
     layers: list[nn.Module] = []
     for width, repeats in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
         for _ in range(repeats):
-            layers += [nn.Conv2d(channels, _scaled(width, scale), 3, padding=1), nn.ReLU()]
-            channels = _scaled(width, scale)
+            layers += [nn.Conv2d(channels, _scale_width(width, scale), 3, padding=1), nn.ReLU()]
+            channels = _scale_width(width, scale)
         if side > 1:  # An image under 32 pixels wide is down to one pixel before the fifth pooling.
             layers.append(nn.MaxPool2d(2))
             side //= 2
-    return layers, [channels * side**2, *[_scaled(4096, scale)] * 2]
+    return layers, [channels * side**2, *[_scale_width(4096, scale)] * 2]
 
 
-def _normalised(n_in: int, n_out: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+def _conv_and_norm(n_in: int, n_out: int, kernel: int, stride: int = 1) -> list[nn.Module]:
     return [nn.Conv2d(n_in, n_out, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(n_out)]
 
 
@@ -58,37 +58,37 @@ class _Bottleneck(nn.Module):
     def __init__(self, n_in: int, width: int, stride: int) -> None:
         super().__init__()
         self.branch = nn.Sequential(
-            *_normalised(n_in, width, 1, stride),
+            *_conv_and_norm(n_in, width, 1, stride),
             nn.ReLU(),
-            *_normalised(width, width, 3),
+            *_conv_and_norm(width, width, 3),
             nn.ReLU(),
-            *_normalised(width, 4 * width, 1),
+            *_conv_and_norm(width, 4 * width, 1),
         )
         same_shape = stride == 1 and n_in == 4 * width
-        self.shortcut = nn.Sequential(*([] if same_shape else _normalised(n_in, 4 * width, 1, stride)))
+        self.shortcut = nn.Sequential(*([] if same_shape else _conv_and_norm(n_in, 4 * width, 1, stride)))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.relu(self.branch(x) + self.shortcut(x))
 
 
-def _resnet101(shape: Shape, scale: float) -> tuple[list[nn.Module], list[int]]:
-    channels = _scaled(64, scale)
-    layers = [*_normalised(shape[0], channels, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, padding=1)]
+def _build_resnet101(shape: Shape, scale: float) -> tuple[list[nn.Module], list[int]]:
+    channels = _scale_width(64, scale)
+    layers = [*_conv_and_norm(shape[0], channels, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, padding=1)]
     for width, repeats, stride in ((64, 3, 1), (128, 4, 2), (256, 23, 2), (512, 3, 2)):
         for block in range(repeats):
-            layers.append(_Bottleneck(channels, _scaled(width, scale), 1 if block else stride))
-            channels = 4 * _scaled(width, scale)
+            layers.append(_Bottleneck(channels, _scale_width(width, scale), 1 if block else stride))
+            channels = 4 * _scale_width(width, scale)
     return [*layers, nn.AdaptiveAvgPool2d(1)], [channels]
 
 
-_CONVOLUTIONAL = {"2conv": _two_conv, "vgg16": _vgg16, "resnet101": _resnet101}
+_CONVOLUTIONAL = {"2conv": _build_two_conv, "vgg16": _build_vgg16, "resnet101": _build_resnet101}
 
 
-def _layers(settings: Architecture, shape: Shape, n_outputs: int) -> nn.Sequential:
+def _stack_layers(settings: Architecture, shape: Shape, n_outputs: int) -> nn.Sequential:
     features: list[nn.Module] = []
     if settings.kind == "mlp":
         n_inputs, depth = math.prod(shape), settings.depth
-        units = units_for(settings.parameters, depth, n_inputs, n_outputs) if settings.parameters else settings.units
+        units = choose_units(settings.parameters, depth, n_inputs, n_outputs) if settings.parameters else settings.units
         widths = [n_inputs, *[units] * depth]
     else:
         features, widths = _CONVOLUTIONAL[settings.kind](shape, settings.scale)
@@ -99,7 +99,7 @@ def _layers(settings: Architecture, shape: Shape, n_outputs: int) -> nn.Sequenti
 def build(settings: Architecture, shape: Shape, n_outputs: int, seed: int = 0) -> nn.Sequential:
     """Build a network for points of `shape`, without drawing from torch's global generator."""
     with torch.device("meta"):
-        network = _layers(settings, shape, n_outputs)
+        network = _stack_layers(settings, shape, n_outputs)
     generator = torch.Generator().manual_seed(seed)
     draw = nn.init.kaiming_normal_ if settings.init == "he" else nn.init.xavier_uniform_
     for layer in network.to_empty(device="cpu").modules():

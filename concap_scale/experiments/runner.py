@@ -21,10 +21,9 @@ from concap_scale.analysis.series import named_progress, named_warnings
 from concap_scale.api import capacity
 from concap_scale.cluster import Resources
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.experiments import figures
 from concap_scale.experiments.datasets import Library, Splits
 from concap_scale.experiments.networks import build
-from concap_scale.experiments.results import ExperimentResult, TrialCapacity, write_results
+from concap_scale.experiments.results import Drawing, ExperimentResult, TrialCapacity, draw, write_results
 from concap_scale.experiments.settings import TOYS, Experiment, Trial
 from concap_scale.experiments.training import Learner, Snapshot, train
 from concap_scale.experiments.zoo import Zoo, ZooNetwork, describe
@@ -186,7 +185,7 @@ def run_experiment(
     total = len(experiment.trials) + 1  # The maps and figures are the last step.
     readings: list[TrialCapacity] = []
     ranked: list[ZooNetwork] = []
-    drawings: dict[tuple[str, str], figures.Drawing] = {}
+    drawings: dict[tuple[str, str], Drawing] = {}
     options: SolveOptions = {**resources}
     for done, trial in enumerate(experiment.trials):
         splits = library.splits(trial.data, trial.seed)
@@ -208,11 +207,11 @@ def run_experiment(
             if experiment.against == "gap":
                 ranked.append(describe(trial, snapshot, fmean(entry.bits for entry in own), network, splits.train))
         if trial.data.name in TOYS and (trial.panel, trial.series) not in drawings:
-            drawings[trial.panel, trial.series] = figures.Drawing(trial.label, network, splits.train)
+            drawings[trial.panel, trial.series] = Drawing(trial.label, network, splits.train)
 
     report = named_progress(progress, Progress("trials", total - 1, total, "maps"))
     maps = _maps(experiment, readings, out / ANALYSES, report, options) if experiment.against == "map" else {}
     outcome = ExperimentResult(experiment, tuple(readings), maps, folder, Zoo(tuple(ranked)) if ranked else None)
-    write_results(outcome, figures.draw(outcome, list(drawings.values())))
+    write_results(outcome, draw(outcome, list(drawings.values())))
     progress(Progress("trials", total, total))
     return outcome

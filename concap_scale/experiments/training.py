@@ -42,11 +42,11 @@ class Snapshot:
         return folder / f"{self.name}.safetensors"
 
 
-def _seed(*parts: int) -> int:
+def _derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0])
 
 
-def _loss(logits: Tensor, classes: Tensor) -> Tensor:
+def _compute_loss(logits: Tensor, classes: Tensor) -> Tensor:
     if logits.shape[1] == 1:
         return nn.functional.binary_cross_entropy_with_logits(logits[:, 0], classes.float())
     return nn.functional.cross_entropy(logits, classes)
@@ -61,7 +61,7 @@ class Learner:
 
     def __init__(self, trial: Trial, splits: Splits, device: str, attempt: int = 0) -> None:
         self._trial, self._device, self._attempt = trial, device, attempt
-        self.network = build(trial.network, splits.shape, splits.n_outputs, _seed(trial.seed, attempt))
+        self.network = build(trial.network, splits.shape, splits.n_outputs, _derive_seed(trial.seed, attempt))
         self.network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         weights, rate, penalty = self.network.parameters(), trial.training.learning_rate, trial.training.weight_decay
         self.optimiser = (
@@ -70,14 +70,14 @@ class Learner:
             else torch.optim.SGD(weights, rate, momentum=0.9, weight_decay=penalty)
         )
 
-    def _tensors(self, batch: Examples) -> tuple[Tensor, Tensor]:
+    def _move_to_device(self, batch: Examples) -> tuple[Tensor, Tensor]:
         return torch.from_numpy(batch.points).to(self._device), torch.from_numpy(batch.classes).to(self._device)
 
     def step(self, batch: Examples) -> Tensor:
         """Update the weights once, and return the loss before the update."""
-        points, classes = self._tensors(batch)
+        points, classes = self._move_to_device(batch)
         self.optimiser.zero_grad()
-        loss = _loss(self.network(points), classes)
+        loss = _compute_loss(self.network(points), classes)
         loss.backward()
         self.optimiser.step()
         return loss.detach()
@@ -89,27 +89,28 @@ class Learner:
             group["lr"] = learning_rate(self._trial.training, epochs_done)
         order = np.random.default_rng([self._trial.seed, self._attempt, epochs_done + 1]).permutation(len(examples))
         # A last batch of one joins the one before it: BatchNorm cannot train on a single point.
-        batches = np.split(order, range(size, len(order) - (size > 1), size))
+        end = len(order) - 1 if size > 1 else len(order)
+        batches = np.split(order, range(size, end, size))
         self.network.train()
         return float(torch.stack([self.step(examples[rows]) for rows in batches]).mean())
 
-    def _judged(self, examples: Examples) -> Iterator[tuple[int, float]]:
+    def _judge_batches(self, examples: Examples) -> Iterator[tuple[int, float]]:
         """Yield the number of mistakes and the summed loss of each batch."""
         self.network.eval()
         for start in range(0, len(examples), EVALUATION_BATCH):
-            points, classes = self._tensors(examples[start : start + EVALUATION_BATCH])
+            points, classes = self._move_to_device(examples[start : start + EVALUATION_BATCH])
             with torch.no_grad():
                 logits = self.network(points)
             predicted = (logits[:, 0] > 0).long() if logits.shape[1] == 1 else logits.argmax(1)
-            yield int((predicted != classes).sum()), float(_loss(logits, classes)) * len(classes)
+            yield int((predicted != classes).sum()), float(_compute_loss(logits, classes)) * len(classes)
 
     def error(self, examples: Examples) -> float:
-        return sum(mistakes for mistakes, _ in self._judged(examples)) / len(examples)
+        return sum(mistakes for mistakes, _ in self._judge_batches(examples)) / len(examples)
 
     def loss_if_faultless(self, examples: Examples) -> float:
         """Return the mean loss, or infinity at the first mistake, so that most epochs judge one batch only."""
         total = 0.0
-        for mistakes, loss in self._judged(examples):
+        for mistakes, loss in self._judge_batches(examples):
             if mistakes:
                 return math.inf
             total += loss
@@ -161,19 +162,19 @@ class _Course:
         write_file(self._folder / CHECKPOINT, buffer.getbuffer(), durable=True)
         self._saved_at = time.monotonic()
 
-    def _snapshot(self, name: str, epoch: int) -> None:
+    def _save_snapshot(self, name: str, epoch: int) -> None:
         learner, splits = self._learner, self._splits
         size = sum(weight.numel() for weight in learner.network.parameters())
         made = Snapshot(name, epoch, self._state.attempt, size, learner.error(splits.train), learner.error(splits.test))
         write_file(made.weights(self._folder), safetensors.torch.save(learner.weights()), durable=True)
         self._state.snapshots += (asdict(made),)
 
-    def _attempt(self) -> bool:
+    def _make_attempt(self) -> bool:
         """Train until the epochs run out or the goal is met. Return False if the loss stops being finite."""
         settings, state, learner, splits = self._trial.training, self._state, self._learner, self._splits
         goal = (settings.loss_under or math.inf) if settings.keep == "zero-error" else -math.inf
         if state.epoch == 0 and 0 in settings.snapshots:
-            self._snapshot("epoch-0", 0)
+            self._save_snapshot("epoch-0", 0)
         while state.epoch < settings.epochs and not state.best_score < goal:
             loss = learner.epoch(splits.train, state.epoch)
             state.epoch += 1
@@ -185,7 +186,7 @@ class _Course:
                 if score < state.best_score:
                     state.best_score, state.best_epoch, state.best_weights = score, state.epoch, learner.weights()
             if state.epoch in settings.snapshots:
-                self._snapshot(f"epoch-{state.epoch}", state.epoch)
+                self._save_snapshot(f"epoch-{state.epoch}", state.epoch)
             if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
                 self._write_checkpoint()
             self._progress(Progress("epochs", state.epoch, settings.epochs, f"loss {loss:.3g}"))
@@ -193,11 +194,11 @@ class _Course:
 
     def complete(self) -> None:
         settings = self._trial.training
-        finite = self._attempt()
+        finite = self._make_attempt()
         while self._state.best_weights is None and self._state.attempt + 1 < settings.attempts:
             self._state = _State(self._state.attempt + 1)
             self._learner = Learner(self._trial, self._splits, self._device, self._state.attempt)
-            finite = self._attempt()
+            finite = self._make_attempt()
         state = self._state
         if state.best_weights is not None:
             self._learner.network.load_state_dict(state.best_weights)
@@ -207,7 +208,7 @@ class _Course:
                 "Lower training.learning_rate or data.amplitude."
             )
         if not settings.snapshots:
-            self._snapshot(KEPT, state.best_epoch or state.epoch)
+            self._save_snapshot(KEPT, state.best_epoch or state.epoch)
         write_file(self._folder / RECORD, json.dumps(state.snapshots, indent=1).encode(), durable=True)
         (self._folder / CHECKPOINT).unlink(missing_ok=True)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from concap_scale.analysis.correlation import TAU_COLUMNS, RankCorrelation, kendall
+from concap_scale.analysis.metrics import TAU_COLUMNS, RankCorrelation, kendall
 from concap_scale.experiments.datasets import Examples
 from concap_scale.experiments.settings import Trial
 from concap_scale.experiments.training import EVALUATION_BATCH, Snapshot

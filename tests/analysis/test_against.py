@@ -12,8 +12,7 @@ from torch import nn
 
 import concap_scale as cs
 from concap_scale import analysis
-from concap_scale.analysis.correlation import kendall
-from concap_scale.analysis.metrics import from_table
+from concap_scale.analysis.metrics import kendall, read_from_table
 
 NAMES = ["wide/seed0", "deep/seed0", "caf\xe9.pt"]
 PATHS = [Path("/runs", f"{name}.zarr") for name in NAMES]
@@ -86,7 +85,7 @@ def test_tau_needs_two_different_values_and_passes_over_missing_ones():
 )
 def test_a_table_as_people_save_it(text, encoding, tmp_path):
     (tmp_path / "m.csv").write_bytes(text.encode(encoding))
-    values, notes = from_table(tmp_path / "m.csv", "gap", NAMES, PATHS)
+    values, notes = read_from_table(tmp_path / "m.csv", "gap", NAMES, PATHS)
     assert (values.tolist(), notes) == ([1.5, -2, 0.25], [])
 
 
@@ -106,7 +105,7 @@ def test_a_table_as_people_save_it(text, encoding, tmp_path):
 def test_a_table_that_is_in_doubt_is_refused(text, message, tmp_path):
     (tmp_path / "m.csv").write_text(text)
     with pytest.raises(cs.InputError, match=message):
-        from_table(tmp_path / "m.csv", "gap", NAMES, PATHS)
+        read_from_table(tmp_path / "m.csv", "gap", NAMES, PATHS)
 
 
 def test_missing_and_extra_rows_are_counted_and_named(trained):

@@ -9,8 +9,9 @@ from scipy.spatial.distance import pdist, squareform
 
 import concap_scale as cs
 from concap_scale import analysis
-from concap_scale.analysis.given_runs import open_stores, paired_error
-from concap_scale.analysis.mds import embed, stress
+from concap_scale.analysis.comparison import measure_stress, place_on_plane
+from concap_scale.analysis.given_runs import paired_error
+from concap_scale.stages import open_store
 from concap_scale.stages.stage2_operators import Implicit, Tiled
 from testkit import naive
 
@@ -60,7 +61,9 @@ def test_small_runs_match_the_dense_reference_and_are_not_written_to(trained):
     assert 0 < found.half_width.max() < 1e-8
     assert found.sampling_error.tolist() == [result.sampling_error for result in trained.results]
     assert (
-        found.paired_error[2, 1] == paired_error(*open_stores(trained.paths[1:])) < np.hypot(*found.sampling_error[1:])
+        found.paired_error[2, 1]
+        == paired_error(*map(open_store, trained.paths[1:]))
+        < np.hypot(*found.sampling_error[1:])
     )
     assert f"{found.paired_error[2, 1]:.4f}" in str(found).splitlines()[-1]
 
@@ -217,13 +220,15 @@ def test_replicate_statistics():
 @pytest.mark.parametrize("count", [2, 3, 9])
 def test_the_map_recovers_a_plane(count):
     distances = pdist(1e-3 * np.random.default_rng(count).normal(size=(count, 2)))
-    np.testing.assert_allclose(pdist(embed(squareform(distances))), distances, rtol=1e-6)
+    np.testing.assert_allclose(pdist(place_on_plane(squareform(distances))), distances, rtol=1e-6)
 
 
 def test_the_map_of_a_tetrahedron_is_a_square_and_says_how_wrong_it_is():
     distances = 1 - np.eye(4) + 1e-6 * squareform(np.arange(6))
-    assert stress(distances, embed(distances)) == pytest.approx(np.sqrt(1 - (4 + 2 * 2**0.5) ** 2 / 48), abs=1e-3)
-    assert not embed(np.zeros((3, 3))).any()
+    assert measure_stress(distances, place_on_plane(distances)) == pytest.approx(
+        np.sqrt(1 - (4 + 2 * 2**0.5) ** 2 / 48), abs=1e-3
+    )
+    assert not place_on_plane(np.zeros((3, 3))).any()
 
 
 def test_compare_command(concap, trained, iterated, tmp_path):

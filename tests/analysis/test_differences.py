@@ -7,13 +7,12 @@ from scipy import stats
 
 import concap_scale as cs
 from concap_scale import analysis
-from concap_scale.analysis.differences import between_groups
-from concap_scale.analysis.groups import groups_of
+from concap_scale.analysis.groups import assign_groups, compare_groups
 
 
 def one_difference(a, b, paired=False, numerical=0.0):
     bits = np.concatenate([a, b])
-    (found,) = between_groups(["a"] * len(a) + ["b"] * len(b), bits, np.full(len(bits), numerical), paired)
+    (found,) = compare_groups(["a"] * len(a) + ["b"] * len(b), bits, np.full(len(bits), numerical), paired)
     return found
 
 
@@ -55,7 +54,7 @@ def test_the_verdict_claims_no_more_than_the_replicates_show(a, b, numerical, ve
 
 def test_holms_correction_covers_capacity_and_separation():
     bits, separation = np.random.default_rng(0).normal([0, 0.2, 0.3], 0.1, (2, 4, 3))
-    found = between_groups("abc" * 4, bits.ravel(), np.zeros(12), False, np.array([separation.ravel(), np.zeros(12)]))
+    found = compare_groups("abc" * 4, bits.ravel(), np.zeros(12), False, np.array([separation.ravel(), np.zeros(12)]))
     pairs = [(0, 1), (0, 2), (1, 2)]
     raw = np.array(
         [stats.ttest_ind(*v.T[[a, b]], equal_var=False).pvalue for v in (bits, separation) for a, b in pairs]
@@ -84,10 +83,10 @@ def test_holms_correction_covers_capacity_and_separation():
 def test_groups_are_globs_or_one_name_for_each_run(given, expected):
     runs = ["wide1", "lr=0.1", "wide2"], [Path("/a/wide1.zarr"), Path("/a/lr=0.1.zarr"), Path("/b/wide2.zarr")]
     if len(expected) == 3:
-        assert groups_of(given, *runs) == tuple(expected)
+        assert assign_groups(given, *runs) == tuple(expected)
     else:
         with pytest.raises(cs.InputError, match=expected):
-            groups_of(given, *runs)
+            assign_groups(given, *runs)
 
 
 def test_compare_gives_the_differences_of_its_groups(concap, trained):

@@ -12,23 +12,24 @@ from torch import nn
 
 import concap_scale as cs
 from concap_scale import analysis
-from concap_scale.analysis.differences import between_groups
-from concap_scale.analysis.given_runs import open_stores, store_of
-from concap_scale.analysis.reporting import points
-from concap_scale.analysis.reporting.assembly import subjects
-from concap_scale.analysis.reporting.finding import finding
-from concap_scale.analysis.stored_points import StoredPoints
+from concap_scale.analysis.given_runs import open_runs
+from concap_scale.analysis.groups import compare_groups
+from concap_scale.analysis.reporting import sections
+from concap_scale.analysis.reporting.finding import state_finding
+from concap_scale.analysis.reporting.page import make_subjects
+from concap_scale.analysis.scores import StoredPoints
 from concap_scale.progress import ignore
+from concap_scale.stages import open_store
 from testkit import naive
 from tests.store.runs import finished
 
 
 def lead(trained, bits, groups=None, notes=None):
     """Return the finding for copies of one run that are given these capacities and notes."""
-    runs = subjects(open_stores(trained.paths[:1]) * len(bits), [f"run{i}" for i in range(len(bits))], groups)
-    changes = zip(runs, bits, notes or [()] * len(bits), strict=True)
-    runs = [replace(run, result=replace(run.result, bits=value, notes=own)) for run, value, own in changes]
-    return finding(runs, between_groups(groups or (), np.array(bits), np.zeros(len(bits)), False), None, ["Mine."])
+    runs = make_subjects(open_runs(trained.paths[:1] * len(bits), [f"run{i}" for i in range(len(bits))]), groups)
+    for run, value, own in zip(runs, bits, notes or [()] * len(bits), strict=True):
+        run.result = replace(run.result, bits=value, notes=own)
+    return state_finding(runs, compare_groups(groups, np.array(bits), np.zeros(len(bits)), False), None, ["Mine."])
 
 
 @pytest.mark.parametrize(
@@ -57,8 +58,8 @@ def test_the_interval_belongs_to_the_higher_group_and_every_note_is_given_once(t
 
 
 def test_the_agreement_picture_is_a_sample_of_the_matrix_in_class_order(trained):
-    positions, values = points.ordered_agreement(StoredPoints(store_of(trained.paths[0])), trained.y)
-    assert len(set(positions)) == points.MOST_CONCEPTS
+    positions, values = sections.sample_agreement(StoredPoints(open_store(trained.paths[0])), trained.y)
+    assert len(set(positions)) == sections.MOST_CONCEPTS
     assert (np.diff(trained.y[positions]) >= 0).all()
     np.testing.assert_allclose(values, naive.counts(trained.labels[0][positions]) / 400)
 
@@ -66,14 +67,14 @@ def test_the_agreement_picture_is_a_sample_of_the_matrix_in_class_order(trained)
 def test_a_matrix_of_several_tiles_is_read_from_its_upper_half(tmp_path):
     vectors = np.random.default_rng(0).normal(size=(30, 4))
     np.save(tmp_path / "s.npy", vectors @ vectors.T)
-    stored = StoredPoints(store_of(finished(tmp_path / "run", matrix=tmp_path / "s.npy")))
+    stored = StoredPoints(open_store(finished(tmp_path / "run", matrix=tmp_path / "s.npy")))
     assert stored.store.manifest.blocks.tile < 30
     unit, (positions, values) = (
         vectors / np.linalg.norm(vectors, axis=1)[:, None],
-        points.ordered_agreement(stored, None),
+        sections.sample_agreement(stored, None),
     )
     np.testing.assert_allclose(values, unit[positions] @ unit[positions].T, atol=1e-7)
-    np.testing.assert_allclose(stored.agreement(19, ignore), unit @ unit[19], atol=1e-7)
+    np.testing.assert_allclose(stored.measure_agreement(19, ignore), unit @ unit[19], atol=1e-7)
 
 
 def test_a_thumbnail_is_the_image_of_its_row(tmp_path):
@@ -82,8 +83,8 @@ def test_a_thumbnail_is_the_image_of_its_row(tmp_path):
     model = nn.Sequential(nn.Flatten(), nn.Linear(60, 8), nn.ReLU(), nn.Linear(8, 2))
     targets = model(torch.from_numpy(pixels - 0.5)).argmax(1)
     result = cs.capacity(model, pixels - 0.5, tmp_path, targets=targets, samples=20, workers=1)
-    runs, scores = subjects([store_of(result)], ["run"], None), analysis.examples(result, workers=1)
-    galleries = points.standing_out([(runs[0], scores)], runs).panels[0].galleries
+    runs, scores = make_subjects(open_runs(result, ["run"]), None), analysis.examples(result, workers=1)
+    galleries = sections.describe_points(runs, None, {"workers": 1})[1].panels[0].galleries
     for gallery, key in zip(galleries, (-scores.share, scores.share, scores.support), strict=True):
         row, first = scores.row[np.argmin(key)], gallery.thumbnails[0]
         assert first.lines[-1] == f"row {row}"

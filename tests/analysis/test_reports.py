@@ -16,11 +16,11 @@ from PIL import Image
 import concap_scale as cs
 from concap_scale import analysis
 from concap_scale.analysis import plots
-from concap_scale.analysis.given_runs import open_stores
+from concap_scale.analysis.given_runs import open_runs
 from concap_scale.analysis.history import Measurement, write_index
 from concap_scale.analysis.history_index import OF_A_LOOP
-from concap_scale.analysis.reporting import run_plots
-from concap_scale.analysis.reporting.assembly import subjects
+from concap_scale.analysis.reporting import sections
+from concap_scale.analysis.reporting.page import make_subjects
 from concap_scale.files import write_output
 from concap_scale.spectrum.quadrature import entropy_terms
 from concap_scale.tables import Table
@@ -105,7 +105,7 @@ def test_the_page_in_a_browser(written, tmp_path):
 
 def test_names_stay_text_in_figures(trained):
     names = [NAMES[2], r"a\$b$", "two\nlines"]
-    figure = run_plots.renyi(subjects(open_stores(trained.paths), names, None))
+    figure = sections.describe_renyi(make_subjects(open_runs(trained.paths, names), None)).pictures[0].figure
     drawn = [text._preprocess_math(text.get_text()) for text in figure.findobj(Text)]
     assert {(names[0], False), (names[1], False), (r"two\nlines", False)} <= set(drawn)
 
@@ -121,7 +121,7 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
 
 def test_the_drawn_tail_adds_up_to_the_capacity(iterated):
     for result in iterated.results:
-        values, counts = run_plots.density(result.spectrum)
+        values, counts = sections.estimate_density(result.spectrum)
         assert len(result.eigenvalues) < len(values) < counts.sum() == pytest.approx(1200, rel=1e-3)
         assert counts @ entropy_terms(values) == pytest.approx(result.bits, abs=0.005)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -74,6 +75,23 @@ def test_help_imports_nothing_heavy(folder):
     shown = process(folder, "--help", "-X", "importtime")
     assert "entropy" in shown.stdout
     assert not [name for name in ("torch", "numba", "distributed", "matplotlib") if f" {name}\n" in shown.stderr]
+
+
+def test_help_groups_the_commands_by_job(concap):
+    status, shown, _ = concap("--help")
+    panels = {
+        panel.partition(" ─")[0]: " ".join(re.findall(r"^│ (\w+) ", panel, re.MULTILINE))
+        for panel in re.sub(r"\x1b\[[\d;]*m", "", shown).split("╭─ ")[1:]
+    }
+    assert status == 0
+    assert list(panels.items()) == [
+        ("Options", ""),
+        ("Get started", "demo doctor"),
+        ("Measure", "run entropy layers track"),
+        ("Plan and manage runs", "plan submit status resume verify"),
+        ("Analyse finished runs", "compare sweep examples patterns report"),
+        ("Reproduce the papers", "experiment weightspace"),
+    ]
 
 
 def test_plan_shows_each_stage_and_marks_its_times_as_a_projection(folder):

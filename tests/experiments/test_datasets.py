@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from concap_scale.errors import InputError
-from concap_scale.experiments.datasets import Library
+from concap_scale.experiments.datasets import Library, draw_toy
 from concap_scale.experiments.settings import Data
-from concap_scale.experiments.toys import toy
 
 SMALL = {"train": 30, "validation": 10, "test": 20, "side": 28}
 
@@ -80,6 +79,7 @@ def test_missing_data_names_the_file_and_the_remedy(data, tmp_path):
     ],
 )
 def test_toys_follow_their_rules(name, rule):
-    points, classes = toy(name, 121, 0)
+    toy = draw_toy(name, 121, 0)
+    points, classes = toy.points, toy.classes
     assert np.array_equal(rule(*(points - 0.5).T), classes)
     assert points.min() >= 0 and points.max() <= 1

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from concap_scale.errors import InputError
-from concap_scale.experiments.grids import load, presets
 from concap_scale.experiments.runner import check
+from concap_scale.experiments.settings import list_presets, load
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
 NAMES = ["architectures", "confusion", "depth", "epochs", "labels", "map", "sigmoid", "toy"]
@@ -86,7 +86,7 @@ def test_a_value_too_small_may_be_overridden(tmp_path):
 
 
 def test_presets():
-    assert presets() == [*NAMES, "zoo"]
+    assert list_presets() == [*NAMES, "zoo"]
     assert len({(t.data, t.network, t.training) for t in load("zoo").trials}) == 54
     assert all({trial.seed for trial in load(name).trials} == {0, 1, 2} for name in NAMES)
     with pytest.raises(InputError, match="Did you mean labels"):

@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 from concap_scale.cli import app
 from concap_scale.errors import ConcapWarning
 from concap_scale.experiments.datasets import Library
-from concap_scale.experiments.figures import boundaries
-from concap_scale.experiments.grids import load
 from concap_scale.experiments.networks import build
+from concap_scale.experiments.results import boundaries
 from concap_scale.experiments.runner import _network_folder, run_experiment
+from concap_scale.experiments.settings import load
 from testkit import naive
 
 IMAGES = """

@@ -7,7 +7,7 @@ import torch
 from concap_scale.errors import ConcapError, Stopped
 from concap_scale.experiments import training
 from concap_scale.experiments.datasets import Library
-from concap_scale.experiments.networks import build, units_for
+from concap_scale.experiments.networks import build, choose_units
 from concap_scale.experiments.settings import Architecture, Data, Measure, Training, Trial
 
 IMAGES = Data(train=41, validation=20, test=20, side=8, amplitude=1)
@@ -94,7 +94,7 @@ def test_units_come_nearest_to_the_parameter_count(depth):
     def count(units):
         return sum(w.numel() for w in build(Architecture("mlp", depth=depth, units=units), (30,), 10).parameters())
 
-    units = units_for(5000, depth, 30, 10)
+    units = choose_units(5000, depth, 30, 10)
     assert min((units - 1, units, units + 1), key=lambda u: abs(count(u) - 5000)) == units
 
 

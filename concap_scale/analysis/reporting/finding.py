@@ -3,44 +3,35 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from concap_scale.analysis.comparison import Comparison
-from concap_scale.analysis.differences import Z_95, Difference, half_width_of_mean
-from concap_scale.analysis.given_runs import paired_error
-from concap_scale.analysis.groups import members
-from concap_scale.analysis.reporting.content import SAMPLING_LIMITS, UNFINISHED, Picture, Subject
+from concap_scale.analysis.given_runs import explain_unlike, find_mismatch, list_lesser_differences, paired_error
+from concap_scale.analysis.groups import Z_95, Difference, estimate_error
+from concap_scale.analysis.history import History
+from concap_scale.analysis.reporting.page import SAMPLING_LIMITS, UNFINISHED, Finding, Picture, Subject
+from concap_scale.analysis.sweeps import Sweep
 from concap_scale.figures import CAPACITY, GREY, new_figure, plain, series
 
 MOST_ROWS = 30
 
 
-@dataclass(frozen=True)
-class Finding:
-    headline: str
-    sentences: Sequence[str]
-    notes: Sequence[str]
-    picture: Picture
+def _split_into_groups(runs: Sequence[Subject]) -> list[list[Subject]]:
+    return [[run for run in runs if run.colour == colour] for colour in dict.fromkeys(run.colour for run in runs)]
 
 
-def _groups(runs: Sequence[Subject]) -> list[list[Subject]]:
-    positions = members([str(run.colour) for run in runs])
-    return [[runs[i] for i in rows] for rows in positions.values()]
-
-
-def _bits(group: Sequence[Subject]) -> np.ndarray:
+def _get_bits(group: Sequence[Subject]) -> np.ndarray:
     return np.array([run.result.bits for run in group])
 
 
-def _amount(bits: float) -> str:
+def _format_bits(bits: float) -> str:
     """Write a difference with two decimals, or with as many as show two digits of it."""
     return f"{bits:z.{min(6, max(2, 1 - math.floor(math.log10(abs(bits) or 1))))}f}"
 
 
-def _of_one(run: Subject) -> tuple[str, list[str]]:
+def _describe_one(run: Subject) -> tuple[str, list[str]]:
     result = run.result
     if result.kernel is not None:
         headline = f"The Vendi score of {run.name} is {result.vendi_score:,.1f}, or {result.bits:.2f} bits."
@@ -48,59 +39,60 @@ def _of_one(run: Subject) -> tuple[str, list[str]]:
     varied = f"Its {result.n_concepts:,} concepts are as varied as {result.effective_concepts:,.0f} that never agree."
     sentences = [f"{varied} {result.reading}"]
     if result.sampling_error is not None:
-        sentences.append(f"Its sampling error is {_amount(result.sampling_error)} bits. {SAMPLING_LIMITS}")
+        sentences.append(f"Its sampling error is {_format_bits(result.sampling_error)} bits. {SAMPLING_LIMITS}")
     if len(result.per_class) > 1:
         low, *_, high = sorted(result.per_class, key=lambda entry: entry.bits)
         least, most = (result.class_names.get(entry.target, f"class {entry.target}") for entry in (low, high))
         sentences.append(f"Class by class, it runs from {low.bits:.2f} bits for {least} to {high.bits:.2f} for {most}.")
-    sample = f", judged on {result.n_points:,} of its points" if run.store.manifest.problem.samples_its_points else ""
+    sample = f", judged on {result.n_points:,} of its points" if run.problem.samples_its_points else ""
     return f"The conceptual capacity of {run.name} is {result.bits:.2f} bits{sample}.", sentences
 
 
-def _of_replicates(group: Sequence[Subject]) -> tuple[str, list[str]]:
-    bits, half = _bits(group), half_width_of_mean(_bits(group))
+def _describe_replicates(group: Sequence[Subject]) -> tuple[str, list[str]]:
+    bits = _get_bits(group)
     spread = f"The runs lie between {bits.min():.2f} and {bits.max():.2f} bits."
-    if half is not None:
+    if error := estimate_error(bits):
+        half = error.half_width
         spread += f" The 95% interval of their mean is {bits.mean() - half:.2f} to {bits.mean() + half:.2f}."
     return f"The conceptual capacity of {group[0].group} is {bits.mean():.2f} bits, over {len(bits)} runs.", [spread]
 
 
-def _of_several(groups: list[list[Subject]], differences: Sequence[Difference]) -> tuple[str, list[str]]:
+def _describe_untested(high: Sequence[Subject], low: Sequence[Subject]) -> tuple[str, list[str]]:
+    """Describe two groups whose difference has no interval, without claiming that it would survive retraining."""
+    top, bottom, most, least = high[0].group, low[0].group, _get_bits(high).mean(), _get_bits(low).mean()
+    if high[0].result.kernel is not None:
+        return f"The entropy of {top} against that of {bottom} is {most:.2f} bits against {least:.2f}.", []
+    gap = most - least
+    ratio = f"{2**gap:,.2f}" if gap < 3 else f"{2**gap:,.0f}"
+    more = f"That is {_format_bits(gap)} bits more, or {ratio} times as many effective concepts."
+    error = paired_error(high[0].store, low[0].store) if len(high) == len(low) == 1 else None
+    if error is not None:
+        more += f" The paired sampling error of that difference is {_format_bits(error)} bits."
+    cause = "Equal runs show no spread to judge by" if min(len(low), len(high)) > 1 else "One run is too few to tell"
+    advice = (
+        f"{cause} how much of it is the luck of the training seed. For an interval, train each network from "
+        "several seeds and report the runs as groups."
+    )
+    return f"Capacity measures {most:.2f} bits for {top} and {least:.2f} for {bottom}.", [more, advice]
+
+
+def _describe_extremes(groups: list[list[Subject]], differences: Sequence[Difference]) -> tuple[str, list[str]]:
     """Set the highest group against the lowest."""
-    low, *_, high = sorted(groups, key=lambda group: _bits(group).mean())
-    top, bottom, gap = high[0].group, low[0].group, _bits(high).mean() - _bits(low).mean()
+    low, *_, high = sorted(groups, key=lambda group: _get_bits(group).mean())
+    top, bottom, most, least = high[0].group, low[0].group, _get_bits(high).mean(), _get_bits(low).mean()
     of_capacity = [one for one in differences if one.quantity == "capacity"]
     found = next((one for one in of_capacity if {one.first, one.second} == {top, bottom}), None)
-    values = f"{_bits(high).mean():.2f} bits against {_bits(low).mean():.2f}"
     sentences = [f"These are the highest and the lowest of {len(groups)}."] if len(groups) > 2 else []
-    if (found is None or found.interval is None) and high[0].result.kernel is not None:
-        return f"The entropy of {top} against that of {bottom} is {values}.", sentences
     if found is None or found.interval is None:
-        cause = (
-            "Equal runs show no spread to judge by" if min(len(low), len(high)) > 1 else "One run is too few to tell"
-        )
-        more = (
-            f"That is {_amount(gap)} bits more, or {2**gap:,.{2 if gap < 3 else 0}f} times as many effective concepts."
-        )
-        error = paired_error(high[0].store, low[0].store) if len(high) == len(low) == 1 else None
-        if error is not None:
-            more += f" The paired sampling error of that difference is {_amount(error)} bits."
-        sentences += [
-            more,
-            f"{cause} how much of it is the luck of the training seed. For an interval, train each network from "
-            "several seeds and report the runs as groups.",
-        ]
-        return (
-            f"Capacity measures {_bits(high).mean():.2f} bits for {top} and {_bits(low).mean():.2f} for {bottom}.",
-            sentences,
-        )
+        headline, further = _describe_untested(high, low)
+        return headline, sentences + further
     start, end = found.interval if found.first == top else (-found.interval[1], -found.interval[0])
     over = f"{len(high)} runs each" if len(high) == len(low) else f"{len(high)} and {len(low)} runs"
     if found.paired:
         over += ", taken in pairs"
     sentences.append(
-        f"The means are {values}. With {over}, the 95% interval of the difference is "
-        f"{_amount(start)} to {_amount(end)}."
+        f"The means are {most:.2f} bits against {least:.2f}. With {over}, the 95% interval of the difference is "
+        f"{_format_bits(start)} to {_format_bits(end)}."
     )
     if len(groups) > 2:
         sentences.append(
@@ -108,33 +100,54 @@ def _of_several(groups: list[list[Subject]], differences: Sequence[Difference]) 
             "with Holm's correction for the number of tests."
         )
     if found.is_clear:
-        return f"Capacity is {_amount(gap)} bits higher for {top} than for {bottom}.", sentences
+        return f"Capacity is {_format_bits(most - least)} bits higher for {top} than for {bottom}.", sentences
     if start <= 0:
         sentences.append("More runs would narrow that interval.")
-    elif gap <= found.numerical_half_width:
+    elif most - least <= found.numerical_half_width:
         sentences.append("The solver's error could account for it.")
     else:
         sentences.append(f"Among {len(differences)} tests, chance could account for it. More runs would tell.")
     return f"These runs show no clear difference in capacity between {top} and {bottom}.", sentences
 
 
-def _asides(runs: Sequence[Subject], comparison: Comparison | None) -> Iterator[str]:
+def _list_asides(runs: Sequence[Subject], comparison: Comparison | None) -> Iterator[str]:
     if accuracies := [run.result.accuracy for run in runs if run.result.accuracy is not None]:
         span = " to ".join(dict.fromkeys(f"{value:.1%}" for value in (min(accuracies), max(accuracies))))
         yield f"Accuracy on the measured points is {span}."
     if comparison and comparison.against:
         yield f"Kendall's tau of capacity against {comparison.against.metric} is {comparison.against.overall}."
     elif comparison and comparison.within and comparison.between:
-        within, between = (
-            np.mean([s.mean for s in found.values()]) for found in (comparison.within, comparison.between)
-        )
+        within = np.mean([spread.mean for spread in comparison.within.values()])
+        between = np.mean([spread.mean for spread in comparison.between.values()])
         yield f"The mean divergence is {within:.3f} bits within a group, and {between:.3f} between groups."
     elif comparison and len(comparison.names) == 2:
         yield f"The conceptual divergence of the two is {comparison.divergence[0, 1]:.3f} bits, on a scale of 0 to 1."
 
 
-def _doubts(runs: Sequence[Subject]) -> Iterator[str]:
-    """Give each distinct note once, after the names of the runs that have it."""
+def list_doubts(
+    runs: Sequence[Subject], comparison: Comparison | None, sweep: Sweep | None, groups: dict[str, list[History]]
+) -> Iterator[str]:
+    """Yield what casts doubt on the page, apart from the notes of the runs themselves."""
+    if unlike := explain_unlike(runs):
+        yield f"{unlike} So this page does not rank them."
+    elif reason := find_mismatch(runs):
+        yield f"{reason} A difference in capacity may come from that, and not from the networks."
+    else:
+        yield from list_lesser_differences(runs)
+    for title, found in (("Comparison", comparison), ("Capacity against N", sweep)):
+        if found and not found.converged:
+            yield f"{title}: {UNFINISHED}"
+    histories = [one for own in groups.values() for one in own]
+    # What the options change is said once, by the last step. Doubts may belong to any step.
+    last_results = [one.results[-1] for one in histories]
+    notes = [note for last in last_results for note in last.notes if note not in last.doubts]
+    notes += [note for one in histories for note in (*one.notes, *one.doubts)]
+    notes += [UNFINISHED for one in histories if not one.converged]
+    yield from (f"Training: {note}" for note in dict.fromkeys(notes))
+
+
+def _list_own_notes(runs: Sequence[Subject]) -> Iterator[str]:
+    """Yield each distinct note of the runs once, after the names of the runs that have it."""
     holders = defaultdict(list)
     for run in runs:
         for note in dict.fromkeys(run.result.notes if run.result.converged else [*run.result.notes, UNFINISHED]):
@@ -143,23 +156,22 @@ def _doubts(runs: Sequence[Subject]) -> Iterator[str]:
         yield note if len(runs) == 1 else f"{'Every run' if len(names) == len(runs) else ', '.join(names)}: {note}"
 
 
-def capacity_by_group(groups: list[list[Subject]]) -> Figure:
+def _draw_groups(groups: list[list[Subject]]) -> Figure:
     """Draw a row for each group: its runs as marks, and its mean in a bar that spans the mean's 95% interval."""
     figure, axes = new_figure(CAPACITY, size=(5.2, 1.5 + 0.3 * min(len(groups), MOST_ROWS)))
     replicated = any(len(group) > 1 for group in groups)
     for row, group in enumerate(groups):
-        bits, look = _bits(group), series(group[0].colour, size=6)
+        bits, look = _get_bits(group), series(group[0].colour, size=6)
         if not replicated:
             reach = Z_95 * (group[0].result.sampling_error or 0)
             axes.barh(row, bits[0], 0.55, color=look["color"], xerr=reach or None)
             axes.annotate(f"{bits[0]:.2f}", (bits[0] + reach, row), (4, 0), textcoords="offset points", va="center")
             continue
-        if (half := half_width_of_mean(bits)) is not None:
-            axes.barh(row, 2 * half, 0.5, bits.mean() - half, color=look["color"], alpha=0.2)
+        if error := estimate_error(bits):
+            axes.barh(row, 2 * error.half_width, 0.5, bits.mean() - error.half_width, color=look["color"], alpha=0.2)
         axes.vlines(bits.mean(), row - 0.25, row + 0.25, color=look["color"], linewidth=2)
-        axes.plot(
-            bits, row + 0.3 * ((np.arange(len(bits)) + 0.5) / len(bits) - 0.5), ls="", mec="white", mew=0.5, **look
-        )
+        heights = row + 0.3 * ((np.arange(len(bits)) + 0.5) / len(bits) - 0.5)
+        axes.plot(bits, heights, ls="", mec="white", mew=0.5, **look)
     if replicated:
         axes.use_sticky_edges = False
     else:
@@ -175,28 +187,24 @@ def capacity_by_group(groups: list[list[Subject]]) -> Figure:
     return figure
 
 
-def finding(
-    runs: Sequence[Subject],
-    differences: Sequence[Difference],
-    comparison: Comparison | None,
-    notes: Sequence[str],
-    *,
-    are_alike: bool = True,
+def state_finding(
+    runs: Sequence[Subject], differences: Sequence[Difference], comparison: Comparison | None, notes: Sequence[str]
 ) -> Finding:
-    groups = _groups(runs)
-    if not are_alike:
-        headline, sentences = (
-            f"These {len(runs)} runs measure different quantities, so they are not ranked.",
-            list[str](),
-        )
+    """Say what the runs show. The runs' own notes follow the given `notes`."""
+    groups = _split_into_groups(runs)
+    sentences: list[str] = []
+    if explain_unlike(runs):
+        headline = f"These {len(runs)} runs measure different quantities, so they are not ranked."
     elif len(groups) > 1:
-        headline, sentences = _of_several(groups, differences)
+        headline, sentences = _describe_extremes(groups, differences)
+    elif len(runs) > 1:
+        headline, sentences = _describe_replicates(runs)
     else:
-        headline, sentences = _of_replicates(runs) if len(runs) > 1 else _of_one(runs[0])
+        headline, sentences = _describe_one(runs[0])
     caption = "The dotted line is the ceiling, where no two concepts agree on any point."
-    if any(run.result.sampling_error for run in runs):
-        caption += " A black line spans 1.96 sampling errors each way."
     if len(groups) < len(runs):
         caption = "A mark is one run. A line is its group's mean, in a bar that spans the 95% interval of that mean."
-    picture = Picture("capacity", capacity_by_group(groups), caption)
-    return Finding(headline, [*sentences, *_asides(runs, comparison)], [*notes, *_doubts(runs)], picture)
+    elif any(run.result.sampling_error for run in runs):
+        caption += " A black line spans 1.96 sampling errors each way."
+    picture = Picture("capacity", _draw_groups(groups), caption)
+    return Finding(headline, [*sentences, *_list_asides(runs, comparison)], [*notes, *_list_own_notes(runs)], picture)

@@ -1,111 +1,139 @@
-"""One self-contained HTML page about some runs, and its figures and tables as files."""
+"""The parts that a report is made of, and how they are written as a page and as files."""
 
+import base64
 import functools
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
-from typing import Unpack
 
-from concap_scale.analysis import scores
-from concap_scale.analysis.comparison import Comparison
-from concap_scale.analysis.given_runs import RunLike, finished_result, names_of, open_stores
-from concap_scale.analysis.groups import Groups, check_pairing, groups_of
-from concap_scale.analysis.history import Histories, grouped
-from concap_scale.analysis.patterns import Patterns
-from concap_scale.analysis.sweeps import Sweep
-from concap_scale.analysis.work_folder import refuse_inside_runs
-from concap_scale.errors import InputError
-from concap_scale.files import FIGURE_SUFFIXES, check_default_page, check_output
-from concap_scale.options import (
-    FIGURE_FORMAT,
-    REPORT_FILE,
-    REPORT_TITLE,
-    ResourceOptions,
-    listing_options,
-    split_solving,
+import jinja2
+from matplotlib.figure import Figure
+
+from concap_scale.analysis.given_runs import GivenRun
+from concap_scale.figures import COLOURS, render
+from concap_scale.files import write_folder_of_files, write_output
+from concap_scale.remarks import without_paths
+from concap_scale.runs.control import ControlRecord
+from concap_scale.tables import Table, printable
+
+LARGEST_DOWNLOAD = 300_000  # A table of more bytes than this is only exported, so that the page stays small.
+UNFINISHED = "The tolerance was not reached, so some intervals are wider than was asked for."
+SAMPLING_LIMITS = (
+    "The sampling error is one standard error over samples of N points. It tells nothing of the capacity's rise with "
+    "N, nor of another training seed."
 )
-from concap_scale.progress import OnProgress
-
-Folder = str | os.PathLike[str]
 
 
-def check_report(
-    runs: RunLike | Sequence[RunLike], out: Folder | None, export: Folder | None, figure_format: str
-) -> Path:
-    """Return the page's path. Refuse, before any analysis is made for it, a report that could not be written."""
-    stores = open_stores(runs)
-    for store in stores:
-        finished_result(store)
-    if f".{figure_format}" not in FIGURE_SUFFIXES:
-        raise InputError(f"--format is png, pdf or svg, not {figure_format!r}.")
-    page = check_default_page(Path(REPORT_FILE)) if out is None else check_output(out, (".html", ".htm"))
-    refuse_inside_runs(page, stores)
+@dataclass(eq=False)
+class Subject(GivenRun):
+    """One run of a report. The runs of a `group` share a `colour`, and without groups each run is its own."""
+
+    group: str
+    colour: int
+
+
+def make_subjects(runs: Sequence[GivenRun], groups: Sequence[str] | None) -> list[Subject]:
+    if groups is None:
+        return [Subject(run.store, run.name, run.name, colour) for colour, run in enumerate(runs)]
+    order = list(dict.fromkeys(groups))
+    return [Subject(run.store, run.name, group, order.index(group)) for run, group in zip(runs, groups, strict=True)]
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str  # This names its exported file.
+    figure: Figure
+    caption: str
+
+
+@dataclass(frozen=True)
+class Thumbnail:
+    content: bytes
+    media_type: str
+    title: str
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """The points at one extreme: as thumbnails if they are images, and otherwise as a table."""
+
+    title: str
+    table: Table
+    thumbnails: Sequence[Thumbnail]
+
+
+@dataclass(frozen=True)
+class Panel:
+    """What a section shows of one run."""
+
+    subject: Subject
+    galleries: Sequence[Gallery]
+    notes: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str
+    pictures: Sequence[Picture] = ()
+    tables: Sequence[Table] = ()
+    downloads: Sequence[Table] = ()  # These are too long to show.
+    panels: Sequence[Panel] = ()
+    notes: Sequence[str] = ()
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What the page opens with."""
+
+    headline: str
+    sentences: Sequence[str]
+    notes: Sequence[str]
+    picture: Picture
+
+
+def _make_data_url(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _list_private_files(runs: Sequence[Subject]) -> list[Path]:
+    """List the runs' folders and input files. A page is made to be shared, so its notes do not say where they lie."""
+    files = [run.store.path for run in runs]
+    for run in runs:
+        if inputs := ControlRecord(run.store).inputs:
+            files += inputs.files().values()
+    return files
+
+
+def write_page(
+    runs: Sequence[Subject],
+    title: str,
+    finding: Finding,
+    sections: Sequence[Section],
+    out: Path,
+    export: str | os.PathLike[str] | None,
+    figure_format: str,
+) -> None:
+    """Write the page to `out`, with its figures and tables inside it. Write those as files too, to `export`."""
+    pictures = [finding.picture, *(picture for section in sections for picture in section.pictures)]
+    images = {picture.name: render(picture.figure) for picture in pictures}
+    tables = {table.name: table.csv().encode() for s in sections for table in (*s.tables, *s.downloads)}
+    small = {name: text for name, text in tables.items() if len(text) <= LARGEST_DOWNLOAD}
+
+    loader = jinja2.PackageLoader("concap_scale.analysis.reporting", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"data_url": _make_data_url, "printable": printable}
+    environment.filters["without_paths"] = functools.partial(without_paths, files=_list_private_files(runs))
+    environment.globals |= {"images": images, "csv": small, "colours": COLOURS, "version": version("concap-scale")}
+    page = environment.get_template("report.html.jinja").render(title=title, finding=finding, sections=sections)
     if export is not None:
-        refuse_inside_runs(check_output(Path(export, "capacity.csv")), stores)
-    return page
-
-
-@listing_options
-def report(
-    runs: RunLike | Sequence[RunLike],
-    out: Folder | None = None,
-    *,
-    names: Sequence[str] | None = None,
-    groups: Groups | None = None,
-    paired: bool = False,
-    title: str = REPORT_TITLE,
-    examples: bool = True,
-    comparison: Comparison | None = None,
-    sweep: Sweep | None = None,
-    history: Histories | None = None,
-    patterns: Sequence[Patterns] = (),
-    notes: Sequence[str] = (),
-    export: Folder | None = None,
-    figure_format: str = FIGURE_FORMAT,
-    progress: OnProgress | None = None,
-    **options: Unpack[ResourceOptions],
-) -> Path:
-    """Write one self-contained HTML page about some runs, and return its path.
-
-    The page opens with its finding and every note of doubt. Of the analyses, it computes only `examples` itself.
-
-    Args:
-        runs: One finished run or several.
-        out: The file to write. By default it is `report.html`, unless that exists and is not a report.
-        names: A name for each run. By default they are named after their folders.
-        groups: The groups of replicates, as in `compare`. By default they are those of `comparison`.
-        paired: Whether differences between the groups are paired, as in `compare`.
-        title: The heading of the page.
-        examples: Whether to read the labels for the agreement matrix and the points that stand out.
-        comparison: What `compare` returned, for a section on divergences or on its metric.
-        sweep: What `sweep` returned, for a section on capacity against N.
-        history: What `track` returned, or a `Tracker`'s history, for a section on training. It may also be
-            several replicates, or a mapping from the name of each group to its replicates.
-        patterns: What `activation_patterns` returned for each run.
-        notes: Remarks to show at the top.
-        export: A folder that also receives every figure, and every table as CSV.
-        figure_format: The format of the exported figures: png, pdf or svg.
-        progress: A function that receives `Progress` events.
-
-    Example:
-        >>> import concap_scale as cs
-        >>> run = cs.entropy(labels=[[0, 0], [0, 1]], out="pair.zarr")
-        >>> cs.analysis.report(run, "pair.html").name
-        'pair.html'
-    """
-    from concap_scale.analysis.reporting.assembly import Analyses, assemble, subjects, write
-
-    split_solving(options)
-    page = check_report(runs, out, export, figure_format)
-    stores = open_stores(runs)
-    names = names_of(stores, names)
-    if groups is None and comparison and len(comparison.names) == len(stores):
-        groups, paired = comparison.groups, paired or comparison.paired
-    else:
-        groups = groups_of(groups, names, [store.path for store in stores])
-    if paired:
-        check_pairing(groups)
-    scoring = functools.partial(scores.examples, progress=progress, **options) if examples else None
-    analyses = Analyses(groups, paired, comparison, sweep, grouped(history or ()), patterns, scoring)
-    write(title, *assemble(subjects(stores, names, groups), analyses, notes), page, export, figure_format)
-    return page
+        files = {f"{name}.csv": text for name, text in tables.items()}
+        for picture in pictures:
+            drawn = images[picture.name] if figure_format == "png" else render(picture.figure, figure_format)
+            files[f"{picture.name}.{figure_format}"] = drawn
+        write_folder_of_files(Path(export).expanduser(), files)
+    write_output(out, page.lstrip().encode())
