@@ -5,6 +5,7 @@ from typing import Annotated, Unpack, cast
 
 import typer
 
+import concap_scale as cs  # It imports `cs.analysis` on first use, which keeps `--help` quick.
 from concap_scale.cli import flags
 from concap_scale.cli.flags import Csv, Data, Json, Model, Plot, RunFolder, numbers, with_flags
 from concap_scale.cli.output import check_outputs, complain, exit_unless, present, progress
@@ -50,11 +51,9 @@ def compare(
     **options: Unpack[SolveOptions],
 ) -> None:
     """Measure the conceptual divergence of every pair of runs, or rank their capacities --against a metric."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, plot)
     with progress() as show:
-        found = analysis.compare(
+        found = cs.analysis.compare(
             runs,
             names=name or None,
             groups=group or None,
@@ -83,12 +82,10 @@ def sweep(
     **options: Unpack[SolveOptions],
 ) -> None:
     """Measure capacity against the number of points, from the stored labels."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, plot)
     chosen = None if sizes is None else numbers(sizes, int, "--sizes")
     with progress() as show:
-        found = analysis.sweep(
+        found = cs.analysis.sweep(
             runs,
             chosen,
             repeats=repeats,
@@ -116,11 +113,9 @@ def track(
     **options: Unpack[CapacityOptions],
 ) -> None:
     """Measure capacity at each checkpoint of a training. Tangents are dropped, unless --keep-concepts."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, plot)
     with progress() as show:
-        found = analysis.track(model, checkpoints, data, out, pattern=pattern, progress=show, **options)
+        found = cs.analysis.track(model, checkpoints, data, out, pattern=pattern, progress=show, **options)
     present(found, json, csv, plot)
 
 
@@ -139,11 +134,9 @@ def layers(
     **options: Unpack[CapacityOptions],
 ) -> None:
     """Measure capacity at each of several layers. Tangents are dropped, unless --keep-concepts."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, plot)
     with progress() as show:
-        found = analysis.layers(model, data, globs or "*", out, progress=show, **options)
+        found = cs.analysis.layers(model, data, globs or "*", out, progress=show, **options)
     present(found, json, csv, plot)
 
 
@@ -155,11 +148,9 @@ def patterns(
     csv: Csv = False,
 ) -> None:
     """Count a ReLU network's activation patterns on a run's points, beside its capacity."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, plot)
     with progress() as show:
-        found = analysis.activation_patterns(run, model=model, progress=show)
+        found = cs.analysis.activation_patterns(run, model=model, progress=show)
     present(found, json, csv, plot, with_notes=csv)
 
 
@@ -173,11 +164,9 @@ def examples(
     **options: Unpack[ResourceOptions],
 ) -> None:
     """List the points that carry the capacity, and those whose target has the least support."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, None)
     with progress() as show:
-        found = analysis.examples(run, like=like, progress=show, **options)
+        found = cs.analysis.examples(run, like=like, progress=show, **options)
     present(found, json, csv, text=found.text(top), with_notes=csv)
 
 
@@ -209,7 +198,6 @@ def report(
     **options: Unpack[SolveOptions],
 ) -> None:
     """Write one self-contained HTML page about some runs."""
-    from concap_scale import analysis
     from concap_scale.analysis.given_runs import open_runs
     from concap_scale.analysis.reporting import check_report, decide_on_comparison, open_histories
 
@@ -222,14 +210,14 @@ def report(
     if compare:
         compare, reason = decide_on_comparison(given)
     with progress() as show:
-        counted = [analysis.activation_patterns(run, progress=show) for run in runs] if patterns else []
+        counted = [cs.analysis.activation_patterns(run, progress=show) for run in runs] if patterns else []
         if sweep or sizes:
-            swept = analysis.sweep(runs, chosen, repeats=repeats, names=names, out=work, progress=show, **options)
+            swept = cs.analysis.sweep(runs, chosen, repeats=repeats, names=names, out=work, progress=show, **options)
         if compare:
-            compared = analysis.compare(
+            compared = cs.analysis.compare(
                 runs, names=names, groups=group or None, paired=paired, out=work, progress=show, **options
             )
-        page = analysis.report(
+        page = cs.analysis.report(
             runs,
             out,
             names=names,

@@ -322,13 +322,14 @@ def describe_classes(runs: Runs) -> Section:
 def describe_renyi(runs: Runs) -> Section:
     figure, axes = new_figure("order", "Rényi entropy (bits)")
     places, titles = range(len(RENYI_ORDERS)), [f"order {order:g}" for order in RENYI_ORDERS]
-    rows, each = [], []
+    rows: list[list[Cell]] = []
+    each = []
     for run in runs:
         found = [run.result.renyi(order) for order in RENYI_ORDERS]
         bits = [estimate.bits for estimate in found]
         axes.plot(places, bits, **series(run.colour))
         axes.vlines(places, *zip(*(estimate.interval for estimate in found), strict=True), color=GREY, linewidth=1)
-        rows.append((run.name, *bits))
+        rows.append([run.name, *bits])
         each += [(run.name, title, one.bits, *one.interval) for title, one in zip(titles, found, strict=True)]
     axes.set_xticks(places, [f"{order:g}".replace("inf", "∞") for order in RENYI_ORDERS])
     axes.set_ylim(bottom=0)
@@ -400,7 +401,7 @@ def describe_training(groups: dict[str, list[History]]) -> Section:
 
 
 def describe_patterns(found: Sequence[Patterns]) -> Section:
-    rows: list[Sequence[Cell]] = [(one.name, *row) for one in found for row in one.tables()[0].rows]
+    rows = [(one.name, *row) for one in found for row in one.tables()[0].rows]
     return Section(
         "Activation patterns",
         "A pattern is the set of ReLUs that a point turns on. Where nothing else in a network bends, the entropy of "
