@@ -10,8 +10,8 @@ from torch import nn
 
 import concap_scale as cs
 from bench.harness import WORK
-from concap_scale.cluster import Pool
 from concap_scale.cluster.clients import LOOPBACK
+from concap_scale.cluster.pool import Pool
 from concap_scale.planning.plan import Planner
 from concap_scale.settings import Request, Resources
 from concap_scale.stages import open_store

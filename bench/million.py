@@ -8,7 +8,7 @@ import xxhash
 import concap_scale as cs
 from bench import networks
 from bench.harness import IMAGES, WORK, as_flags, concap, disk_bytes
-from concap_scale.data import open_array
+from concap_scale.data.sources import open_array
 from concap_scale.planning.advice import SAMPLE_POINTS, SAMPLE_TOL
 from concap_scale.runs.control import read_control
 

@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 from bench.harness import CLASSES, IMAGES, WORK, Network
-from concap_scale.data import Preprocessing, open_points
+from concap_scale.data.points import open_points
+from concap_scale.data.preprocessing import Preprocessing
 
 
 def conv():

@@ -32,7 +32,7 @@ def write(path, n_rows):
 
 
 def read_as_a_run_does(path):
-    from concap_scale.data import open_points
+    from concap_scale.data.points import open_points
 
     with open_points(path) as points:
         points.scan()

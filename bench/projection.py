@@ -10,8 +10,8 @@ from concap_scale.planning.deadline import within
 from concap_scale.planning.plan import Planner
 from concap_scale.settings import Request
 from concap_scale.stages.costs import Budget
-from concap_scale.store import Problem
 from concap_scale.store.arrays import Scaling
+from concap_scale.store.manifest import Problem
 
 BUDGET = Budget(gpu_topology(8, 512 * 10**9))
 

@@ -12,8 +12,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from concap_scale.cluster import Pool, Topology, node
-from concap_scale.cluster.node import LACKING, Gpu, gpu_topology, local_topology
+from concap_scale.cluster import node
+from concap_scale.cluster.node import LACKING, Gpu, Topology, gpu_topology, local_topology
+from concap_scale.cluster.pool import Pool
 from concap_scale.errors import ConcapError
 from concap_scale.kernels import without_advice
 from concap_scale.kernels.device_backend import DeviceBackend

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from concap_scale import factories
-from concap_scale.data import reference
 from concap_scale.data.contents import Selection
 from concap_scale.data.preprocessing import Preprocessing
+from concap_scale.data.sources import reference
 from concap_scale.errors import InputError
 from concap_scale.option_checks import literal_texts
 from concap_scale.options import (

@@ -5,8 +5,7 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from concap_scale.cluster import Topology
-from concap_scale.cluster.node import DRIVER_CORES, gpu_topology, visible_gpus
+from concap_scale.cluster.node import DRIVER_CORES, Topology, gpu_topology, visible_gpus
 from concap_scale.cluster.slurm import SlurmJob, SlurmOptions, find_sbatch, sbatch
 from concap_scale.errors import InputError, whole_number
 from concap_scale.factories import hub_name

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from concap_scale.cluster import Pool
+from concap_scale.cluster.pool import Pool
 from concap_scale.errors import InputError
 from concap_scale.files import remove_tree
 from concap_scale.planning.plan import Planner
@@ -20,9 +20,9 @@ from concap_scale.stages.costs import Budget
 from concap_scale.stages.stage3_costs import require_room
 from concap_scale.stages.stage3_engine import Engine
 from concap_scale.stages.stage3_records import Matrix, needs_repair
-from concap_scale.store import Damaged, Lease, RunStore
-from concap_scale.store.lease import holding
-from concap_scale.store.metadata import retry_mended, write_group
+from concap_scale.store.lease import Lease, holding
+from concap_scale.store.metadata import Damaged, retry_mended, write_group
+from concap_scale.store.run import RunStore
 
 MARKER = {"analysis": 1}
 

@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 import warnings
-from typing import Annotated, NoReturn
+from collections.abc import Callable
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from concap_scale.cli import analysis, demo, doctor, experiment, planning, runs, submit, weightspace
+from concap_scale.cli import analysis, doctor, experiments, planning, runs, submit, weightspace
 from concap_scale.cli.output import INTERRUPTED, STOPPED, complain
 from concap_scale.cli.watchdog import killed_if_slow_to_stop
 from concap_scale.errors import ConcapError, ConcapWarning, InputError, Stopped
@@ -20,10 +21,19 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-_RUNNING = demo.demo, runs.run, runs.entropy, planning.plan, runs.resume, runs.status, runs.verify
-for command in (*_RUNNING, submit.submit, doctor.doctor, *analysis.COMMANDS, experiment.experiment):
-    app.command()(command)
-app.add_typer(weightspace.app, name="weightspace")
+# `concap --help` lists the commands under these titles, in this order.
+_PAPERS = "Reproduce the papers"
+_JOBS: dict[str, list[Callable[..., None]]] = {
+    "Get started": [experiments.demo, doctor.doctor],
+    "Measure": [runs.run, runs.entropy, analysis.layers, analysis.track],
+    "Plan and manage runs": [planning.plan, submit.submit, runs.status, runs.resume, runs.verify],
+    "Analyse finished runs": [analysis.compare, analysis.sweep, analysis.examples, analysis.patterns, analysis.report],
+    _PAPERS: [experiments.experiment],
+}
+for job, commands in _JOBS.items():
+    for command in commands:
+        app.command(rich_help_panel=job)(command)
+app.add_typer(weightspace.app, name="weightspace", rich_help_panel=_PAPERS)
 
 
 def _print_version(asked: bool) -> None:
@@ -39,6 +49,16 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     pass
+
+
+def _without_types_on_switches(command: Any) -> Any:
+    """Keep `--help` from showing `<bool>` after a switch, which takes no value."""
+    for parameter in command.get_params(typer.Context(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for inner in getattr(command, "commands", {}).values():
+        _without_types_on_switches(inner)
+    return command
 
 
 def _stop(number: int, _: object) -> NoReturn:
@@ -63,7 +83,7 @@ def main() -> None:
     )
     try:
         with killed_if_slow_to_stop(*stops) if os.name == "posix" else contextlib.nullcontext():
-            app(prog_name="concap")
+            _without_types_on_switches(typer.main.get_command(app))(prog_name="concap")
     except Stopped as stop:
         _report(stop, "Stopped. Work that is kept in a folder goes on with the same command.")
         # A worker thread may be deep in torch, and the interpreter would wait for it or crash under it.

@@ -1,14 +1,14 @@
-"""The commands that analyse runs."""
+"""The commands that analyse runs, and those that measure a series of them."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Unpack, cast
+from typing import Annotated, Unpack, cast
 
 import typer
 
+import concap_scale as cs  # It imports `cs.analysis` on first use, which keeps `--help` quick.
 from concap_scale.cli.flags import Csv, Data, Json, Model, Plot, RunFolder, numbers, with_flags
-from concap_scale.cli.output import check_outputs, complain, exit_unless, print_json, progress
-from concap_scale.data import Selection
+from concap_scale.cli.output import check_outputs, complain, exit_unless, present, progress
+from concap_scale.data.contents import Selection
 from concap_scale.options import (
     FIGURE_FORMAT,
     REPEATS,
@@ -21,12 +21,6 @@ from concap_scale.options import (
     SolverOptions,
 )
 
-if TYPE_CHECKING:
-    from concap_scale.analysis import Comparison, History, LayerProfile, Patterns, Sweep
-
-    Analysis = Comparison | History | LayerProfile | Patterns | Sweep
-
-
 Runs = Annotated[list[str], typer.Argument(metavar="RUN...", help="The runs' folders. They are only read.")]
 Names = Annotated[list[str] | None, typer.Option("--name", metavar="TEXT", help="A name, once for each run.")]
 Groups = Annotated[
@@ -37,20 +31,6 @@ Paired = Annotated[bool, typer.Option("--paired", help="Pair the k-th runs of th
 Work = Annotated[str | None, typer.Option(metavar="FOLDER", help="Keep the work here, so that it can be continued.")]
 Sizes = Annotated[str | None, typer.Option(metavar="N,N,...", help="Sample sizes (all the points, halved five times).")]
 Repeats = Annotated[int, typer.Option(metavar="K", help="Samples of each size.")]
-
-
-def _present(found: "Analysis", json: bool, csv_table: int | None, plot: str | None, figure: str) -> None:
-    """Print an analysis as JSON, as its table number `csv_table` or as text, and draw it by `plots.<figure>`."""
-    if json:
-        print_json(found.to_dict())
-    elif csv_table is not None:
-        print(found.tables()[csv_table].csv(), end="")
-    else:
-        print(found)
-    if plot is not None:
-        from concap_scale.analysis import plots
-
-        plots.save_figure(getattr(plots, figure)(found), plot)
 
 
 @with_flags(SolveOptions, without="rank")
@@ -69,11 +49,9 @@ def compare(
     **options: Unpack[SolveOptions],
 ) -> None:
     """Measure the conceptual divergence of every pair of runs, or rank their capacities --against a metric."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, plot)
     with progress() as show:
-        found = analysis.compare(
+        found = cs.analysis.compare(
             runs,
             names=name or None,
             groups=group or None,
@@ -85,9 +63,7 @@ def compare(
             progress=show,
             **options,
         )
-    table, figure = (0, "against_scatter") if found.against else (1, "mds_map")
-    _present(found, json, table if csv else None, plot, figure)
-    exit_unless(found.converged)
+    present(found, json, csv, plot, csv_table=0 if found.against else 1, with_notes=False)
 
 
 @with_flags(SolverOptions, ResourceOptions, without="rank")
@@ -104,12 +80,10 @@ def sweep(
     **options: Unpack[SolveOptions],
 ) -> None:
     """Measure capacity against the number of points, from the stored labels."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, plot)
     chosen = None if sizes is None else numbers(sizes, int, "--sizes")
     with progress() as show:
-        found = analysis.sweep(
+        found = cs.analysis.sweep(
             runs,
             chosen,
             repeats=repeats,
@@ -119,8 +93,7 @@ def sweep(
             progress=show,
             **options,
         )
-    _present(found, json, 1 if csv else None, plot, "sweep_curves")
-    exit_unless(found.converged)
+    present(found, json, csv, plot, csv_table=1, with_notes=False)
 
 
 @with_flags(CapacityOptions, without="weights")
@@ -138,15 +111,10 @@ def track(
     **options: Unpack[CapacityOptions],
 ) -> None:
     """Measure capacity at each checkpoint of a training. Tangents are dropped, unless --keep-concepts."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, plot)
     with progress() as show:
-        found = analysis.track(model, checkpoints, data, out, pattern=pattern, progress=show, **options)
-    _present(found, json, 0 if csv else None, plot, "training_curves")
-    for note in found.notes:
-        complain(note, "note")
-    exit_unless(found.converged)
+        found = cs.analysis.track(model, checkpoints, data, out, pattern=pattern, progress=show, **options)
+    present(found, json, csv, plot)
 
 
 @with_flags(CapacityOptions, without="layer")
@@ -164,15 +132,10 @@ def layers(
     **options: Unpack[CapacityOptions],
 ) -> None:
     """Measure capacity at each of several layers. Tangents are dropped, unless --keep-concepts."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, plot)
     with progress() as show:
-        found = analysis.layers(model, data, globs or "*", out, progress=show, **options)
-    _present(found, json, 0 if csv else None, plot, "layer_profile")
-    for note in found.notes:
-        complain(note, "note")
-    exit_unless(found.converged)
+        found = cs.analysis.layers(model, data, globs or "*", out, progress=show, **options)
+    present(found, json, csv, plot)
 
 
 def patterns(
@@ -183,14 +146,10 @@ def patterns(
     csv: Csv = False,
 ) -> None:
     """Count a ReLU network's activation patterns on a run's points, beside its capacity."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, plot)
     with progress() as show:
-        found = analysis.activation_patterns(run, model=model, progress=show)
-    _present(found, json, 0 if csv else None, plot, "pattern_entropies")
-    for note in found.notes if csv else ():
-        complain(note, "note")
+        found = cs.analysis.activation_patterns(run, model=model, progress=show)
+    present(found, json, csv, plot, with_notes=csv)
 
 
 @with_flags(ResourceOptions)
@@ -203,28 +162,10 @@ def examples(
     **options: Unpack[ResourceOptions],
 ) -> None:
     """List the points that carry the capacity, and those whose target has the least support."""
-    from concap_scale import analysis
-
     check_outputs(json, csv, None)
     with progress() as show:
-        found = analysis.examples(run, like=like, progress=show, **options)
-    if json:
-        print_json(found.to_dict())
-    else:
-        print(found.tables()[0].csv() if csv else f"{found.text(top)}\n", end="")
-    for note in found.notes if csv else ():
-        complain(note, "note")
-
-
-def _histories(folders: list[str], groups: list[str] | None) -> dict[str, list["History"]]:
-    """Open the histories by group. Without groups, each of several is named after its folder."""
-    from concap_scale.analysis import open_history
-    from concap_scale.analysis.given_runs import short_names
-    from concap_scale.analysis.groups import groups_of, members
-
-    given = groups_of(groups or None, folders, [Path(folder).absolute() for folder in folders], "--track-group")
-    names = given or ([""] if len(folders) == 1 else short_names([Path(folder).absolute() for folder in folders]))
-    return {name: [open_history(folders[i]) for i in own] for name, own in members(names).items()}
+        found = cs.analysis.examples(run, like=like, progress=show, **options)
+    present(found, json, csv, text=found.text(top), with_notes=csv)
 
 
 @with_flags(SolverOptions, ResourceOptions, without="rank")
@@ -255,26 +196,26 @@ def report(
     **options: Unpack[SolveOptions],
 ) -> None:
     """Write one self-contained HTML page about some runs."""
-    from concap_scale import analysis
-    from concap_scale.analysis.given_runs import are_embeddings, mismatch, names_of, open_stores, why_unlike
-    from concap_scale.analysis.reporting.page import check_report
+    from concap_scale.analysis.given_runs import open_runs
+    from concap_scale.analysis.reporting import check_report, decide_on_comparison, open_histories
 
-    check_report(runs, out, export, figure_format)
-    stores, chosen = open_stores(runs), None if sizes is None else numbers(sizes, int, "--sizes")
-    names, history = names_of(stores, name or None), _histories(track or [], track_group)
-    compare = compare and len(runs) > 1 and not any(map(are_embeddings, stores))
-    reason = (mismatch(stores) or why_unlike(stores)) if compare else None
+    given = open_runs(runs, name or None)
+    check_report(given, out, export, figure_format)
+    names, history = [run.name for run in given], open_histories(track or [], track_group or None)
+    chosen = None if sizes is None else numbers(sizes, int, "--sizes")
     resources = cast(ResourceOptions, {key: options.get(key) for key in ResourceOptions.__annotations__})
-    compared = swept = None
+    compared = swept = reason = None
+    if compare:
+        compare, reason = decide_on_comparison(given)
     with progress() as show:
-        counted = [analysis.activation_patterns(run, progress=show) for run in runs if patterns]
+        counted = [cs.analysis.activation_patterns(run, progress=show) for run in runs] if patterns else []
         if sweep or sizes:
-            swept = analysis.sweep(runs, chosen, repeats=repeats, names=names, out=work, progress=show, **options)
-        if compare and not reason:
-            compared = analysis.compare(
+            swept = cs.analysis.sweep(runs, chosen, repeats=repeats, names=names, out=work, progress=show, **options)
+        if compare:
+            compared = cs.analysis.compare(
                 runs, names=names, groups=group or None, paired=paired, out=work, progress=show, **options
             )
-        page = analysis.report(
+        page = cs.analysis.report(
             runs,
             out,
             names=names,
@@ -296,6 +237,3 @@ def report(
         complain(f"There is no comparison. {reason}", "warning")
     print(page)
     exit_unless(all(found.converged for found in (compared, swept) if found))
-
-
-COMMANDS = (examples, compare, sweep, track, layers, patterns, report)

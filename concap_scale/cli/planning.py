@@ -24,7 +24,7 @@ from concap_scale.options import (
 from concap_scale.tables import Table, duration, human_bytes
 
 if TYPE_CHECKING:
-    from concap_scale.cluster import Topology
+    from concap_scale.cluster.node import Topology
     from concap_scale.planning.plan import Plan
     from concap_scale.stages.costs import StagePlan
 

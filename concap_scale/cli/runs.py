@@ -15,7 +15,7 @@ from concap_scale.cli.flags import (
     Within,
     with_flags,
 )
-from concap_scale.cli.output import complain, print_json, print_result, print_table, progress
+from concap_scale.cli.output import complain, present, print_json, print_table, progress
 from concap_scale.cli.planning import advising, fitted_job
 from concap_scale.options import (
     ArraySources,
@@ -38,7 +38,7 @@ def run(model: Model, data: Data, out: Out, within: Within = None, json: Json = 
         progress() as show,
     ):
         result = api.capacity(out=out, progress=show, **job)
-    print_result(result, json)
+    present(result, json, with_notes=False)
 
 
 @with_flags(ArraySources, DataSource, EntropyOptions)
@@ -48,17 +48,17 @@ def entropy(out: OptionalOut = None, within: Within = None, json: Json = False, 
 
     with fitted_job("entropy", options, {"out": out, "json": json}, within) as job, progress() as show:
         result = api.entropy(out=out, progress=show, **job)
-    print_result(result, json)
+    present(result, json, with_notes=False)
 
 
 @with_flags(ResumeOptions)
 def resume(run: RunFolder, json: Json = False, **options: Any) -> None:
     """Continue a run, a profile, a history or an experiment. A run can be solved again with other options."""
-    from concap_scale import api
+    from concap_scale import Result, api
 
     with progress() as show, advising(["resume", run], options):
         result = api.resume(run, progress=show, **options)
-    print_result(result, json)
+    present(result, json, with_notes=not isinstance(result, Result))
 
 
 def status(run: RunFolder, json: Json = False) -> None:

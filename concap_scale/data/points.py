@@ -40,9 +40,7 @@ def spread(n_points: int, n_rows: int) -> list[slice]:
 def _checksums_of(block: np.ndarray) -> np.ndarray:
     """Return a hash of each row's values, whatever their byte order."""
     native = np.ascontiguousarray(block, block.dtype.newbyteorder("="))
-    return np.fromiter(
-        map(xxhash.xxh32_intdigest, native.reshape(len(block), -1).view(np.uint8)), np.uint32, len(block)
-    )
+    return np.array([xxhash.xxh32_intdigest(row.data) for row in native.reshape(len(block), -1)], np.uint32)
 
 
 class Points:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from concap_scale.data import Dataset, open_array, open_points, scan_matrix
-from concap_scale.data.blocks import gather, rows_per_block
-from concap_scale.data.matrices import renumber, scan_labels
+from concap_scale.data.blocks import Dataset, gather, rows_per_block
+from concap_scale.data.matrices import renumber, scan_labels, scan_matrix
+from concap_scale.data.points import open_points
+from concap_scale.data.sources import open_array
 from concap_scale.errors import InputError
 from concap_scale.inputs.checks import check_scaled, faults_without_a_model
 from concap_scale.inputs.points import PointsSource
@@ -20,7 +21,8 @@ from concap_scale.options import FileOptions, declared_in
 from concap_scale.remarks import doubt, refuse_all
 from concap_scale.settings import Inputs
 from concap_scale.stages.stage1_tangents import bias_of
-from concap_scale.store import Problem, RunStore, spans
+from concap_scale.store.manifest import Problem, spans
+from concap_scale.store.run import RunStore
 
 
 def _open(array: Any, inputs: Inputs, stack: ExitStack) -> Dataset:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from concap_scale.data import Points
+from concap_scale.data.points import Points
 from concap_scale.data.targets import GIVE_CLASSES, UNLABELLED, Classes, has_class
 from concap_scale.errors import Doubt
 from concap_scale.remarks import refuse

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
-from concap_scale.data import open_points
 from concap_scale.data.blocks import rows_per_block
 from concap_scale.data.columns import suspect_columns
+from concap_scale.data.points import open_points
 from concap_scale.data.value_checks import ValueChecks
 from concap_scale.errors import InputError
 from concap_scale.inputs.source import OnRows, Scan, Source
@@ -19,7 +19,8 @@ from concap_scale.options import FileOptions, declared_in
 from concap_scale.remarks import note, refuse, refuse_all
 from concap_scale.settings import Inputs
 from concap_scale.stages.stage1_labels import FLOAT32_MAX
-from concap_scale.store import Problem, RunStore, spans
+from concap_scale.store.manifest import Problem, spans
+from concap_scale.store.run import RunStore
 
 MEDIAN_ROWS = 2000  # whose distances give the default bandwidth
 MEDIAN_VALUES = 1 << 23  # in that sample at most, so that very wide rows are fewer

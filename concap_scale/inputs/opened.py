@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from concap_scale.data import ModelTraits, Points
 from concap_scale.data.columns import suspect_columns
-from concap_scale.data.points import spread
+from concap_scale.data.contents import ModelTraits
+from concap_scale.data.points import Points, spread
 from concap_scale.errors import Doubt, InputError
 from concap_scale.inputs.arrays import ConceptsSource, LabelsSource, MatrixSource
 from concap_scale.inputs.checks import check_scaled, faults_of_numbering, faults_of_numbers, suspicions_of
@@ -25,7 +25,9 @@ from concap_scale.settings import Inputs
 from concap_scale.stages import store_at
 from concap_scale.stages.stage import Store
 from concap_scale.stages.stage1_tangents import classes_of
-from concap_scale.store import Blocks, Damaged, Manifest, Problem, RunStore, spans
+from concap_scale.store.manifest import Blocks, Manifest, Problem, spans
+from concap_scale.store.metadata import Damaged
+from concap_scale.store.run import RunStore
 
 if TYPE_CHECKING:
     from concap_scale.models import Model, ModelInfo, Rows

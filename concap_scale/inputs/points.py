@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from concap_scale import factories
-from concap_scale.data import Encoder, ModelTraits, Points, Preprocessing, Selection, open_points
+from concap_scale.data.contents import Encoder, ModelTraits, Selection
+from concap_scale.data.points import Points, open_points
+from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.data.targets import has_class
 from concap_scale.errors import InputError
 from concap_scale.inputs.checks import check_same_range
@@ -19,9 +21,10 @@ from concap_scale.inputs.source import OnRows, Scan, Source, fingerprint
 from concap_scale.options import FileOptions, declared_in
 from concap_scale.settings import Inputs
 from concap_scale.stages.stage1_tangents import Batch
-from concap_scale.store import EVAL, Problem, RunStore, spans
 from concap_scale.store.arrays import Scaling
-from concap_scale.store.manifest import NamedInput
+from concap_scale.store.layout import EVAL
+from concap_scale.store.manifest import NamedInput, Problem, spans
+from concap_scale.store.run import RunStore
 
 
 def _encoder(inputs: Inputs) -> Encoder | None:

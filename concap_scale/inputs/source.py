@@ -10,7 +10,8 @@ import numpy as np
 import xxhash
 
 from concap_scale.data.targets import Classes
-from concap_scale.store import Problem, RunStore
+from concap_scale.store.manifest import Problem
+from concap_scale.store.run import RunStore
 
 OnRows = Callable[[int], None]
 

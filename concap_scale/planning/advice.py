@@ -15,7 +15,7 @@ from concap_scale.planning.plan import Plan, Planner
 from concap_scale.settings import Request
 from concap_scale.spectrum import MIN_TOL
 from concap_scale.spectrum.extrapolation import FEWEST_TO_EXTRAPOLATE
-from concap_scale.store import Problem
+from concap_scale.store.manifest import Problem
 from concap_scale.store.metadata import METADATA
 from concap_scale.tables import duration, human_bytes
 

@@ -4,7 +4,7 @@ import math
 
 from concap_scale.kernels import label_dtype
 from concap_scale.stages.costs import Budget
-from concap_scale.store import Blocks, Problem
+from concap_scale.store.manifest import Blocks, Problem
 
 SHARD_BYTES = 256 << 20
 FEWEST_SHARDS = 512  # before chunks are put together, since a shard is one task's work, and what a kill loses

@@ -10,8 +10,8 @@ from concap_scale.kernels import Tile, label_dtype
 from concap_scale.spectrum import WIDTH
 from concap_scale.stages.costs import SCORE_FLOPS, Budget, Rates
 from concap_scale.stages.jobs import Job
-from concap_scale.store import Problem
 from concap_scale.store.arrays import BLOSC
+from concap_scale.store.manifest import Problem
 
 if TYPE_CHECKING:
     from concap_scale.models import Model, Rows

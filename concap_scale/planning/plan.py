@@ -2,14 +2,14 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from concap_scale.cluster import Topology
+from concap_scale.cluster.node import Topology
 from concap_scale.settings import Request
 from concap_scale.spectrum.extrapolation import beyond_checked_range
 from concap_scale.stages import stages_of
 from concap_scale.stages.costs import Budget, Forecast, Rates, StagePlan, assumed_rates
 from concap_scale.stages.stage3_costs import candidate_routes
 from concap_scale.stages.stage3_solves import plan_solves
-from concap_scale.store import Blocks, Manifest, Problem
+from concap_scale.store.manifest import Blocks, Manifest, Problem
 
 
 @dataclass(frozen=True)

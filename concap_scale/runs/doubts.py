@@ -14,8 +14,8 @@ from concap_scale.spectrum.quadrature import entropy_terms
 from concap_scale.stages.stage1_guard import faults_of_checks
 from concap_scale.stages.stage1_labels import CHECK_COLUMNS, CONSTANT
 from concap_scale.stages.stage3_solves import FEWEST_FOR_CONTEXT
-from concap_scale.store import Problem, RunStore
-from concap_scale.store.manifest import HeldOut
+from concap_scale.store.manifest import HeldOut, Problem
+from concap_scale.store.run import RunStore
 
 ABOVE_CHANCE = 0.15  # of the way from chance to perfect: below this, an accuracy suggests a mistake
 MOSTLY = 0.9

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from concap_scale.borrowed import generators_kept
-from concap_scale.cluster import Pool, Topology
-from concap_scale.cluster.node import memory_limit
+from concap_scale.cluster.node import Topology, memory_limit
+from concap_scale.cluster.pool import Pool
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.files import Folder, make_folder
 from concap_scale.inputs.opened import OpenInputs

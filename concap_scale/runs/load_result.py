@@ -28,7 +28,7 @@ from concap_scale.stages.stage3_solves import (
     stored_solves,
     why_no_context,
 )
-from concap_scale.store import Problem
+from concap_scale.store.manifest import Problem
 
 NO_GAP = "There is no gap, because the data has no targets. Give them with --targets."
 ONE_CONCEPT = 1e-6  # bits; below this, every concept gives the same labels

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from concap_scale.cluster import Pool
+from concap_scale.cluster.pool import Pool
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.files import partial_name
 from concap_scale.kernels.device_backend import DeviceBackend
@@ -11,7 +11,8 @@ from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress, Progress
 from concap_scale.remarks import note, warn
 from concap_scale.stages.stage1_tangents import ModelJob
-from concap_scale.store import Damaged, RunStore
+from concap_scale.store.metadata import Damaged
+from concap_scale.store.run import RunStore
 from concap_scale.tables import human_bytes
 
 if TYPE_CHECKING:

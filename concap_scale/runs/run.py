@@ -17,7 +17,8 @@ from concap_scale.stages import open_store
 from concap_scale.stages.stage import TiledStage
 from concap_scale.stages.stage3_records import RESULT
 from concap_scale.stages.stage3_solves import Part, SamplingError, WholeMatrix
-from concap_scale.store import Damaged, driver_of
+from concap_scale.store.lease import driver_of
+from concap_scale.store.metadata import Damaged
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from concap_scale.cluster import Topology
+from concap_scale.cluster.node import Topology
 from concap_scale.option_checks import check_seconds
 from concap_scale.options import CapacityOptions, Options, TimeLimit, declared_in
 from concap_scale.planning import deadline

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
-from concap_scale.cluster import Topology
+from concap_scale.cluster.node import Topology
 from concap_scale.data.points import TARGET_BYTES
 from concap_scale.kernels import Costs, costs_of, label_dtype
 from concap_scale.stages.jobs import Allowance
-from concap_scale.store import Problem
-from concap_scale.store.manifest import Blocks
+from concap_scale.store.manifest import Blocks, Problem
 
 MB = 1_000_000
 TASK_SECONDS = 0.01

@@ -19,10 +19,9 @@ from concap_scale.stages.stage1_tangents import (
     model_task_bytes,
     point_chunk_bytes,
 )
-from concap_scale.store import EVAL, spans
 from concap_scale.store.arrays import ArraySpec
-from concap_scale.store.layout import StageLayout, blocks_over
-from concap_scale.store.manifest import Problem
+from concap_scale.store.layout import EVAL, StageLayout, blocks_over
+from concap_scale.store.manifest import Problem, spans
 
 if TYPE_CHECKING:
     from concap_scale.models import Model

@@ -16,9 +16,9 @@ from concap_scale.kernels import LARGE_MODEL_BYTES, Costs, label_dtype
 from concap_scale.stages.costs import TASK_SECONDS, Forecast, Need
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage import PointStage, Stage, Store
-from concap_scale.store import RunStore, spans
 from concap_scale.store.arrays import ArraySpec
-from concap_scale.store.manifest import Blocks, Problem
+from concap_scale.store.manifest import Blocks, Problem, spans
+from concap_scale.store.run import RunStore
 
 if TYPE_CHECKING:
     from concap_scale.models import Model, Network, Rows

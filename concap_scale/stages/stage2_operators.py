@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from concap_scale.cluster import Installed, Pool
+from concap_scale.cluster.pool import Installed, Pool
 from concap_scale.kernels import Array, Packed, ScaledRows, Tile, label_dtype
 from concap_scale.spectrum import WIDTH, Operator
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage2_tiles import CountTiles, LabelView
-from concap_scale.store import RunStore, spans
-from concap_scale.store.manifest import Blocks, Problem
+from concap_scale.store.manifest import Blocks, Problem, spans
+from concap_scale.store.run import RunStore
 
 EXPONENTIAL_FLOPS = 80  # what one exponential costs beside a matrix product's additions
 BYTES_PER_ROW = 12 * WIDTH  # of the float32 vectors and their float64 product

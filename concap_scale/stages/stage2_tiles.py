@@ -13,10 +13,10 @@ from concap_scale.stages.costs import Forecast, Need, count_tiles
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage import Store, TiledStage
 from concap_scale.stages.stage1_labels import packed_label_bytes
-from concap_scale.store import RunStore, spans
 from concap_scale.store.arrays import ArraySpec
 from concap_scale.store.layout import Region, StageLayout, blocks_over
-from concap_scale.store.manifest import Blocks, Problem
+from concap_scale.store.manifest import Blocks, Problem, spans
+from concap_scale.store.run import RunStore
 
 if TYPE_CHECKING:
     from concap_scale.models import Model

@@ -12,7 +12,7 @@ from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.stages.stage3_costs import plan_solve
 from concap_scale.stages.stage3_engine import Engine
-from concap_scale.store import RunStore
+from concap_scale.store.run import RunStore
 
 LEAST_ROOM = 64 << 20  # for the gathered labels, however tight the budget
 

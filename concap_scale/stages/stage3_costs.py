@@ -15,7 +15,7 @@ from concap_scale.stages.costs import TASK_SECONDS, USABLE, Budget, Fit, Forecas
 from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage2_operators import kernel_work
 from concap_scale.stages.stage2_tiles import LabelView, counting_need, counting_seconds
-from concap_scale.store import Blocks, Problem
+from concap_scale.store.manifest import Blocks, Problem
 from concap_scale.tables import human_bytes
 
 PADDING = 1.02  # of packed stripes

@@ -11,8 +11,8 @@ import numpy as np
 
 from concap_scale import spectrum
 from concap_scale.borrowed import blas_threads
-from concap_scale.cluster import Pool
 from concap_scale.cluster.node import available_cores
+from concap_scale.cluster.pool import Pool
 from concap_scale.files import partial_name
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.settings import Request
@@ -24,7 +24,7 @@ from concap_scale.stages.costs import Budget
 from concap_scale.stages.stage2_operators import Embedded, Implicit, Mixture, Tiled
 from concap_scale.stages.stage3_costs import plan_solve
 from concap_scale.stages.stage3_records import Matrix, SolverRecords, save_spectrum, stored_answer
-from concap_scale.store import Damaged
+from concap_scale.store.metadata import Damaged
 
 ALGEBRA_THREADS = 8  # the solver's own work is bound by memory beyond this
 

@@ -11,7 +11,10 @@ from concap_scale.settings import Request
 from concap_scale.spectrum import Estimate, Quadrature, Spectrum, Step
 from concap_scale.spectrum.interface import rests_on
 from concap_scale.stages.stage2_tiles import LabelView
-from concap_scale.store import Damaged, Records, RunStore, older
+from concap_scale.store import older
+from concap_scale.store.metadata import Damaged
+from concap_scale.store.records import Records
+from concap_scale.store.run import RunStore
 
 RESULT = "result"  # the record that holds the answer; the others are checkpoints
 

@@ -17,7 +17,9 @@ from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.stages.stage3_costs import plan_solve
 from concap_scale.stages.stage3_engine import Engine
 from concap_scale.stages.stage3_records import RESULT, Matrix, SolverRecords
-from concap_scale.store import Records, RunStore, spans
+from concap_scale.store.manifest import spans
+from concap_scale.store.records import Records
+from concap_scale.store.run import RunStore
 
 SAMPLE = 3000  # points whose influence is found, which gives the error to about 2%
 RARE_FROM = 5  # standard deviations from the median, in a quick measure of a point's influence

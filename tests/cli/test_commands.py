@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -76,6 +77,23 @@ def test_help_imports_nothing_heavy(folder):
     assert not [name for name in ("torch", "numba", "distributed", "matplotlib") if f" {name}\n" in shown.stderr]
 
 
+def test_help_groups_the_commands_by_job(concap):
+    status, shown, _ = concap("--help")
+    panels = {
+        panel.partition(" ─")[0]: " ".join(re.findall(r"^│ (\w+) ", panel, re.MULTILINE))
+        for panel in re.sub(r"\x1b\[[\d;]*m", "", shown).split("╭─ ")[1:]
+    }
+    assert status == 0
+    assert list(panels.items()) == [
+        ("Options", ""),
+        ("Get started", "demo doctor"),
+        ("Measure", "run entropy layers track"),
+        ("Plan and manage runs", "plan submit status resume verify"),
+        ("Analyse finished runs", "compare sweep examples patterns report"),
+        ("Reproduce the papers", "experiment weightspace"),
+    ]
+
+
 def test_plan_shows_each_stage_and_marks_its_times_as_a_projection(folder):
     shown = process(folder, "plan --labels labels.npy --solver lanczos --similarity tiles").stdout
     assert [line.split()[0] for line in shown.splitlines()[4:7]] == ["labels", "similarity", "spectrum"]
@@ -123,3 +141,9 @@ def test_the_demo_runs_from_a_wheel_and_random_labels_need_more_concepts(tmp_pat
     assert list((tmp_path / "concap_scale").rglob("*.nbc")) or "NUMBA_CACHE_DIR" in os.environ
     assert min(true["accuracy"], random["accuracy"]) > 0.99
     assert random["interval"][0] > true["interval"][1] + 3
+
+
+@pytest.mark.parametrize("command", ["", "run", "report", "weightspace storage"])
+def test_help_shows_no_type_after_a_switch(concap, command):
+    status, shown, _ = concap(*command.split(), "--help")
+    assert (status, "--help" in shown, "<bool>" in shown) == (0, True, False)

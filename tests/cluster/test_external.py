@@ -16,8 +16,9 @@ import pytest
 from distributed import Client
 
 import concap_scale as cs
-from concap_scale.cluster import Pool, clients, scheduler
+from concap_scale.cluster import clients, scheduler
 from concap_scale.cluster.on_dask import JobPlugin
+from concap_scale.cluster.pool import Pool
 from concap_scale.settings import Resources
 from concap_scale.stages import open_store
 from concap_scale.stages.jobs import Allowance, Job

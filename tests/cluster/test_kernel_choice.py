@@ -20,7 +20,7 @@ from concap_scale.stages import open_store
 from concap_scale.stages.costs import Budget
 from concap_scale.stages.stage2_operators import MultiplyStripes, Share
 from concap_scale.stages.stage2_tiles import LabelView
-from concap_scale.store import Problem
+from concap_scale.store.manifest import Problem
 from testkit import naive
 from tests.cluster.support import ROUTES
 from tests.kernels.test_cuda_faults import Tf32

@@ -22,8 +22,9 @@ import tornado.locks
 from distributed import Client, Security
 
 import concap_scale as cs
-from concap_scale.cluster import Pool, clients, pool
+from concap_scale.cluster import clients, pool
 from concap_scale.cluster.clients import choose_cores, cuda_cluster
+from concap_scale.cluster.pool import Pool
 from concap_scale.cluster.scheduler import list_workers
 from concap_scale.doctor import examine_workers
 from concap_scale.settings import Resources

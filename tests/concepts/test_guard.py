@@ -9,7 +9,7 @@ from concap_scale.stages import stage1_guard as guard
 from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage1_labels import LabelBands
 from concap_scale.stages.stage1_tangents import WriteConcepts
-from concap_scale.store import Blocks
+from concap_scale.store.manifest import Blocks
 from testkit import naive
 from tests.store import runs
 

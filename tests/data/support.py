@@ -2,7 +2,7 @@
 
 import warnings
 
-from concap_scale.data import open_points
+from concap_scale.data.points import open_points
 from concap_scale.errors import ConcapWarning
 from concap_scale.remarks import collecting_remarks
 

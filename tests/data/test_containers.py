@@ -23,7 +23,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from PIL import Image
 
-from concap_scale.data import Preprocessing, Selection, arrays, open_array, open_points, reference
+from concap_scale.data import arrays
+from concap_scale.data.contents import Selection
+from concap_scale.data.points import open_points
+from concap_scale.data.preprocessing import Preprocessing
+from concap_scale.data.sources import open_array, reference
 from concap_scale.errors import InputError
 from tests.data.support import read
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-from concap_scale.data import Preprocessing
+from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.errors import InputError
 from tests.data.support import read
 

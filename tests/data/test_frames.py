@@ -11,7 +11,11 @@ import pytest
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from concap_scale.data import ModelTraits, Preprocessing, Selection, blocks, open_array, open_points
+from concap_scale.data import blocks
+from concap_scale.data.contents import ModelTraits, Selection
+from concap_scale.data.points import open_points
+from concap_scale.data.preprocessing import Preprocessing
+from concap_scale.data.sources import open_array
 from concap_scale.errors import InputError
 from tests.data.support import read
 

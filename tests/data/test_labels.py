@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from concap_scale.data import open_array
 from concap_scale.data.matrices import renumber, scan_labels
+from concap_scale.data.sources import open_array
 from concap_scale.errors import InputError
 
 

@@ -4,7 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from concap_scale.data import blocks, open_array, scan_matrix
+from concap_scale.data import blocks
+from concap_scale.data.matrices import scan_matrix
+from concap_scale.data.sources import open_array
 from concap_scale.errors import InputError
 
 

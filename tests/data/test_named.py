@@ -8,7 +8,10 @@ import torch
 import zarr
 from torch.utils.data import DataLoader
 
-from concap_scale.data import ModelTraits, Preprocessing, Selection, blocks, open_points
+from concap_scale.data import blocks
+from concap_scale.data.contents import ModelTraits, Selection
+from concap_scale.data.points import open_points
+from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")

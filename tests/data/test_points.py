@@ -9,7 +9,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
-from concap_scale.data import Preprocessing, Selection, blocks, open_points
+from concap_scale.data import blocks
+from concap_scale.data.contents import Selection
+from concap_scale.data.points import open_points
+from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::concap_scale.errors.ConcapWarning")

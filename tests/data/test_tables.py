@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from concap_scale.data import open_array, open_points
+from concap_scale.data.points import open_points
+from concap_scale.data.sources import open_array
 from concap_scale.errors import InputError
 from tests.data.support import read
 

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from concap_scale.data import Selection, blocks, open_points
+from concap_scale.data import blocks
+from concap_scale.data.contents import Selection
+from concap_scale.data.points import open_points
 from concap_scale.errors import InputError
 from concap_scale.remarks import collecting_remarks
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import concap_scale as cs
-from concap_scale.data import Preprocessing, Selection
+from concap_scale.data.contents import Selection
+from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.options import INPUT_KINDS, CapacityOptions, EntropyOptions, declared_in
 from concap_scale.settings import Inputs, Request, Resources
 

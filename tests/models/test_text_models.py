@@ -10,7 +10,8 @@ import transformers
 from torch.utils.data import DataLoader
 
 import concap_scale as cs
-from concap_scale.data import Selection, open_points
+from concap_scale.data.contents import Selection
+from concap_scale.data.points import open_points
 from concap_scale.errors import ConcapWarning, InputError
 from concap_scale.models import open_encoder
 from tests.models.support import NO_DOUBTS, save_text_classifier, sentences

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import concap_scale as cs
-from concap_scale.store import Blocks, Damaged
+from concap_scale.store.manifest import Blocks
+from concap_scale.store.metadata import Damaged
 from testkit import naive
 from testkit.forks import Command
 from tests.store import runs

@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import concap_scale as cs
-from concap_scale.cluster import Topology
-from concap_scale.cluster.node import gpu_topology
+from concap_scale.cluster.node import Topology, gpu_topology
 from concap_scale.option_checks import check_seconds
 from concap_scale.options import as_arguments
 from concap_scale.planning import deadline
@@ -27,8 +26,8 @@ from concap_scale.planning.plan import Planner
 from concap_scale.runs.driver import Driver
 from concap_scale.settings import Request, Resources
 from concap_scale.stages.costs import Budget, Rates
-from concap_scale.store import Problem
 from concap_scale.store.arrays import Scaling
+from concap_scale.store.manifest import Problem
 from concap_scale.submit import MEMORY_PER_GPU
 from testkit import naive
 from testkit.plans import plan as launch_plan

@@ -18,7 +18,8 @@ from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage1_labels import LabelBands
 from concap_scale.stages.stage1_tangents import WriteConcepts, WriteFeatures
 from concap_scale.stages.stage2_tiles import LabelView, WriteTiles
-from concap_scale.store import Blocks, lease
+from concap_scale.store import lease
+from concap_scale.store.manifest import Blocks
 from testkit import kills, naive
 from testkit.forks import Command
 from testkit.plans import plan as launch_plan

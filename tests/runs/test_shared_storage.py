@@ -9,7 +9,7 @@ import pytest
 
 import concap_scale as cs
 from concap_scale.stages import open_store
-from concap_scale.store import Lease
+from concap_scale.store.lease import Lease
 from testkit import naive
 from testkit.forks import Command
 from testkit.mounts import bindfs

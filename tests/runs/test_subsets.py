@@ -10,7 +10,7 @@ from concap_scale.stages import stage3_classes as classes
 from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage2_operators import MultiplyStripes, Share
 from concap_scale.stages.stage2_tiles import LabelView
-from concap_scale.store import ChunkedArray
+from concap_scale.store.arrays import ChunkedArray
 from testkit import naive
 from tests.runs.test_inputs import network
 from tests.store import runs

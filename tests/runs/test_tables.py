@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import concap_scale as cs
-from concap_scale.data import ModelTraits, open_array, open_points
+from concap_scale.data.contents import ModelTraits
+from concap_scale.data.points import open_points
+from concap_scale.data.sources import open_array
 from concap_scale.inputs.points import PointsSource
 from concap_scale.settings import Inputs
 from tests.runs.test_inputs import OTHERS, X, judged_on, labels_of, network

@@ -19,7 +19,7 @@ from concap_scale.runs.driver import Driver, resume_run
 from concap_scale.runs.verify import find_faults
 from concap_scale.settings import settings_of
 from concap_scale.stages import open_store, store_at
-from concap_scale.store import Blocks
+from concap_scale.store.manifest import Blocks
 
 BLOCKS = Blocks(points=32, model=4, batch=8, band=16, stripe=32, tile=16)
 N = 40  # 2 blocks of points, 5 of concepts, 3 of labels and 6 tiles

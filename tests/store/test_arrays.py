@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from concap_scale.stages.stage3_records import SolverRecords
-from concap_scale.store import ChunkedArray, Damaged, Records
-from concap_scale.store.arrays import ArraySpec
+from concap_scale.store.arrays import ArraySpec, ChunkedArray
 from concap_scale.store.checked import open_checked
+from concap_scale.store.metadata import Damaged
+from concap_scale.store.records import Records
 from tests.store.runs import HARMS, flip
 
 

@@ -10,7 +10,9 @@ import pytest
 
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.stages import open_store, store_at
-from concap_scale.store import Lease, Manifest, Problem, driver_of, lease
+from concap_scale.store import lease
+from concap_scale.store.lease import Lease, driver_of
+from concap_scale.store.manifest import Manifest, Problem
 from tests.store.runs import BLOCKS, contents
 
 

@@ -11,7 +11,9 @@ from unittest import mock
 import pytest
 import torch
 
-from concap_scale.cluster import Pool, Topology, pool
+from concap_scale.cluster import pool
+from concap_scale.cluster.node import Topology
+from concap_scale.cluster.pool import Pool
 from concap_scale.kernels.torch.device import TorchDevice
 from concap_scale.models import Model
 from concap_scale.runs.preflight import CheckWorker
