@@ -63,7 +63,7 @@ def measure():
 
 
 def main(reader, path):
-    for module in ("pandas", "pyarrow.parquet", "concap_scale.data"):  # The time of imports is left out.
+    for module in ("pandas", "pyarrow.parquet", "concap_scale.data.points"):  # The time of imports is left out.
         if importlib.util.find_spec(module.partition(".")[0]):
             importlib.import_module(module)
     start = time.process_time()

@@ -4,10 +4,8 @@ from pathlib import Path
 from unittest import mock
 
 from concap_scale.cluster.node import gpu_topology
-from concap_scale.planning.advice import Disk
-from concap_scale.planning.blocks import choose_blocks
-from concap_scale.planning.deadline import within
-from concap_scale.planning.plan import Planner
+from concap_scale.planning.advice import Disk, fit_to_time
+from concap_scale.planning.plan import Planner, choose_blocks
 from concap_scale.settings import Request
 from concap_scale.stages.costs import Budget
 from concap_scale.store.arrays import Scaling
@@ -26,7 +24,7 @@ def measure():
     million = plan_of(1_000_000, (1, 28, 28), 10, parameter_bytes=3_340_000, activation_bytes=10**6)
     imagenet = plan_of(1_281_167, (3, 224, 224), 1000, parameter_bytes=10**8, activation_bytes=10**8)
     with mock.patch.object(Disk, "of", return_value=Disk(Path(), 10**13, 10**6)):
-        quick = within(imagenet, Path("absent"), 6 * 3600, given=[])
+        quick = fit_to_time(imagenet, Path("absent"), 6 * 3600, given=[])
     return {
         "million": million.to_dict(),
         "imagenet": imagenet.to_dict(),

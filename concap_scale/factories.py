@@ -70,7 +70,7 @@ class Factory:
             return found
 
 
-def hub_name(spec: object) -> str | None:
+def parse_hub_name(spec: object) -> str | None:
     """Return the Hugging Face name or absolute folder in `hf:NAME_OR_FOLDER`, or None for any other model."""
     if not isinstance(spec, str) or not spec.startswith("hf:"):
         return None
@@ -84,7 +84,7 @@ def hub_name(spec: object) -> str | None:
 
 def reference(spec: str | os.PathLike[str]) -> str:
     """Return the text from which a later process, in any folder, opens the same model."""
-    name = hub_name(spec)
+    name = parse_hub_name(spec)
     if name is not None:
         return f"hf:{name}"
     return str(Factory.parse(os.fspath(spec)) or Path(spec).expanduser().absolute())

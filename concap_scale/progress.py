@@ -24,7 +24,7 @@ def ignore(_: Progress) -> None:
     pass
 
 
-def counter(on_progress: OnProgress, stage: str, total: int) -> Callable[[int], None]:
+def count_progress(on_progress: OnProgress, stage: str, total: int) -> Callable[[int], None]:
     """Turns calls that say "this many more" into events."""
     done = 0
 

@@ -97,7 +97,7 @@ class Inputs(_InputFields):
         """Refuse options that are missing or have no meaning beside the others. Return them with a kernel chosen."""
         if sum(getattr(self, name) is not None for name in INPUT_KINDS) != 1:
             raise InputError("Give exactly one of --labels, --matrix, --concepts and --embeddings, or a model.")
-        if factories.hub_name(self.model) is None and (self.text_column, self.max_length) != (None, None):
+        if factories.parse_hub_name(self.model) is None and (self.text_column, self.max_length) != (None, None):
             raise InputError("--text-column and --max-length are for the tokenizer of --model hf:NAME. Leave them out.")
         meaningful = {self.kind, *declared_in(*INPUT_KINDS[self.kind])}
         if "data" in meaningful and self.data is None:

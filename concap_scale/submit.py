@@ -8,7 +8,7 @@ from pathlib import Path
 from concap_scale.cluster.node import DRIVER_CORES, Topology, gpu_topology, visible_gpus
 from concap_scale.cluster.slurm import SlurmJob, SlurmOptions, find_sbatch, sbatch
 from concap_scale.errors import InputError, whole_number
-from concap_scale.factories import hub_name
+from concap_scale.factories import parse_hub_name
 from concap_scale.files import write_file
 from concap_scale.options import Options, as_arguments
 from concap_scale.planning.advice import refuse_unless_it_fits
@@ -56,16 +56,16 @@ def target_node(gpus: int | None, resources: Resources) -> Topology:
 
 def _with_pinned_model(inputs: Inputs, out: str | os.PathLike[str]) -> Inputs:
     """Name an `hf:` model by its commit, which the job reads from the cache. A run keeps the commit that it has."""
-    name = hub_name(inputs.model)
+    name = parse_hub_name(inputs.model)
     if name is None:
         return inputs
-    from concap_scale.models.hub import pinned
+    from concap_scale.models.hub import pin_revision
 
     existing = find_store(out)
     recorded = ControlRecord(existing).inputs if existing else None
     if recorded is not None and str(recorded.model).startswith(f"hf:{name}@"):
         return replace(inputs, model=recorded.model)
-    return replace(inputs, model=pinned(name))
+    return replace(inputs, model=pin_revision(name))
 
 
 def submit(

@@ -42,7 +42,7 @@ from concap_scale.remarks import doubt
 from concap_scale.runs.result import INTERVAL
 from concap_scale.settings import split_solving
 from concap_scale.spectrum import Estimate
-from concap_scale.stages.stage3_engine import following
+from concap_scale.stages.stage3_engine import report_each
 from concap_scale.stages.stage3_records import Matrix
 from concap_scale.tables import HALF_WIDTH, SAMPLING_ERROR, Table, Tabular, with_nulls
 
@@ -199,8 +199,8 @@ def _measure_divergences(
     with WorkFolder([run.store for run in runs], out, options) as solver:
         for pair in pairs:
             solver.require_room(*pair)
-        own = [solver.entropy(matrix, on_step) for matrix, on_step in following(matrices, "capacities", progress)]
-        apart = [solver.divergence(*pair, on_step) for pair, on_step in following(pairs, "pairs", progress)]
+        own = [solver.entropy(matrix, on_step) for matrix, on_step in report_each(matrices, "capacities", progress)]
+        apart = [solver.divergence(*pair, on_step) for pair, on_step in report_each(pairs, "pairs", progress)]
     return Comparison(
         names=tuple(run.name for run in runs),
         divergence=squareform([estimate.bits for estimate in apart]),
@@ -330,7 +330,7 @@ def divergence(
     pairs = [(Matrix.of(runs[0].store), Matrix.of(runs[1].store))]
     _check_for_divergence(runs, options)
     with WorkFolder([run.store for run in runs], out, options) as solver:
-        (found,) = [solver.divergence(*pair, on_step) for pair, on_step in following(pairs, "pairs", progress)]
+        (found,) = [solver.divergence(*pair, on_step) for pair, on_step in report_each(pairs, "pairs", progress)]
     return found
 
 

@@ -90,7 +90,7 @@ def name_folders(folders: Sequence[Path]) -> tuple[str, ...]:
     return tuple(map(str, paths))
 
 
-def named_doubts(runs: Iterable[tuple[str, Sequence[Doubt]]]) -> tuple[Doubt, ...]:
+def name_doubts(runs: Iterable[tuple[str, Sequence[Doubt]]]) -> tuple[Doubt, ...]:
     """Return each distinct doubt once, after the names of the runs that have it."""
     holders: dict[Doubt, dict[str, None]] = {}
     for name, doubts in runs:
@@ -101,7 +101,7 @@ def named_doubts(runs: Iterable[tuple[str, Sequence[Doubt]]]) -> tuple[Doubt, ..
 
 def repeat_doubts(runs: Sequence[GivenRun]) -> tuple[Doubt, ...]:
     """Warn of the doubts that the runs keep, and return them as notes."""
-    notes = named_doubts((run.name, (run.readable_result or run.store.manifest).doubts) for run in runs)
+    notes = name_doubts((run.name, (run.readable_result or run.store.manifest).doubts) for run in runs)
     for note in notes:
         warn(note)
     return notes

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from concap_scale.analysis.checkpoints import STEP
-from concap_scale.analysis.given_runs import named_doubts
+from concap_scale.analysis.given_runs import name_doubts
 from concap_scale.analysis.history_index import HistoryIndex, expected_doubts, without_doubts
 from concap_scale.errors import Doubt, InputError
 from concap_scale.runs.result import INTERVAL, Result
@@ -71,7 +71,7 @@ class History(Tabular):
     @property
     def doubts(self) -> tuple[Doubt, ...]:
         """What casts doubt on the values, each after the names of the measurements that it concerns."""
-        return named_doubts((entry.name, entry.result.doubts) for entry in self.measurements)
+        return name_doubts((entry.name, entry.result.doubts) for entry in self.measurements)
 
     def tables(self) -> list[Table]:
         rows, own = [], list(self.metrics)
@@ -104,7 +104,7 @@ class History(Tabular):
 Histories = History | Sequence[History] | Mapping[str, History | Sequence[History]]
 
 
-def grouped(histories: Histories) -> dict[str, list[History]]:
+def group_histories(histories: Histories) -> dict[str, list[History]]:
     """Name the groups of replicates: a history or a sequence of them is one group. Empty histories are left out."""
     named = histories if isinstance(histories, Mapping) else {"": histories}
     groups: dict[str, list[History]] = {}

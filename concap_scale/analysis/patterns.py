@@ -15,7 +15,7 @@ import xxhash
 from concap_scale.analysis.given_runs import RunLike, open_runs
 from concap_scale.errors import InputError
 from concap_scale.inputs.opened import OpenInputs
-from concap_scale.progress import OnProgress, counter, ignore
+from concap_scale.progress import OnProgress, count_progress, ignore
 from concap_scale.remarks import REFUSALS
 from concap_scale.runs.control import ControlRecord
 from concap_scale.store.manifest import spans
@@ -135,7 +135,7 @@ def _hash_patterns(store: RunStore, network: "Network", progress: OnProgress) ->
     with single_threaded():
         gates = ReluStates(network, store.model_rows(slice(0, 1)))
         codes = np.empty((len(gates.names) + 1, n_points), np.uint64)
-        advance = counter(progress, "patterns", n_points)
+        advance = count_progress(progress, "patterns", n_points)
         for rows in spans(n_points, max(blocks.points, blocks.model)):
             points, size = store.model_rows(rows), rows.stop - rows.start
             for part in spans(size, blocks.model):

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from concap_scale.analysis.comparison import Comparison
 from concap_scale.analysis.groups import Z_95, list_members
-from concap_scale.analysis.history import Histories, History, grouped
+from concap_scale.analysis.history import Histories, History, group_histories
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.profiles import LayerProfile
 from concap_scale.analysis.sweeps import Sweep
@@ -166,7 +166,7 @@ def training_curves(history: Histories) -> Figure:
     Replicates are drawn as their mean, in a band from the lowest to the highest. A single history has bars of 1.96
     sampling errors.
     """
-    groups, figure = grouped(history), NotebookFigure((6.4, 4.4), layout="constrained")
+    groups, figure = group_histories(history), NotebookFigure((6.4, 4.4), layout="constrained")
     every = [one for own in groups.values() for one in own]
     results = [result for one in every for result in one.results]
     further = {field: how for field, how in FURTHER.items() if any(getattr(r, field) is not None for r in results)}

@@ -95,12 +95,12 @@ def layers(
 
 
 def measure_layers(settings: Settings, out: Folder | None, report: OnProgress, globs: list[str]) -> LayerProfile:
-    from concap_scale.models.layers import matching_layers
+    from concap_scale.models.layers import find_layers
 
     series, results = Series("layers", out), list[Result]()
     with Driver(*settings) as driver:
         model, rows = driver.opened.unchecked_model()
-        names, notes = matching_layers(model, globs, rows)
+        names, notes = find_layers(model, globs, rows)
         with series.held():
             series.record_call(settings, globs=globs)
             for name in names:

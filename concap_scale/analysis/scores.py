@@ -12,13 +12,13 @@ from concap_scale.analysis.given_runs import RunLike, open_runs, refuse_embeddin
 from concap_scale.analysis.work_folder import WorkFolder
 from concap_scale.errors import ConcapError, InputError, whole_number
 from concap_scale.options import TOP, ResourceOptions, listing_options
-from concap_scale.progress import OnProgress, counter, ignore
+from concap_scale.progress import OnProgress, count_progress, ignore
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.doubts import without_signs
 from concap_scale.runs.result import Result
 from concap_scale.settings import split_solving
 from concap_scale.spectrum.per_point import shares_with_errors
-from concap_scale.stages.stage3_engine import following
+from concap_scale.stages.stage3_engine import report_each
 from concap_scale.stages.stage3_records import Matrix, needs_repair
 from concap_scale.store.manifest import spans
 from concap_scale.store.metadata import Damaged
@@ -87,7 +87,7 @@ class StoredPoints:
         otherwise = label_of.get(ANOTHER_CLASS, NO_LABEL) if self._problem.outputs else NO_LABEL
         wanted = np.array([label_of.get(target, otherwise) for target in self.targets[evaluated].tolist()])
         labels, votes = self.store.array("labels"), np.zeros(len(evaluated), np.int64)
-        narrow, advance = wanted.astype(labels.dtype), counter(progress, "support", self.size)
+        narrow, advance = wanted.astype(labels.dtype), count_progress(progress, "support", self.size)
         for band in self._bands:
             gives = labels.read(band) == narrow
             own = np.arange(*np.searchsorted(evaluated, [band.start, band.stop]))
@@ -114,7 +114,7 @@ class StoredPoints:
             matrix = self.store.array("matrix")  # Only the tiles on and above its diagonal are stored.
             row = np.concatenate([matrix.read(slice(position), one)[:, 0], matrix.read(one, slice(position, None))[0]])
             return self._divide_by_lengths(row[None], np.array([position]), np.arange(self.size))[0]
-        labels, advance = self.store.array("labels"), counter(progress, "agreement", self.size)
+        labels, advance = self.store.array("labels"), count_progress(progress, "agreement", self.size)
         own, counts = labels.read(one), np.empty(self.size)
         for band in self._bands:
             counts[band] = (labels.read(band) == own).sum(axis=1, dtype=np.uint32)
@@ -280,7 +280,7 @@ def _find_shares(
         matrix = Matrix.of(store)
         held = [matrix, matrix] if solver == "exact" else [matrix]  # The eigenvectors are a second matrix.
         engine.require_room(*held)
-        (found,) = [engine.shares(one, diagonal, on_step) for one, on_step in following([matrix], "shares", progress)]
+        (found,) = [engine.shares(one, diagonal, on_step) for one, on_step in report_each([matrix], "shares", progress)]
     return found
 
 

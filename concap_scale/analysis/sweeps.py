@@ -24,7 +24,7 @@ from concap_scale.errors import InputError, whole_number
 from concap_scale.options import REPEATS, SolveOptions, listing_options
 from concap_scale.progress import OnProgress
 from concap_scale.runs.result import INTERVAL
-from concap_scale.stages.stage3_engine import following
+from concap_scale.stages.stage3_engine import report_each
 from concap_scale.stages.stage3_records import Matrix
 from concap_scale.tables import HALF_WIDTH, Table, Tabular, with_nulls
 
@@ -208,7 +208,7 @@ def sweep(
     with WorkFolder([run.store for run in given], out, options) as solver:
         for r, s in {case[:2] for case in cases}:
             solver.require_room(cut_sample(r, s, 0))
-        for case, on_step in following(cases, "samples", progress):
+        for case, on_step in report_each(cases, "samples", progress):
             found = solver.entropy(cut_sample(*case), on_step)
             bits[case], half_width[case] = found.bits, found.half_width
             converged &= found.converged

@@ -29,7 +29,7 @@ from concap_scale.runs.run import Run
 from concap_scale.runs.series import Series, kind_of_series, named_progress, run_name
 from concap_scale.settings import Inputs, Settings, settings_of, split_options
 from concap_scale.stages import find_store
-from concap_scale.store.lease import driver_of, is_vacant
+from concap_scale.store.lease import find_driver, is_vacant
 
 
 def _without_tangents(options: CapacityOptions) -> Options:
@@ -158,7 +158,7 @@ def _clear_stopped_steps(folder: Path, index: HistoryIndex) -> None:
     """Delete the runs of steps that were stopped halfway. The training has gone on, so their weights are lost."""
     for path in set(folder.glob("step*.zarr")) - {folder / entry.run for entry in index.entries}:
         with contextlib.suppress(ConcapError):  # What cannot be read as a run is left alone.
-            if is_vacant(path) or (driver_of(path / "control") is None and Run(path).result is None):
+            if is_vacant(path) or (find_driver(path / "control") is None and Run(path).result is None):
                 delete_folder(path)
 
 

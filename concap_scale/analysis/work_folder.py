@@ -20,7 +20,7 @@ from concap_scale.stages.costs import Budget
 from concap_scale.stages.stage3_costs import require_room
 from concap_scale.stages.stage3_engine import Engine
 from concap_scale.stages.stage3_records import Matrix, needs_repair
-from concap_scale.store.lease import Lease, holding
+from concap_scale.store.lease import Lease, hold_folder
 from concap_scale.store.metadata import Damaged, retry_mended, write_group
 from concap_scale.store.run import RunStore
 
@@ -71,7 +71,7 @@ class WorkFolder(contextlib.ExitStack):
 
     @functools.cached_property
     def _held(self) -> tuple[Lease, Path]:
-        return self.enter_context(holding(self._path, lambda: write_group(self._path, MARKER, durable=True)))
+        return self.enter_context(hold_folder(self._path, lambda: write_group(self._path, MARKER, durable=True)))
 
     def _hold(self) -> Path:
         lease, staging = self._held

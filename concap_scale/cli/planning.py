@@ -35,7 +35,7 @@ def _command_line(words: Sequence[str], options: Options) -> str:
 
 
 @contextlib.contextmanager
-def advising(words: Sequence[str], options: Options) -> Iterator[None]:
+def advising_commands(words: Sequence[str], options: Options) -> Iterator[None]:
     """End the refusal of a plan with the command that fits. `words` are those between `concap` and the flags."""
     from concap_scale.planning.advice import DoesNotFit
 
@@ -58,28 +58,28 @@ def fitted_job(
     from concap_scale.runs.within import changes_within, planned_folder
 
     if within is not None:
-        with advising([command], {**own, **job, "within": within}), progress():
+        with advising_commands([command], {**own, **job, "within": within}), progress():
             job = {**job, **changes_within(within, planned_folder(cast(str | None, own["out"])), job, node)}
         complain(_command_line([command], {**own, **job}), f"within {within}")
-    with advising([command], {**own, **job}):
+    with advising_commands([command], {**own, **job}):
         yield job
 
 
 @with_flags(ModelSource, DataSource, ArraySources, ModelOptions, EntropyOptions)
 def plan(out: OptionalOut = None, within: Within = None, json: Json = False, **job: object) -> None:
     """Show the memory, disk and time that `run` or `entropy` would take. Exit status 2 if it does not fit."""
-    from concap_scale.planning.advice import Advice, refusal, shortcut
+    from concap_scale.planning.advice import Advice, find_refusal, find_shortcut
     from concap_scale.runs.within import plan_job, plan_within, planned_folder
     from concap_scale.submit import planned_node
 
     folder, words = planned_folder(out), ["run" if "model" in job else "entropy"]
     where = {"out": out or folder}
-    with progress(), advising(words, job | where | {"within": within}):
+    with progress(), advising_commands(words, job | where | {"within": within}):
         node = planned_node(job)
         chosen = plan_within(within, folder, job, node) if within is not None else Advice(plan_job(folder, job, node))
     found, whole = chosen.plan, {**job, **chosen.changes, **where}
-    error = refusal(found, folder)
-    quicker = None if within else shortcut(found, folder)
+    error = find_refusal(found, folder)
+    quicker = None if within else find_shortcut(found, folder)
     quicker_command = _command_line(words, {**whole, **quicker.changes}) if quicker else None
     if json:
         changes = error.changes if error else {}
@@ -99,7 +99,7 @@ def plan(out: OptionalOut = None, within: Within = None, json: Json = False, **j
             )
             print(f"  {quicker_command}")
     if error:
-        with advising(words, whole):
+        with advising_commands(words, whole):
             raise error
 
 

@@ -16,7 +16,7 @@ from concap_scale.cli.flags import (
     with_flags,
 )
 from concap_scale.cli.output import complain, present, print_json, print_table, progress
-from concap_scale.cli.planning import advising, fitted_job
+from concap_scale.cli.planning import advising_commands, fitted_job
 from concap_scale.options import (
     ArraySources,
     CapacityOptions,
@@ -56,7 +56,7 @@ def resume(run: RunFolder, json: Json = False, **options: Any) -> None:
     """Continue a run, a profile, a history or an experiment. A run can be solved again with other options."""
     from concap_scale import Result, api
 
-    with progress() as show, advising(["resume", run], options):
+    with progress() as show, advising_commands(["resume", run], options):
         result = api.resume(run, progress=show, **options)
     present(result, json, with_notes=not isinstance(result, Result))
 

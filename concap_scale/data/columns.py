@@ -104,7 +104,7 @@ def is_row_names(name: str) -> bool:
     return _ROW_NAMES.fullmatch(name) is not None
 
 
-def suspect_columns(
+def find_suspect_columns(
     names: Sequence[str] | None, sample: np.ndarray, rows: np.ndarray, table: str
 ) -> Iterator[tuple[Doubt, bool]]:
     """Yield a fault for each column that looks like an id or a class, and whether both its name and its values say so.

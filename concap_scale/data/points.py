@@ -30,7 +30,7 @@ _HUGE = np.finfo(np.float32).max
 _FILL_IN = ". Every value must be finite: remove that row, or fill the value in."
 
 
-def spread(n_points: int, n_rows: int) -> list[slice]:
+def spread_rows(n_points: int, n_rows: int) -> list[slice]:
     """Return about `n_rows` of `n_points` positions, in stretches from all over, since data may be sorted by class."""
     step = -(-n_points // min(_STRETCHES, n_rows))
     length = min(step, -(-n_rows // _STRETCHES))
@@ -90,7 +90,7 @@ class Points:
     @functools.cached_property
     def sample(self) -> tuple[np.ndarray, np.ndarray]:
         """Some rows from all over the points as they are stored, and their numbers in the source."""
-        stretches = spread(self._n_points, min(_SAMPLE_ROWS, max(_STRETCHES, rows_per_block(self.source_shape))))
+        stretches = spread_rows(self._n_points, min(_SAMPLE_ROWS, max(_STRETCHES, rows_per_block(self.source_shape))))
         rows = np.concatenate([self._find_rows(part.start, part.stop) for part in stretches])
         return take_rows(self._source, rows), rows if self.contents.indices is None else self.contents.indices[rows]
 

@@ -16,7 +16,14 @@ import numpy as np
 from concap_scale.borrowed import seeded
 from concap_scale.data.arrays import SlicedArray, is_a, is_array, is_pair, to_numpy
 from concap_scale.data.blocks import Dataset
-from concap_scale.data.columns import Columns, as_tuple, find_text_columns, is_row_names, split_columns, suspect_columns
+from concap_scale.data.columns import (
+    Columns,
+    as_tuple,
+    find_suspect_columns,
+    find_text_columns,
+    is_row_names,
+    split_columns,
+)
 from concap_scale.data.contents import Contents, ReadOptions, account_for, list_names, reading
 from concap_scale.data.formats import array_trees, arrow, binary, images, loaders, tables
 from concap_scale.data.formats.folders import open_folder
@@ -47,7 +54,7 @@ def open_array(
         contents = open_contents(source, options)
         if contents.columns:
             first = contents.data.read(0, _FIRST_ROWS)
-            suspects = suspect_columns(contents.columns, first, np.arange(len(first)), "the table")
+            suspects = find_suspect_columns(contents.columns, first, np.arange(len(first)), "the table")
             refuse_all(fault for fault, _ in suspects)
         yield contents.data
 

@@ -257,7 +257,7 @@ def _draw_gaps(zoo: Zoo) -> Figure:
     return figure
 
 
-def boundaries(network: nn.Module, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def find_boundaries(network: nn.Module, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Find where each point's tangent is zero: the nearest place on that line, and the unit normal towards class 1.
 
     A flat tangent has no line, and is left out.
@@ -282,7 +282,7 @@ def _draw_tangents(drawings: Sequence[Drawing]) -> Figure:
         with torch.no_grad():
             logits = drawing.network(plane).numpy().reshape(len(ticks), -1)
         axes.contourf(ticks, ticks, logits, [0, np.inf], colors=["#dbeaf5"])
-        feet, normals = boundaries(drawing.network, examples.points)
+        feet, normals = find_boundaries(drawing.network, examples.points)
         along = _TANGENT_HALF_LENGTH * normals[:, ::-1] * [1, -1]
         axes.plot(*np.stack([feet - along, feet + along]).transpose(2, 0, 1), "--", color="#333333", linewidth=0.5)
         axes.quiver(*feet.T, *normals.T, color="#999999", angles="xy", scale_units="xy", scale=1 / _ARROW_LENGTH)

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from concap_scale.data.columns import suspect_columns
+from concap_scale.data.columns import find_suspect_columns
 from concap_scale.data.contents import ModelTraits
-from concap_scale.data.points import Points, spread
+from concap_scale.data.points import Points, spread_rows
 from concap_scale.errors import Doubt, InputError
-from concap_scale.inputs.arrays import ConceptsSource, LabelsSource, MatrixSource
+from concap_scale.inputs.arrays import ConceptsSource, EmbeddingsSource, LabelsSource, MatrixSource
 from concap_scale.inputs.checks import check_scaled, faults_of_numbering, faults_of_numbers, suspicions_of
-from concap_scale.inputs.embeddings import EmbeddingsSource
 from concap_scale.inputs.points import PointsSource, TestData
 from concap_scale.inputs.source import Scan, Source
-from concap_scale.progress import OnProgress, counter
+from concap_scale.progress import OnProgress, count_progress
 from concap_scale.remarks import Topic, about, collecting_remarks, refuse_all, without_paths
 from concap_scale.settings import Inputs
 from concap_scale.stages import store_at
@@ -101,7 +100,7 @@ class OpenInputs(ExitStack):
     @functools.cached_property
     @about("data")
     def _scan(self) -> Scan:
-        return self._source.scan(counter(self.on_progress, "check", self._source.problem.n_concepts))
+        return self._source.scan(count_progress(self.on_progress, "check", self._source.problem.n_concepts))
 
     @functools.cached_property
     @about("test data")
@@ -143,7 +142,7 @@ class OpenInputs(ExitStack):
 
         assert isinstance(self._source, PointsSource)
         points = self._source.points
-        stretches = spread(points.shape[0], PROBE_ROWS)
+        stretches = spread_rows(points.shape[0], PROBE_ROWS)
         return self._load(), join_rows([points.model_rows(rows.start, rows.stop) for rows in stretches])
 
     def change_model(self, **options: object) -> None:
@@ -170,11 +169,11 @@ class OpenInputs(ExitStack):
 
         def sample(n_rows: int) -> list["Rows"]:
             with suppress(Damaged):  # The run is being repaired, and only its first points are known to be sound.
-                return [read(rows) for rows in spread(problem.n_concepts, n_rows)]
+                return [read(rows) for rows in spread_rows(problem.n_concepts, n_rows)]
             return [first]
 
         model, first = self._load().at_layer(self._available("model").layer), read(slice(0, PROBE_ROWS))
-        model = model.taking(first, problem.input_key, _blocks(source) if source else None)
+        model = model.for_rows(first, problem.input_key, _blocks(source) if source else None)
         with single_threaded():
             if source is None:
                 return check_model(replace(model, layer_parts=problem.layer_parts), first, sample=sample)
@@ -187,7 +186,7 @@ class OpenInputs(ExitStack):
 
         points, inputs = source.points, self._available("model")
         suspects = (
-            list(suspect_columns(points.contents.columns, *points.sample, "the data")) if not points.named else []
+            list(find_suspect_columns(points.contents.columns, *points.sample, "the data")) if not points.named else []
         )
         try:
             info = self._check(lambda rows: points.model_rows(rows.start, rows.stop), source.problem, source)
@@ -200,7 +199,7 @@ class OpenInputs(ExitStack):
         if not inputs.is_scale_given:
             check_scaled(points, may_be_tokens=info.has_embedding)
         if points.classes is not None:
-            stretches = spread(points.shape[0], info.sample_size)[: len(info.sample_outputs)]
+            stretches = spread_rows(points.shape[0], info.sample_size)[: len(info.sample_outputs)]
             sample = np.array([row for rows in stretches for row in range(rows.start, rows.stop)], int)
             predictions = np.array([c for outputs in info.sample_outputs for c in classes_of(outputs)], int)
             refuse_all(faults_of_numbering(points.classes, info.n_all_outputs, inputs.outputs, sample, predictions))

@@ -28,7 +28,7 @@ from concap_scale.store.run import RunStore
 
 
 def _encoder(inputs: Inputs) -> Encoder | None:
-    if not isinstance(inputs.model, str) or factories.hub_name(inputs.model) is None:
+    if not isinstance(inputs.model, str) or factories.parse_hub_name(inputs.model) is None:
         return None
     from concap_scale.models import open_encoder
 

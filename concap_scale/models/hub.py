@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from concap_scale.errors import InputError, whole_number
-from concap_scale.factories import hub_name
+from concap_scale.factories import parse_hub_name
 from concap_scale.models.failures import describe_error, explaining_failures, list_some, report_unused
 from concap_scale.remarks import doubt
 
@@ -197,7 +197,7 @@ def load_classifier(name: str) -> nn.Module:
     return module
 
 
-def pinned(name: str) -> str:
+def pin_revision(name: str) -> str:
     """Fetch a model into the cache, and return the `hf:` text that opens this very revision with no network."""
     with _using_transformers(name) as transformers:
         saved = _SavedClassifier(transformers, name)
@@ -310,5 +310,5 @@ class HubEncoder:
 
 def open_encoder(model_spec: object, max_length: int | None = None) -> HubEncoder | None:
     """Return the encoder of an `hf:` model, or None for any other model."""
-    name = hub_name(model_spec)
+    name = parse_hub_name(model_spec)
     return None if name is None else HubEncoder(name, max_length)

@@ -150,7 +150,7 @@ def _sort_by_forward_order(model: Model, layers: Sequence[str], rows: Rows) -> l
     return sorted(layers, key=lambda name: finished.index(parts[name]) if parts[name] in finished else -1)
 
 
-def matching_layers(model: Model, globs: Sequence[str], rows: Rows) -> tuple[list[str], list[str]]:
+def find_layers(model: Model, globs: Sequence[str], rows: Rows) -> tuple[list[str], list[str]]:
     """Return the layers to measure at, and a note for each that only a wildcard matches and that cannot be measured.
 
     A layer that is named outright and cannot be measured comes first, so that its run is refused before any work.

@@ -14,7 +14,7 @@ from torch import nn
 
 from concap_scale.borrowed import seeded
 from concap_scale.errors import InputError
-from concap_scale.factories import Factory, hub_name, reference
+from concap_scale.factories import Factory, parse_hub_name, reference
 from concap_scale.models.copies import DefaultDevice, Originals, Placement, move_scripts
 from concap_scale.models.failures import describe_error, explaining_failures, list_some, not_a_network
 from concap_scale.models.hub import load_classifier
@@ -71,7 +71,7 @@ class Model:
             )
         return replace(self, layer=layer)
 
-    def taking(self, rows: Rows, key: str | None, blocks: Iterable[Rows] | None = None) -> "Model":
+    def for_rows(self, rows: Rows, key: str | None, blocks: Iterable[Rows] | None = None) -> "Model":
         """Return this model, set up for rows like these. `key` names the entry of a dict that tangents are taken at.
 
         Token ids have no gradient, so without a layer they are measured from the embedding that the model names.
@@ -99,7 +99,7 @@ def open_model(
     """
     chosen = None if outputs is None else checked_outputs(outputs)
     name = reference(model) if isinstance(model, str | os.PathLike) else "the model"
-    on_the_hub, key = hub_name(model), None
+    on_the_hub, key = parse_hub_name(model), None
     if isinstance(model, str | os.PathLike) and on_the_hub is None:
         factory = Factory.parse(os.fspath(model))
         model, key = (factory, None) if factory else _split_file_and_key(model, "model")

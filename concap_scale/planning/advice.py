@@ -1,26 +1,27 @@
-"""Whether a plan fits, and if it does not, one set of options with which it would."""
+"""Says whether a plan fits the memory, the disk and a time limit, and finds options with which it would."""
 
 import math
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from concap_scale.errors import InputError
 from concap_scale.options import Options, as_arguments
-from concap_scale.planning.blocks import choose_blocks
-from concap_scale.planning.plan import Plan, Planner
+from concap_scale.planning.plan import Plan, Planner, choose_blocks
 from concap_scale.settings import Request
 from concap_scale.spectrum import MIN_TOL
-from concap_scale.spectrum.extrapolation import FEWEST_TO_EXTRAPOLATE
+from concap_scale.spectrum.extrapolation import CHECKED_UP_TO, FEWEST_TO_EXTRAPOLATE
 from concap_scale.store.manifest import Problem
 from concap_scale.store.metadata import METADATA
 from concap_scale.tables import duration, human_bytes
 
 SAMPLE_POINTS = 8000  # evaluation points from which the capacity on all of them extrapolates well
 SAMPLE_TOL = 0.01  # bits: about a tenth of the half-width of that extrapolation
+HEADROOM = 0.9  # of the time and the disk, since the rates are measured anew each time, and the disk is shared
+ENOUGH_POINTS = 2000  # for a useful extrapolation; rather than go below it, the job takes fewer concepts
 LONG_SECONDS = 600
 DAY_SECONDS = 86_400
 
@@ -44,12 +45,12 @@ class Disk:
         return plan.disk <= self.free_bytes and plan.files <= self.free_inodes
 
 
-def in_memory(plan: Plan) -> bool:
+def fits_memory(plan: Plan) -> bool:
     return plan.least_memory <= plan.topology.memory
 
 
 def _shortfalls(plan: Plan, disk: Disk) -> Iterator[str]:
-    if not in_memory(plan):
+    if not fits_memory(plan):
         yield (
             f"The {plan.hungriest} stage needs {human_bytes(plan.least_memory)} of memory, and the budget is "
             f"{human_bytes(plan.topology.memory)}."
@@ -108,7 +109,7 @@ class Advice:
         return self.changed({"eval_points": count}, replace(problem, n_points=count))
 
     def with_samples(self, count: int, option: str = "samples") -> "Advice":
-        """`option` is `samples` or `limit`, and the other one is taken away."""
+        """Take only `count` points, by `option`, which is `samples` or `limit`. The other of the two is taken away."""
         problem = self.plan.problem
         n_points = problem.n_points if problem.has_eval_data else min(count, problem.n_points)
         changes: Options = {"limit": None, "samples": None, option: count}
@@ -127,7 +128,7 @@ class Advice:
         return found if found.plan.least_memory < 0.9 * plan.least_memory else None
 
     def with_more_memory(self) -> "Advice":
-        """Rounded up to two digits. More memory means larger blocks, so this may have to be repeated."""
+        """Raise the memory to what the plan needs, in two digits. That enlarges the blocks, so it may be repeated."""
         unit = 10 ** max(0, int(math.log10(self.plan.least_memory)) - 1)
         memory = math.ceil(1.03 * self.plan.least_memory / unit) * unit
         return self.changed({"memory": human_bytes(memory).replace(" ", "")}, memory=memory)
@@ -156,8 +157,8 @@ class Advice:
         return self.with_samples(problem.n_concepts // 2)
 
     def fitted(self, disk: Disk) -> "Advice":
-        """With whatever more it takes to fit. The options that leave the quantity as it is are tried first."""
-        advice = self.until(in_memory, Advice.with_lanczos).until(in_memory, Advice.with_more_memory)
+        """Add whatever changes it takes to fit. Those that leave the quantity as it is are tried first."""
+        advice = self.until(fits_memory, Advice.with_lanczos).until(fits_memory, Advice.with_more_memory)
         for step in (
             Advice.without_tiles,
             Advice.without_concepts,
@@ -168,15 +169,15 @@ class Advice:
         # The job may have shrunk since its memory was raised.
         others = {name: value for name, value in advice.changes.items() if name != "memory"}
         modest = replace(advice, changes=others).changed({}, memory=self.plan.topology.memory)
-        modest = modest.until(in_memory, Advice.with_more_memory)
-        return modest if disk.holds(modest.plan) else advice.until(in_memory, Advice.with_more_memory)
+        modest = modest.until(fits_memory, Advice.with_more_memory)
+        return modest if disk.holds(modest.plan) else advice.until(fits_memory, Advice.with_more_memory)
 
     def __str__(self) -> str:
         return shlex.join(as_arguments(self.changes))
 
 
-def refusal(plan: Plan, out: Path) -> DoesNotFit | None:
-    """Why the plan does not fit in memory or on the disk of `out`, with options that together make it fit."""
+def find_refusal(plan: Plan, out: Path) -> DoesNotFit | None:
+    """Say why a plan does not fit in memory or on the disk of `out`, with options that together make it fit."""
     on_gpu = plan.budget.device_bytes
     if on_gpu and plan.least_device_memory > on_gpu:
         return DoesNotFit(
@@ -194,8 +195,8 @@ def refusal(plan: Plan, out: Path) -> DoesNotFit | None:
         sentences += advice.plan.notes
         if advice.plan.seconds > DAY_SECONDS and plan.problem.n_outputs and not start.exists:
             sentences.append("With --within TIME, the plan finds the most exact settings that are quicker.")
-    if not in_memory(plan) and "solver" in advice.changes:
-        same_solver = start.until(in_memory, Advice.with_more_memory)
+    if not fits_memory(plan) and "solver" in advice.changes:
+        same_solver = start.until(fits_memory, Advice.with_more_memory)
         if disk.holds(same_solver.plan):
             sentences.append(f"The same solver needs {same_solver}.")
     if not disk.holds(plan):
@@ -206,16 +207,86 @@ def refusal(plan: Plan, out: Path) -> DoesNotFit | None:
 
 
 def refuse_unless_it_fits(plan: Plan, out: Path) -> None:
-    error = refusal(plan, out)
+    error = find_refusal(plan, out)
     if error:
         raise error
 
 
-def shortcut(plan: Plan, out: Path) -> Advice | None:
-    """For a long new job, one that fits and judges the concepts on a sample of the points, to extrapolate from."""
+def find_shortcut(plan: Plan, out: Path) -> Advice | None:
+    """For a long new job, return one that judges the concepts on a sample of the points, and extrapolates."""
     problem, count = plan.problem, min(SAMPLE_POINTS, plan.problem.n_concepts // 4)
     applies = problem.n_outputs and not problem.has_eval_data and FEWEST_TO_EXTRAPOLATE <= count < problem.n_points
     if plan.seconds <= LONG_SECONDS or not applies or (out / METADATA).exists():
         return None
     advice = Advice(plan).with_points(count).with_tolerance(SAMPLE_TOL).fitted(Disk.of(out))
-    return advice if advice.plan.problem.samples_its_points and not refusal(advice.plan, out) else None
+    return advice if advice.plan.problem.samples_its_points and not find_refusal(advice.plan, out) else None
+
+
+def _descending(start: int, least: int) -> Iterator[int]:
+    """Yield `start`, then round numbers that fall by a tenth or less each, down to `least`."""
+    count = start
+    while count > least:
+        yield count
+        unit = 10 ** max(0, int(math.log10(count)) - 1)
+        count = int(0.95 * count) // unit * unit
+    yield min(start, least)
+
+
+def _cheaper_forms(advice: Advice, given: Container[str]) -> Iterator[Advice]:
+    """Yield the job, and then the same quantity with less on the disk."""
+    yield advice
+    for option, step in (("similarity", Advice.without_tiles), ("keep_concepts", Advice.without_concepts)):
+        lighter = None if option in given else step(advice)
+        if lighter:
+            advice = lighter
+            yield advice
+
+
+def _sizes(advice: Advice, given: Container[str]) -> list[int]:
+    """List the numbers of evaluation points that may be tried, the largest first.
+
+    Once concepts are given up, a few more go so that the rest keep a sample that extrapolates well.
+    """
+    problem = advice.plan.problem
+    if "eval_points" in given or not problem.n_outputs:
+        return [problem.n_points]
+    least = min(ENOUGH_POINTS, max(FEWEST_TO_EXTRAPOLATE, problem.n_concepts // 4))
+    if "samples" in advice.changes:
+        least = max(least, min(SAMPLE_POINTS, problem.n_concepts // CHECKED_UP_TO))
+    return list(_descending(problem.n_points, least))
+
+
+def fit_to_time(plan: Plan, out: Path, seconds: float, given: Container[str]) -> Advice:
+    """Return the most exact settings with which a job fits `seconds`, as well as the memory and the disk.
+
+    Exactness is given up in this order: the solver's tolerance, the evaluation points, and then the concepts.
+    The options that the user has `given` stay as they are, but for `limit` and `samples`, which may be lowered.
+    """
+    disk = Disk.of(out)
+
+    def fitting(advice: Advice, share: float = HEADROOM) -> Advice | None:
+        room = Disk(disk.folder, int(share * disk.free_bytes), disk.free_inodes)
+        for form in _cheaper_forms(advice, given):
+            if form.plan.seconds <= share * seconds and room.holds(form.plan) and fits_memory(form.plan):
+                return form
+        return None
+
+    start = Advice(plan)
+    found = fitting(start, share=1)
+    if found:
+        return found
+    loose = start if "tol" in given or plan.solver == "exact" else start.with_tolerance(SAMPLE_TOL)
+    n = plan.problem.n_concepts
+    for count in _descending(n, FEWEST_TO_EXTRAPOLATE if plan.problem.n_outputs else n):
+        fewer = loose if count == n else loose.with_samples(count, "limit" if "limit" in given else "samples")
+        sizes = _sizes(fewer, given)
+        # Sampling has a cost of its own, so a small job may fit on all its points and on no fewer.
+        if fitting(fewer) or fitting(fewer.with_points(sizes[-1])):
+            return next(filter(None, (fitting(fewer.with_points(size)) for size in sizes)))
+    smallest = fewer.with_points(sizes[-1]).plan
+    if find_refusal(smallest, out):
+        refuse_unless_it_fits(plan, out)
+    raise InputError(
+        f"No settings bring the job within {duration(seconds)}. As it is, it takes about {duration(plan.seconds)}, and "
+        f"at its smallest {duration(smallest.seconds)}. Allow more time, or more workers."
+    )

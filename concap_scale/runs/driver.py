@@ -16,9 +16,8 @@ from concap_scale.inputs.opened import OpenInputs
 from concap_scale.kernels import LARGE_MODEL_BYTES
 from concap_scale.options import Options
 from concap_scale.planning.advice import refuse_unless_it_fits
-from concap_scale.planning.blocks import choose_blocks
 from concap_scale.planning.calibration import Calibrate
-from concap_scale.planning.plan import Plan, Planner
+from concap_scale.planning.plan import Plan, Planner, choose_blocks
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.remarks import Topic, warn
 from concap_scale.runs.control import ControlRecord, fitted_options, is_answered

@@ -14,7 +14,7 @@ from concap_scale.cluster.pool import Pool
 from concap_scale.inputs.opened import OpenInputs
 from concap_scale.kernels import get_backend
 from concap_scale.planning.plan import Plan
-from concap_scale.progress import OnProgress, Progress, counter
+from concap_scale.progress import OnProgress, Progress, count_progress
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.doubts import judge_labels, score_test_data
 from concap_scale.runs.preflight import check_workers
@@ -89,7 +89,7 @@ class Pipeline:
         test_data, allowance = self.opened.test_data(store), self.plan.stages[like.name].allowance
         predictions = np.empty(len(test_data.targets), np.int64)
         with self._timed("test"), self.pool.install(Predict(store, model, allowance), store.staging) as job:
-            advance = counter(self.on_progress, "test", len(predictions))
+            advance = count_progress(self.on_progress, "test", len(predictions))
             for batch, classes in job.map(test_data.batches(manifest.blocks.model), allowance.at_once):
                 predictions[batch.start : batch.start + len(classes)] = classes
                 advance(len(classes))

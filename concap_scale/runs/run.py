@@ -17,7 +17,7 @@ from concap_scale.stages import open_store
 from concap_scale.stages.stage import TiledStage
 from concap_scale.stages.stage3_records import RESULT
 from concap_scale.stages.stage3_solves import Part, SamplingError, WholeMatrix
-from concap_scale.store.lease import driver_of
+from concap_scale.store.lease import find_driver
 from concap_scale.store.metadata import Damaged
 
 
@@ -104,7 +104,7 @@ class Run:
     def status(self) -> dict[str, Any]:
         """What `concap status --json` prints."""
         problem, control = self._store.manifest.problem, ControlRecord(self._store)
-        result, stages, driver = self.result, self.stages(), driver_of(self._store.control)
+        result, stages, driver = self.result, self.stages(), find_driver(self._store.control)
         is_done = control.answered == control.request and is_answered(
             self._store, control.with_its_route(control.request)
         )

@@ -23,7 +23,7 @@ from concap_scale.runs.folders import explaining_disk_errors, folder_or_scratch,
 from concap_scale.runs.result import Result
 from concap_scale.settings import Inputs, Request, Resources, Settings, from_known, split_solving
 from concap_scale.stages.stage import Store
-from concap_scale.store.lease import Lease, holding
+from concap_scale.store.lease import Lease, hold_folder
 from concap_scale.store.manifest import Manifest
 from concap_scale.store.metadata import METADATA, Damaged, read_document, write_group
 from concap_scale.store.run import read_manifest
@@ -86,7 +86,7 @@ class Series:
             if not (folder / METADATA).exists():
                 write_group(folder, {self._kind: 1}, durable=True)
 
-        with explaining_disk_errors(folder), holding(folder, claim) as (self._lease, self._staging):
+        with explaining_disk_errors(folder), hold_folder(folder, claim) as (self._lease, self._staging):
             self._last, self._unwritten = None, {}  # Another driver may have been here since.
             try:
                 yield

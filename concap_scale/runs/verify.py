@@ -15,7 +15,7 @@ from concap_scale.stages.stage import Store
 from concap_scale.stages.stage3_records import RESULT, SolverRecords
 from concap_scale.store.arrays import ChunkedArray
 from concap_scale.store.layout import Region
-from concap_scale.store.metadata import METADATA, Damaged, damage, read_attributes, read_document, write_group
+from concap_scale.store.metadata import METADATA, Damaged, find_damage, read_attributes, read_document, write_group
 from concap_scale.store.records import Records
 from concap_scale.store.run import SPARE, RunStore
 
@@ -34,18 +34,18 @@ class Fault:
 def _chunk_damage(array: ChunkedArray, region: Region = ()) -> Iterator[Damaged]:
     """Yield the first damage in each file, which may hold many chunks."""
     for _, indices in itertools.groupby(array.chunks_in(*region), array.chunk_path):
-        yield from itertools.islice((found for index in indices for found in damage(array.payload, index)), 1)
+        yield from itertools.islice((found for index in indices for found in find_damage(array.payload, index)), 1)
 
 
 def _group_damage(store: RunStore) -> Iterator[Damaged]:
-    yield from damage(read_document, store.path)
+    yield from find_damage(read_document, store.path)
     if exists(store.control / METADATA):
-        yield from damage(read_document, store.control)
+        yield from find_damage(read_document, store.control)
     for group in store.groups():
         if any(group.glob("*")):
-            broken = damage(read_attributes, group)
+            broken = find_damage(read_attributes, group)
             has_spare = not broken and group.name == SPARE and read_attributes(group)
-            yield from damage(read_document, group) if has_spare else broken
+            yield from find_damage(read_document, group) if has_spare else broken
 
 
 def find_faults(store: RunStore, on_progress: OnProgress = ignore) -> Iterator[Fault]:
@@ -62,7 +62,7 @@ def find_faults(store: RunStore, on_progress: OnProgress = ignore) -> Iterator[F
         finished = range(layout.n_blocks) if whole else sorted(store.finished(stage))
         *arrays, markers = store.arrays_of(stage)
         for array in [*arrays, markers] if finished else []:
-            yield from (Fault(*name(found), stage) for found in damage(array.check_metadata))
+            yield from (Fault(*name(found), stage) for found in find_damage(array.check_metadata))
         for count, block in enumerate(finished, 1):
             regions = [(array, layout.region(block)) for array in arrays]
             for array, region in [*regions, (markers, (slice(block, block + 1),))]:
@@ -76,14 +76,14 @@ def find_faults(store: RunStore, on_progress: OnProgress = ignore) -> Iterator[F
 def _record_damage(records: Records, answered: bool) -> Iterator[Damaged]:
     names = records.names()
     if names:
-        yield from damage(read_attributes, records.path)
+        yield from find_damage(read_attributes, records.path)
     if answered and RESULT not in names:
         yield Damaged(records.path / RESULT / METADATA, "is missing")
     for record in names:
         found = []
         try:
             for _, array in records.arrays(record):
-                found += [*damage(array.check_metadata), *_chunk_damage(array)]
+                found += [*find_damage(array.check_metadata), *_chunk_damage(array)]
         except Damaged as error:
             found.append(error)
         if (records.path / record).exists():  # a solver at work drops the checkpoints that it has outgrown
@@ -114,7 +114,7 @@ def _check_repairable(store: Store, opened: OpenInputs, faults: Iterable[Fault])
         if stage.is_copied:
             opened.source(store, stage.name)
     if any(stage.uses_model for stage in stages):
-        if store.missing("points") or damage(store.model_rows, slice(0, PROBE_ROWS)):
+        if store.missing("points") or find_damage(store.model_rows, slice(0, PROBE_ROWS)):
             opened.problem()  # This checks the model on the user's rows.
         opened.model(store)
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from concap_scale.cluster.node import Topology
 from concap_scale.option_checks import check_seconds
 from concap_scale.options import CapacityOptions, Options, TimeLimit, declared_in
-from concap_scale.planning import deadline
-from concap_scale.planning.advice import Advice
+from concap_scale.planning.advice import Advice, fit_to_time
 from concap_scale.planning.plan import Plan
 from concap_scale.remarks import without_warnings
 from concap_scale.runs.control import ControlRecord, fitted_options
@@ -33,7 +32,7 @@ def plan_within(limit: TimeLimit, folder: Path, options: Options, node: Topology
     seconds, store = check_seconds(limit), find_store(folder)
     if store is None:
         given = {name for name, value in options.items() if value is not None}
-        return deadline.within(plan_job(folder, options, node), folder, seconds, given)
+        return fit_to_time(plan_job(folder, options, node), folder, seconds, given)
     changes = _as_begun(store, options)
     return Advice(plan_job(folder, {**options, **changes}, node), exists=True, changes=changes)
 

@@ -211,7 +211,7 @@ def describe_value(found: Step | Estimate) -> str:
     return f"{found.bits:.4f} ± {found.half_width:.4f} bits"
 
 
-def following(items: Sequence[T], stage: str, progress: OnProgress | None) -> Iterator[tuple[T, OnStep]]:
+def report_each(items: Sequence[T], stage: str, progress: OnProgress | None) -> Iterator[tuple[T, OnStep]]:
     """Report many solves as one stage. Yield each item, with a callback that shows its solver's steps."""
 
     def report(done: int, step: Step | None = None) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from concap_scale.progress import OnProgress, counter
+from concap_scale.progress import OnProgress, count_progress
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.stages.stage3_costs import plan_solve
@@ -165,7 +165,7 @@ def solve_influence(engine: Engine, store: RunStore, key: str, on_progress: OnPr
     at_most = max(1, TABLE_BYTES // (8 * problem.n_classes * len(saved["weights"])))
     del saved
     columns = np.union1d(_sample(m), rare)
-    advance = counter(on_progress, "influence", len(columns))
+    advance = count_progress(on_progress, "influence", len(columns))
     (allowance,) = plan_solve([view], engine.budget, engine.request).allowances
     b = np.zeros(m)
     with engine.pool.install(PointInfluence(store, records, allowance), engine.hold()) as job:

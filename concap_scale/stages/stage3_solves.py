@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from concap_scale.progress import OnProgress, Progress, counter
+from concap_scale.progress import OnProgress, Progress, count_progress
 from concap_scale.settings import EXACT_UP_TO, Request
 from concap_scale.spectrum.extrapolation import FEWEST_TO_EXTRAPOLATE, PART_TOL, column_parts
 from concap_scale.spectrum.interface import Estimate, Step
@@ -253,7 +253,7 @@ class SmallClasses(Solve):
     def run(self, engine: Engine, store: RunStore, on_progress: OnProgress) -> None:
         views = class_views(store)
         bits = solve_classes(
-            engine, [views[c] for c in self.targets], counter(on_progress, "subsets", len(self.targets))
+            engine, [views[c] for c in self.targets], count_progress(on_progress, "subsets", len(self.targets))
         )
         store.spectrum(self.key).save(RESULT, {"targets": np.array(self.targets, np.int64), "bits": bits})
 

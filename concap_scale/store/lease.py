@@ -86,7 +86,7 @@ def _find_holder(path: Path) -> _Holder | None:
         return None
 
 
-def driver_of(control: Path) -> str | None:
+def find_driver(control: Path) -> str | None:
     """Name the driver that seems to be at work, if there is one, without waiting to be sure."""
     for path in _list_leases(control).values():
         holder = _find_holder(path)
@@ -226,7 +226,7 @@ def _delete_staged(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def holding(folder: Path, claim: Callable[[], None]) -> Iterator[tuple[Lease, Path]]:
+def hold_folder(folder: Path, claim: Callable[[], None]) -> Iterator[tuple[Lease, Path]]:
     """Take the folder's lease, call `claim` to mark the folder as ours, and give the lease with a staging folder.
 
     Every write passes through the staging folder, which lives only as long as the hold. Tasks can outlive their

@@ -69,7 +69,7 @@ def read_document(folder: Path) -> dict[str, Any]:
     return dict(attributes["concap"])
 
 
-def damage(check: Callable[..., object], *args: object) -> list[Damaged]:
+def find_damage(check: Callable[..., object], *args: object) -> list[Damaged]:
     """Return the damage that `check(*args)` raises, as a list that is empty if there is none."""
     try:
         check(*args)

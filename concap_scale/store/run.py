@@ -13,9 +13,9 @@ from concap_scale.errors import InputError
 from concap_scale.files import exists, is_partial, remove_tree
 from concap_scale.store.arrays import ChunkedArray, ScaledArray
 from concap_scale.store.layout import Region, StageLayout
-from concap_scale.store.lease import Lease, holding, is_vacant
+from concap_scale.store.lease import Lease, hold_folder, is_vacant
 from concap_scale.store.manifest import FORMAT, Manifest
-from concap_scale.store.metadata import METADATA, Damaged, damage, read_attributes, read_document, write_group
+from concap_scale.store.metadata import METADATA, Damaged, find_damage, read_attributes, read_document, write_group
 from concap_scale.store.records import Records
 
 SPARE = "finished"  # the group that holds a second copy of the manifest
@@ -31,7 +31,7 @@ def _refuse_newer(group: Path, name: object) -> None:
             doubt = f" If no later version wrote it, {group / METADATA} is damaged: delete it, and a spare is used."
             raise InputError(
                 f"{name} has run format {number}, and this version of concap-scale reads up to format {FORMAT}. "
-                f"Upgrade concap-scale.{doubt if damage(read_document, group) else ''}"
+                f"Upgrade concap-scale.{doubt if find_damage(read_document, group) else ''}"
             )
 
 
@@ -74,14 +74,14 @@ class RunStore(Generic[AnyStage]):
 
         `before_extending` is called while an existing run still has the manifest that it had.
         """
-        with holding(self.path, self._claim) as (lease, self.staging), contextlib.ExitStack() as stack:
+        with hold_folder(self.path, self._claim) as (lease, self.staging), contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "staging", self.control / "staging")
             for leftover in filter(is_partial, self.path.iterdir()):
                 leftover.unlink()
             before_extending()
             self.extend(self.manifest)
             for group in self.groups():
-                if damage(read_attributes, group):
+                if find_damage(read_attributes, group):
                     write_group(group, staging=self.staging)
             yield lease
 
@@ -155,7 +155,7 @@ class RunStore(Generic[AnyStage]):
 
     def begin(self, stage: str) -> None:
         for array in self.arrays_of(stage):
-            if damage(array.check_metadata):
+            if find_damage(array.check_metadata):
                 array.create()
 
     def finished(self, stage: str) -> set[int]:

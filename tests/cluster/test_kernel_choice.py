@@ -13,7 +13,7 @@ from concap_scale.cluster import node
 from concap_scale.kernels.cuda import CudaBackend
 from concap_scale.kernels.selftest import SelfTestError
 from concap_scale.kernels.torch import TorchBackend
-from concap_scale.planning.blocks import choose_blocks
+from concap_scale.planning.plan import choose_blocks
 from concap_scale.settings import Resources
 from concap_scale.stages import jobs as tasks
 from concap_scale.stages import open_store

@@ -13,7 +13,7 @@ from concap_scale.cli import app
 from concap_scale.errors import ConcapWarning
 from concap_scale.experiments.datasets import Library
 from concap_scale.experiments.networks import build
-from concap_scale.experiments.results import boundaries
+from concap_scale.experiments.results import find_boundaries
 from concap_scale.experiments.runner import _network_folder, run_experiment
 from concap_scale.experiments.settings import load
 from testkit import naive
@@ -131,6 +131,6 @@ def test_a_zoo_ranks_the_networks_that_fit_by_three_measures(tmp_path):
 def test_a_linear_networks_tangent_lines_are_its_boundary():
     network = torch.nn.Linear(2, 1)
     network.load_state_dict({"weight": torch.tensor([[3.0, 4.0]]), "bias": torch.tensor([-5.0])})
-    feet, normals = boundaries(network, np.float32([[0, 0], [3, 4], [4, -3]]))
+    feet, normals = find_boundaries(network, np.float32([[0, 0], [3, 4], [4, -3]]))
     np.testing.assert_allclose(feet, [[0.6, 0.8], [0.6, 0.8], [4.6, -2.2]], atol=1e-6)
     np.testing.assert_allclose(normals, [[0.6, 0.8]] * 3, atol=1e-6)

@@ -34,7 +34,7 @@ def test_a_text_classifier_with_its_tokenizer(text):
     rows = encoder.encode_texts(texts, length)
     assert (encoder.takes, list(rows)) == ("text", ["input_ids", "attention_mask"])
     assert length == 2 + max(len(one.split()) for one in texts)
-    model = open_model(f"hf:{folder}").taking(rows, None)
+    model = open_model(f"hf:{folder}").for_rows(rows, None)
     info = check_model(model, rows)
     assert model.layer == "distilbert.embeddings.word_embeddings"
     assert info.class_names == ["bad", "fair", "good"]
@@ -43,9 +43,9 @@ def test_a_text_classifier_with_its_tokenizer(text):
     sent = pickle.loads(cloudpickle.dumps(model.recipe("cpu")))  # This is how it reaches a worker's process.
     np.testing.assert_allclose(sent(**{k: torch.tensor(v) for k, v in rows.items()}).logits, alone, atol=1e-4)
     with pytest.raises(InputError, match="'mask', which the model does not take"):
-        model.taking({"input_ids": rows["input_ids"], "mask": rows["attention_mask"]}, None)
+        model.for_rows({"input_ids": rows["input_ids"], "mask": rows["attention_mask"]}, None)
     with pytest.raises(InputError, match="padded"):
-        assert open_model(module).taking(rows["input_ids"].astype(np.float32), None).layer == model.layer
+        assert open_model(module).for_rows(rows["input_ids"].astype(np.float32), None).layer == model.layer
 
 
 def test_a_pair_of_sentences_is_one_sample(text):
@@ -75,7 +75,7 @@ def test_an_image_classifier_with_its_processor(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8)
     images = [Image.fromarray(pixels), Image.fromarray(pixels[:, :25, 0])]
     rows = open_encoder(f"hf:{tmp_path}").encode_images(images)
-    model = open_model(f"hf:{tmp_path}", outputs=[11, 2]).taking(rows, "pixel_values")
+    model = open_model(f"hf:{tmp_path}", outputs=[11, 2]).for_rows(rows, "pixel_values")
     info = check_model(model, rows)
     expected = module(**processor([image.convert("RGB") for image in images], return_tensors="pt")).logits
     np.testing.assert_allclose(info.probe_logits, expected.detach()[:, [11, 2]], atol=1e-5)
@@ -160,10 +160,10 @@ def test_an_adapter_gives_the_logits_of_peft(text, tmp_path, base):
     expected = tuned(**{key: torch.tensor(values) for key, values in rows.items()}).logits.detach()
     for given in (f"hf:{tmp_path}", tuned):
         np.testing.assert_allclose(
-            check_model(open_model(given).taking(rows, None), rows).probe_logits, expected, atol=1e-4
+            check_model(open_model(given).for_rows(rows, None), rows).probe_logits, expected, atol=1e-4
         )
     with pytest.raises(InputError, match="'mask', which the model does not take"):
-        open_model(tuned).taking(rows | {"mask": rows["attention_mask"]}, None)
+        open_model(tuned).for_rows(rows | {"mask": rows["attention_mask"]}, None)
     saved = peft.load_peft_weights(str(tmp_path))
     safetensors.torch.save_file(saved | {"base_model.model.stray.weight": torch.ones(2)}, tmp_path / "more")
     safetensors.torch.save_file({k: v for k, v in saved.items() if "lora_B" not in k}, tmp_path / "fewer")

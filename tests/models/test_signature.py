@@ -48,7 +48,7 @@ def test_several_inputs_go_in_by_name_in_their_own_types():
     expected = torch.autograd.functional.jacobian(lambda z: module(z, site, flipped).sum(0), x).permute(1, 0, 2)
     exported = torch.export.export(module, (x[:2], site[:2]), {"flipped": flipped[:2]})
     for given, data in [(module, ROWS), (torch.jit.script(module), rows), (exported, rows)]:
-        model = open_model(given).taking(data, "x")
+        model = open_model(given).for_rows(data, "x")
         assert check_model(model, data).n_features == 6
         found = model.build().tangents(data)
         np.testing.assert_allclose(found.weights, expected, atol=1e-6)
@@ -68,13 +68,13 @@ def test_several_inputs_go_in_by_name_in_their_own_types():
 )
 def test_inputs_that_do_not_fit(rows, key, message):
     with pytest.raises(InputError, match=message):
-        check_model(open_model(Conditioned()).taking(rows, key), rows)
+        check_model(open_model(Conditioned()).for_rows(rows, key), rows)
 
 
 @pytest.mark.parametrize(("mask", "key"), [(MASK, None), (MASK, "input_ids"), (MASK / 1, "attention_mask")])
 def test_tokens_are_measured_from_the_embedding_that_the_model_names(mask, key):
     rows, module = {"attention_mask": mask, "input_ids": IDS}, NamingBag()
-    model = open_model(module).taking(rows, key)
+    model = open_model(module).for_rows(rows, key)
     assert model.layer == "words" and check_model(model, rows).class_names == ["no", "yes"]
     found = model.build().tangents(rows)
     np.testing.assert_array_equal(found.features, module.words(torch.tensor(IDS)).detach().flatten(1))
@@ -85,9 +85,9 @@ def test_padding_without_a_mask_is_refused():
     for rows in (IDS.astype(np.float32), {"input_ids": IDS}, {"input_ids": IDS[:, ::-1]}):
         for model in (open_model(NamingBag()), open_model(Bag(), layer="words")):
             with pytest.raises(InputError, match=r"padded.*attention_mask"):
-                model.taking(rows, None)
+                model.for_rows(rows, None)
     for unpadded in (IDS + (IDS == 0), IDS[:, :3] * [0, 1, 1] + [0, 0, 1]):  # The second has a start token of 0.
-        assert open_model(NamingBag()).taking({"input_ids": unpadded}, None).layer == "words"
+        assert open_model(NamingBag()).for_rows({"input_ids": unpadded}, None).layer == "words"
 
 
 def test_chosen_outputs_take_only_their_own_backward_passes():

@@ -42,7 +42,7 @@ def test_metrics_in_any_table(tmp_path):
 
 
 def test_another_seed_of_the_bandwidth_is_another_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("concap_scale.inputs.embeddings.MEDIAN_ROWS", 20)
+    monkeypatch.setattr("concap_scale.inputs.arrays.MEDIAN_ROWS", 20)
     cs.entropy(embeddings=X, kernel="rbf", out=tmp_path)
     with pytest.raises(cs.InputError, match="--sample-seed"):
         cs.entropy(embeddings=X, kernel="rbf", out=tmp_path, sample_seed=1)

@@ -19,10 +19,8 @@ import concap_scale as cs
 from concap_scale.cluster.node import Topology, gpu_topology
 from concap_scale.option_checks import check_seconds
 from concap_scale.options import as_arguments
-from concap_scale.planning import deadline
-from concap_scale.planning.advice import Disk, refusal, refuse_unless_it_fits
-from concap_scale.planning.blocks import choose_blocks
-from concap_scale.planning.plan import Planner
+from concap_scale.planning.advice import Disk, find_refusal, fit_to_time, refuse_unless_it_fits
+from concap_scale.planning.plan import Planner, choose_blocks
 from concap_scale.runs.driver import Driver
 from concap_scale.settings import Request, Resources
 from concap_scale.stages.costs import Budget, Rates
@@ -165,7 +163,7 @@ def test_a_job_that_does_not_fit_gets_its_table_and_advice_that_fits(concap, mon
 def test_advice_taken_whole_fits(n, features, outputs, solver):
     plan = plan_for(n, outputs, features, GB, solver=solver)
     with mock.patch.object(Disk, "of", return_value=Disk(Path(), 20 * GB, 50_000)):
-        if (error := refusal(plan, Path("absent"))) is None:
+        if (error := find_refusal(plan, Path("absent"))) is None:
             return
         advice = re.search("It fits with (.*), and would", str(error))[1]
         flags = dict(re.findall(r"--([a-z-]+) ?([\w.]*)", advice))
@@ -175,7 +173,7 @@ def test_advice_taken_whole_fits(n, features, outputs, solver):
         budget = Budget(Topology("cpu", 2, Resources(flags.get("memory", GB)).memory), None, plan.budget.resident)
         request = Request(flags.get("solver", solver), flags.get("similarity", "auto"))
         advised = Planner(problem, choose_blocks(problem, budget), budget, request).plan()
-        assert refusal(advised, Path("absent")) is None
+        assert find_refusal(advised, Path("absent")) is None
 
 
 def test_too_few_inodes_are_refused_and_a_million_points_need_few():
@@ -183,7 +181,7 @@ def test_too_few_inodes_are_refused_and_a_million_points_need_few():
     assert plan.stages["labels"].files < 6000
     with mock.patch.object(Disk, "of", return_value=Disk(Path(), 10**15, 2000)):
         assert f"makes {plan.files:,} files and folders, and . has 2,000 inodes free" in str(
-            refusal(plan, Path("absent"))
+            find_refusal(plan, Path("absent"))
         )
 
 
@@ -215,9 +213,9 @@ def test_imagenet_makes_few_files_and_its_plan_says_that_the_sample_is_beyond_th
 )
 def test_a_time_limit_gives_up_no_more_than_it_must(hours, free, given, changed):
     with mock.patch.object(Disk, "of", return_value=Disk(Path(), free, 60_000)):
-        found = deadline.within(imagenet(), Path("absent"), 3600 * hours, given)
+        found = fit_to_time(imagenet(), Path("absent"), 3600 * hours, given)
         assert sorted(name for name, value in found.changes.items() if value is not None) == changed
-        assert refusal(found.plan, Path("absent")) is None
+        assert find_refusal(found.plan, Path("absent")) is None
     assert found.plan.seconds <= 3600 * hours
     if "eval_points" in changed:
         assert max(found.plan.seconds / 3600 / hours, found.plan.disk / free) > 0.8
@@ -225,7 +223,7 @@ def test_a_time_limit_gives_up_no_more_than_it_must(hours, free, given, changed)
 
 def test_a_time_limit_that_nothing_fits_or_that_has_no_unit_is_refused(tmp_path):
     with pytest.raises(cs.InputError, match=r"No settings bring the job within 1\.0 s"):
-        deadline.within(plan_for(5000), tmp_path, 1, [])
+        fit_to_time(plan_for(5000), tmp_path, 1, [])
     assert [check_seconds(limit) for limit in ("6h", "1.5 days", "90m", 20)] == [21_600, 129_600, 5400, 20]
     for limit in ("6", "h", "-1h", "soon", "4:00:00", "", 0):
         with pytest.raises(cs.InputError, match="--within takes"):

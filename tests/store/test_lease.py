@@ -11,7 +11,7 @@ import pytest
 from concap_scale.errors import ConcapError, ConcapWarning, InputError
 from concap_scale.stages import open_store, store_at
 from concap_scale.store import lease
-from concap_scale.store.lease import Lease, driver_of
+from concap_scale.store.lease import Lease, find_driver
 from concap_scale.store.manifest import Manifest, Problem
 from tests.store.runs import BLOCKS, contents
 
@@ -36,11 +36,11 @@ def new_store(path, fingerprint="a"):
 
 def test_one_holder_at_a_time(tmp_path):
     with Lease(tmp_path):
-        assert f"process {os.getpid()} on" in driver_of(tmp_path)
+        assert f"process {os.getpid()} on" in find_driver(tmp_path)
         with pytest.raises(InputError, match=f"in use by process {os.getpid()}"), Lease(tmp_path):
             pass
-        assert driver_of(tmp_path)
-    assert driver_of(tmp_path) is None
+        assert find_driver(tmp_path)
+    assert find_driver(tmp_path) is None
     assert not list(tmp_path.iterdir())
 
 
@@ -85,7 +85,7 @@ def test_a_driver_that_came_during_the_wait_is_not_displaced(tmp_path, monkeypat
 def test_another_host_is_refused_while_its_heart_beats(tmp_path, monkeypatch, renumbered):
     path = tmp_path / "lease-1"
     as_if_elsewhere(path, 10, **({"inode": -1, "folder": str(tmp_path.resolve())} if renumbered else {}))
-    assert driver_of(tmp_path) == "process 5 on node7"
+    assert find_driver(tmp_path) == "process 5 on node7"
     monkeypatch.setattr(lease.time, "sleep", lambda _: os.utime(path))
     with pytest.raises(InputError, match="process 5 on node7"), Lease(tmp_path):
         pass
@@ -108,7 +108,7 @@ def test_a_lease_that_nobody_holds_costs_no_wait(tmp_path, monkeypatch, left):
     if left == "garbled":
         path.write_text("[")
     monkeypatch.setattr(lease.time, "sleep", lambda _: pytest.fail("it waited"))
-    assert driver_of(tmp_path) is None
+    assert find_driver(tmp_path) is None
     with Lease(tmp_path):
         assert not path.exists()
 
@@ -127,7 +127,7 @@ def test_the_holder_beats_and_learns_of_a_takeover(tmp_path, quick):
         assert soon(lambda: held._lost)
         with pytest.raises(ConcapError, match="taken over"):
             held.check()
-    assert driver_of(tmp_path) == "process 5 on node7"
+    assert find_driver(tmp_path) == "process 5 on node7"
 
 
 def test_ctrl_c_while_taking_it_leaves_it_free(tmp_path, monkeypatch):
@@ -147,7 +147,7 @@ def test_a_run_that_is_moved_while_held_is_free_once_its_driver_stops(tmp_path):
         store.begin("labels")
     assert not store.path.exists()
     with open_store(tmp_path / "there").writing():
-        assert driver_of(tmp_path / "there" / "control")
+        assert find_driver(tmp_path / "there" / "control")
 
 
 def test_a_task_that_outlives_its_driver_cannot_write_into_the_next_run(tmp_path):

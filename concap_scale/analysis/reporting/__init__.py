@@ -10,7 +10,7 @@ from typing import Unpack
 from concap_scale.analysis.comparison import Comparison
 from concap_scale.analysis.given_runs import GivenRun, RunLike, explain_unlike, find_mismatch, name_folders, open_runs
 from concap_scale.analysis.groups import Groups, assign_groups, check_pairing, compare_results, list_members
-from concap_scale.analysis.history import Histories, History, grouped, open_history
+from concap_scale.analysis.history import Histories, History, group_histories, open_history
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.sweeps import Sweep
 from concap_scale.analysis.work_folder import refuse_inside_runs
@@ -111,7 +111,7 @@ def report(
         groups = assign_groups(groups, [run.name for run in given], [run.store.path for run in given])
     if paired:
         check_pairing(groups)
-    subjects, histories = page.make_subjects(given, groups), grouped(history or ())
+    subjects, histories = page.make_subjects(given, groups), group_histories(history or ())
     differences = [] if explain_unlike(given) else compare_results(groups, [run.result for run in given], paired)
     doubts = [*notes, *finding.list_doubts(subjects, comparison, sweep, histories)]
 
