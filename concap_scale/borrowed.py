@@ -5,10 +5,12 @@ are counted here, and the last to leave restores the state.
 """
 
 import contextlib
+import math
 import os
 import random
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -94,30 +96,45 @@ def blas_threads(limit: int) -> Iterator[None]:
                 _apply_blas_limits()
 
 
+# These begin the names of our threads, of Dask's, and of those that Python did not start.
+_NOT_THE_PROGRAMS = ("concap", "Dask", "IO loop", "Profile", "Dummy")
+
+
+def _saving_generators() -> contextlib.ExitStack:
+    """Return a stack that puts back the global generators of Python and NumPy, and those of torch if it is loaded."""
+    restore, torch = contextlib.ExitStack(), sys.modules.get("torch")
+    restore.callback(random.setstate, random.getstate())
+    restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+    if torch is not None:
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            restore.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+    return restore
+
+
+def _time_used(thread: threading.Thread) -> float:
+    """Return the processor time of a thread. It is NaN, which equals nothing, if that cannot be known."""
+    if hasattr(time, "pthread_getcpuclockid") and thread.is_alive() and thread.ident:
+        with contextlib.suppress(OSError):
+            return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+    return math.nan
+
+
 @contextlib.contextmanager
-def _restoring_generators() -> Iterator[None]:
-    """Put back the states of the global generators of Python and NumPy, and those of torch if it is loaded."""
-    torch = sys.modules.get("torch")
-    with contextlib.ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        if torch is not None:
-            gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-            restore.enter_context(torch.random.fork_rng(list(gpus)))
-        yield
-
-
-def generators_kept() -> contextlib.AbstractContextManager[None]:
-    """Undo the block's draws from the global generators, unless another thread of the program may draw meanwhile.
+def generators_kept() -> Iterator[None]:
+    """Undo the block's draws from the global generators, unless another thread of the program has run meanwhile.
 
     Dask draws from them, and so do some models in eval mode. But a training on another thread must not be rewound,
     or it would repeat its shuffles and its dropout.
     """
-    for thread in threading.enumerate():
-        is_ours = thread is threading.current_thread() or thread.name.startswith(("concap", "Dask"))
-        if not is_ours and not thread.daemon:
-            return contextlib.nullcontext()
-    return _restoring_generators()
+    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    before = {thread: _time_used(thread) for thread in others if not thread.name.startswith(_NOT_THE_PROGRAMS)}
+    restore = _saving_generators()
+    try:
+        yield
+    finally:
+        if all(_time_used(thread) == used for thread, used in before.items()):
+            restore.close()
 
 
 running_users_code = threading.RLock()  # It is held while a factory runs, since that may seed the generators.
@@ -126,7 +143,7 @@ running_users_code = threading.RLock()  # It is held while a factory runs, since
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Run a user's factory or loader on seeded global generators, one thread at a time, and put their states back."""
-    with running_users_code, _restoring_generators():
+    with running_users_code, _saving_generators():
         random.seed(seed)
         np.random.seed(seed)  # noqa: NPY002
         if "torch" in sys.modules:

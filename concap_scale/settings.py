@@ -270,7 +270,4 @@ def split_options(options: Options) -> Settings:
 def settings_of(options: Options) -> Settings:
     """Return all the settings of a new run, checked one by one and together."""
     inputs, request, resources = split_options(options)
-    inputs = inputs.check_together()
-    if inputs.kernel == "cosine":  # One pass gives every eigenvalue, so no other solver could do better.
-        request = replace(request, solver="exact")
-    return Settings(inputs, request, resources)
+    return Settings(inputs.check_together(), request, resources)

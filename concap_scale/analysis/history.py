@@ -12,6 +12,7 @@ from concap_scale.analysis.history_index import HistoryIndex, expected_doubts, w
 from concap_scale.errors import Doubt, InputError
 from concap_scale.runs.result import INTERVAL, Result
 from concap_scale.runs.run import Run
+from concap_scale.store.run import read_manifest
 from concap_scale.tables import LOW_HIGH, SAMPLING_ERROR, Table, Tabular
 
 COLUMNS = {
@@ -142,4 +143,7 @@ def open_history(path: str | os.PathLike[str]) -> History:
     notes = index.notes
     if len({(entry.result.n_concepts, entry.result.n_points) for entry in measurements}) > 1:
         notes += ("The steps were measured on different numbers of points, so their capacities cannot be compared.",)
+    manifests = filter(None, (read_manifest(entry.result.path) for entry in measurements if entry.result.path))
+    if len({manifest.held_out.fingerprint for manifest in manifests if manifest.held_out}) > 1:
+        notes += ("The steps were tested on different data, so their gaps cannot be compared.",)
     return History(measurements, index.axis, notes)

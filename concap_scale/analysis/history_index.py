@@ -29,9 +29,9 @@ class HistoryIndex:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, folder: Path) -> "HistoryIndex | None":
+    def read(cls, folder: Path | None) -> "HistoryIndex | None":
         """Read a folder's index, or return None if it holds no history."""
-        if kind_of_series(folder) not in ("checkpoints", "tracker"):
+        if folder is None or kind_of_series(folder) not in ("checkpoints", "tracker"):
             return None
         document = read_document(folder)
         entries = [from_known(Entry, entry) for entry in document.get("measurements", ())]

@@ -1,7 +1,7 @@
 """Measures the capacity at each of a network's layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from concap_scale.errors import ConcapError, InputError
@@ -9,6 +9,7 @@ from concap_scale.files import Folder
 from concap_scale.options import CapacityOptions, listing_options
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.runs.driver import Driver
+from concap_scale.runs.folders import folder_or_scratch
 from concap_scale.runs.result import INTERVAL, Result
 from concap_scale.runs.series import Series, named_progress, run_name
 from concap_scale.settings import Settings, settings_of
@@ -91,10 +92,15 @@ def layers(
     if options.get("layer") is not None or not globs:
         raise InputError("A profile takes its layers as `layers`: one glob or several, such as 'blocks.*'.")
     own = {"model": model, "data": data, "layer": globs[0], "keep_concepts": bool(options.get("keep_concepts"))}
-    return measure_layers(settings_of({**options, **own}), out, progress or ignore, globs)
+    settings = settings_of({**options, **own})
+    with folder_or_scratch(out, settings.resources, outlives_failure=True) as folder:
+        found = measure_layers(settings, folder, progress or ignore, globs)
+    if out is None:
+        return replace(found, results=tuple(replace(result, path=None) for result in found.results))
+    return found
 
 
-def measure_layers(settings: Settings, out: Folder | None, report: OnProgress, globs: list[str]) -> LayerProfile:
+def measure_layers(settings: Settings, out: Folder, report: OnProgress, globs: list[str]) -> LayerProfile:
     from concap_scale.models.layers import find_layers
 
     series, results = Series("layers", out), list[Result]()

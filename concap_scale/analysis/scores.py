@@ -276,7 +276,7 @@ def _find_shares(
         notes.append(f"The run holds no solver steps to read the shares from, so they come from a new {solver} solve.")
     # A cluster's workers could not see the scratch folder, so this solve stays on this machine.
     local = {name: value for name, value in options.items() if name not in ("scheduler", "client")}
-    with WorkFolder([store], None, {**local, "solver": solver}) as engine:
+    with WorkFolder([store], None, {**local, "solver": solver}, has_out=False) as engine:
         matrix = Matrix.of(store)
         held = [matrix, matrix] if solver == "exact" else [matrix]  # The eigenvectors are a second matrix.
         engine.require_room(*held)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -23,13 +24,16 @@ from concap_scale.files import Folder, delete_folder
 from concap_scale.options import CapacityOptions, Options, listing_options
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.remarks import collecting_remarks, without_warnings
-from concap_scale.runs.driver import Driver
+from concap_scale.runs.driver import Driver, resume_run
 from concap_scale.runs.result import Result
 from concap_scale.runs.run import Run
-from concap_scale.runs.series import Series, kind_of_series, named_progress, run_name
+from concap_scale.runs.series import Series, named_progress, run_name
 from concap_scale.settings import Inputs, Settings, settings_of, split_options
 from concap_scale.stages import find_store
 from concap_scale.store.lease import find_driver, is_vacant
+
+# The threads of a process take turns at a tracker's folder, where its lease would refuse all but the first.
+_TURNS: dict[Path, threading.RLock] = defaultdict(threading.RLock)
 
 
 def _without_tangents(options: CapacityOptions) -> Options:
@@ -125,7 +129,10 @@ def measure_checkpoints(
     measurements: list[Measurement] = []
     with series.held(), Driver(*settings) as driver:
         series.record_call(settings, paths=paths, pattern=pattern, key=key, varied=varied)
-        series.record_index(HistoryIndex(entries, found.axis, found.notes).to_document())
+        # A run keeps its earlier step until its file has been found unchanged, since `last.ckpt` moves on.
+        earlier = {entry.name: entry for entry in (HistoryIndex.read(series.folder) or HistoryIndex()).entries}
+        listed = {entry.name: earlier.get(entry.name, entry) for entry in entries}
+        series.record_index(HistoryIndex(list(listed.values()), found.axis, found.notes).to_document())
         for entry in entries:
             file, expected = found.files[entry.name], expected_doubts(entry.step, found.axis)
             driver.opened.change_model(**option_for(file))
@@ -138,12 +145,16 @@ def measure_checkpoints(
                     error.add_note("Give the checkpoints as FOLDER:KEY to pick the same one in each.")
                 raise
             measurements.append(Measurement(entry.name, entry.step, without_doubts(result, expected)))
+            if listed[entry.name] != entry:
+                listed[entry.name] = entry
+                series.record_index(HistoryIndex(list(listed.values()), found.axis, found.notes).to_document())
+                series.save()
     report(Progress("checkpoints", len(entries), len(entries)))
     return History(measurements, found.axis, found.notes)
 
 
 def finish_step(settings: Settings, out: Path, report: OnProgress, entry: dict[str, Any]) -> History:
-    """Finish the step in which a Tracker was stopped, if it was, and return its history."""
+    """Finish the step in which a Tracker was stopped, if it was, and bring the others to the same request."""
     series, stopped = Series("tracker", out), Entry(**entry)
     with series.held(), Driver(*settings, report) as driver:
         index, store = HistoryIndex.read(out) or HistoryIndex(), find_store(out / stopped.run)
@@ -151,6 +162,9 @@ def finish_step(settings: Settings, out: Path, report: OnProgress, entry: dict[s
             driver.complete(store)
             series.record_index(index.with_entry(stopped).to_document())
             series.save()
+        for store in filter(None, (find_store(out / other.run) for other in index.entries)):
+            with without_warnings():  # The history shows its doubts.
+                resume_run(store, None, report, vars(settings.request) | vars(settings.resources))
     return open_history(out)
 
 
@@ -202,18 +216,24 @@ class Tracker:
                 raise InputError(
                     f"{name} is an iterator, and every step reads it again. Give an array, file or Dataset."
                 )
-        self._series, self._one_at_a_time = Series("tracker", out), threading.Lock()
-        self._unkept: dict[int, Measurement] = {}
-        if self._series.folder and kind_of_series(self._series.folder) is None:
-            with self._series.held():  # This makes the folder, or says now that it cannot be made.
-                pass
+        self._series = Series("tracker", out)
+        self._series.create()
+        self._by_step: dict[int, Measurement] = {}
+        self._take_up()
+
+    def _take_up(self) -> HistoryIndex:
+        """Read the folder's index, and the steps in it if another tracker has measured some."""
+        folder = self._series.folder
+        index = HistoryIndex.read(folder) or HistoryIndex()
+        known = {entry.result.path for entry in self._by_step.values()}
+        if folder and known != {folder / entry.run for entry in index.entries}:
+            self._by_step = {entry.step: entry for entry in open_history(folder).measurements}
+        return index
 
     @property
     def history(self) -> History:
         """Every step that has been measured, in order."""
-        if self._series.folder:
-            return open_history(self._series.folder)
-        return History([self._unkept[step] for step in sorted(self._unkept)])
+        return History([self._by_step[step] for step in sorted(self._by_step)])
 
     def measure(
         self, model: object, step: int | None = None, *, metrics: Mapping[str, SupportsFloat] | None = None
@@ -228,12 +248,11 @@ class Tracker:
         """
         settings, own = settings_of({**self._options, "model": model}), _checked_metrics(metrics or {})
         series, folder = self._series, self._series.folder
-        with self._one_at_a_time, series.held(), Driver(*settings) as driver:
-            index = (folder and HistoryIndex.read(folder)) or HistoryIndex()
+        with _TURNS[folder] if folder else contextlib.nullcontext(), series.held(), Driver(*settings) as driver:
+            index = self._take_up()
             if folder:
                 _clear_stopped_steps(folder, index)
-            steps = [*self._unkept, *(entry.step for entry in index.entries)]
-            step = max(steps, default=-1) + 1 if step is None else whole_number(step, "step", 0)
+            step = max(self._by_step, default=-1) + 1 if step is None else whole_number(step, "step", 0)
             entry, expected = (
                 Entry(f"step {step}", step, _unused_run_name(folder, step), own),
                 expected_doubts(step, STEP),
@@ -242,6 +261,5 @@ class Tracker:
             result = without_doubts(series.measure(driver, entry.name, entry.run, self._progress, expected), expected)
             series.record_index(index.with_entry(entry).to_document())
             series.save()
-            if folder is None:
-                self._unkept[step] = Measurement(entry.name, step, result, own)
+            self._by_step[step] = Measurement(entry.name, step, result, own)
         return result

@@ -37,18 +37,24 @@ class WorkFolder(contextlib.ExitStack):
     """The engine of an analysis. It reads `stores`, and writes only to `out` or to a scratch folder.
 
     Records are named by the content that they came from, so any analyses of any runs can share one folder.
-    Nothing is created, and no lease is taken, until something has to be computed.
+    Nothing is created, and no lease is taken, until something has to be computed. If the analysis `has_out`,
+    a scratch folder outlives a failure, since it can be given as that option.
     """
 
     def __init__(
-        self, stores: Sequence[RunStore], out: str | os.PathLike[str] | None, options: Mapping[str, object]
+        self,
+        stores: Sequence[RunStore],
+        out: str | os.PathLike[str] | None,
+        options: Mapping[str, object],
+        *,
+        has_out: bool = True,
     ) -> None:
         super().__init__()
         request, resources = split_solving(options)
         if request.solver == "randomized":
             raise InputError("An analysis keeps no eigenvectors, so --solver is auto, exact or lanczos here.")
         with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(folder_or_scratch(out, resources))
+            folder = stack.enter_context(folder_or_scratch(out, resources, outlives_failure=has_out))
             refuse_inside_runs(folder, stores)
             self._path, pool = require_own_folder(folder, MARKER), stack.enter_context(Pool(resources))
             budget = Budget(pool.topology, resources.device_memory)

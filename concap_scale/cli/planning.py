@@ -48,7 +48,7 @@ def advising_commands(words: Sequence[str], options: Options) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def fitted_job(
+def fitting_to_time(
     command: str, job: Options, own: Options, within: str | None, node: "Topology | None" = None
 ) -> Iterator[Any]:
     """Give the options of a job as `--within` changes them, and end the refusal of its plan with a whole command.
@@ -69,14 +69,14 @@ def fitted_job(
 def plan(out: OptionalOut = None, within: Within = None, json: Json = False, **job: object) -> None:
     """Show the memory, disk and time that `run` or `entropy` would take. Exit status 2 if it does not fit."""
     from concap_scale.planning.advice import Advice, find_refusal, find_shortcut
-    from concap_scale.runs.within import plan_job, plan_within, planned_folder
+    from concap_scale.runs.within import plan_run, plan_within, planned_folder
     from concap_scale.submit import planned_node
 
     folder, words = planned_folder(out), ["run" if "model" in job else "entropy"]
     where = {"out": out or folder}
     with progress(), advising_commands(words, job | where | {"within": within}):
         node = planned_node(job)
-        chosen = plan_within(within, folder, job, node) if within is not None else Advice(plan_job(folder, job, node))
+        chosen = plan_within(within, folder, job, node) if within is not None else Advice(plan_run(folder, job, node))
     found, whole = chosen.plan, {**job, **chosen.changes, **where}
     error = find_refusal(found, folder)
     quicker = None if within else find_shortcut(found, folder)
@@ -106,7 +106,7 @@ def plan(out: OptionalOut = None, within: Within = None, json: Json = False, **j
 def _print_plan(found: "Plan") -> None:
     problem, topology = found.problem, found.topology
     size = f"{problem.n_concepts:,} concepts x {problem.n_points:,} points"
-    print(f"{size}; {found.similarity} route, {found.solver} solver")
+    print(f"{size}; {found.route} route, {found.solver} solver")
     print(f"{topology.workers} {topology.device} worker(s), {human_bytes(topology.memory)} of memory\n")
     parts: dict[str, Plan | StagePlan] = {**found.stages, "with start-up": found}
     rows = [

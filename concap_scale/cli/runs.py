@@ -16,7 +16,7 @@ from concap_scale.cli.flags import (
     with_flags,
 )
 from concap_scale.cli.output import complain, present, print_json, print_table, progress
-from concap_scale.cli.planning import advising_commands, fitted_job
+from concap_scale.cli.planning import advising_commands, fitting_to_time
 from concap_scale.options import (
     ArraySources,
     CapacityOptions,
@@ -34,7 +34,7 @@ def run(model: Model, data: Data, out: Out, within: Within = None, json: Json = 
     from concap_scale import api
 
     with (
-        fitted_job("run", {"model": model, "data": data, **options}, {"out": out, "json": json}, within) as job,
+        fitting_to_time("run", {"model": model, "data": data, **options}, {"out": out, "json": json}, within) as job,
         progress() as show,
     ):
         result = api.capacity(out=out, progress=show, **job)
@@ -46,7 +46,7 @@ def entropy(out: OptionalOut = None, within: Within = None, json: Json = False, 
     """Measure a label matrix, a similarity matrix, tangents from any framework, or embeddings (the Vendi score)."""
     from concap_scale import api
 
-    with fitted_job("entropy", options, {"out": out, "json": json}, within) as job, progress() as show:
+    with fitting_to_time("entropy", options, {"out": out, "json": json}, within) as job, progress() as show:
         result = api.entropy(out=out, progress=show, **job)
     present(result, json, with_notes=False)
 

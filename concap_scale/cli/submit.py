@@ -15,7 +15,7 @@ from concap_scale.cli.flags import (
     with_flags,
 )
 from concap_scale.cli.output import print_json, progress
-from concap_scale.cli.planning import fitted_job
+from concap_scale.cli.planning import fitting_to_time
 from concap_scale.options import CapacityOptions
 from concap_scale.settings import settings_of
 
@@ -50,7 +50,7 @@ def submit(
     own: dict[str, object] = {"out": out, "partition": partition, "account": account, "gpus": gpus, "time": time}
     own |= {"max_requeues": max_requeues, "sbatch": sbatch, "dry_run": dry_run, "json": json}
     node = submitting.target_node(gpus, settings_of(given).resources)
-    with fitted_job("submit", given, own, within, node) as fitted, progress() as show:
+    with fitting_to_time("submit", given, own, within, node) as fitted, progress() as show:
         job = submitting.submit(out, slurm, gpus=gpus, dry_run=dry_run, progress=show, **fitted)
     if json:
         print_json(vars(job) | {"run": str(job.run)})

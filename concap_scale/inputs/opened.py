@@ -213,20 +213,23 @@ class OpenInputs(ExitStack):
             )
         return info
 
+    def _checked_model(self) -> "ModelInfo | None":
+        """Check the model on the user's points, once. Return None if the input is not a model."""
+        source = self._source
+        if isinstance(source, PointsSource) and source.problem.kind == "model":
+            self._checked = self._checked or self._check_with_data(source)
+        return self._checked
+
     def sample(self, n_rows: int) -> tuple["Model", "Rows"] | None:
         """Return the checked model with the first points, if there is a model."""
-        source = self._source
-        if not isinstance(source, PointsSource) or source.problem.kind != "model":
-            return None
-        self._checked = self._checked or self._check_with_data(source)
-        return self._checked.model, source.points.model_rows(0, n_rows)
+        source, info = self._source, self._checked_model()
+        return (info.model, source.points.model_rows(0, n_rows)) if info and isinstance(source, PointsSource) else None
 
     def problem(self) -> Problem:
         """Return the sizes, from headers and a few rows. Only token ids are read in full, for their padding."""
-        problem = self._source.problem
-        if self.sample(PROBE_ROWS) is None or self._checked is None:
+        problem, info = self._source.problem, self._checked_model()
+        if info is None:
             return problem
-        info = self._checked
         sizes = {"parameter_bytes": info.parameter_bytes, "activation_bytes": info.activation_bytes}
         layer = {"layer": info.model.layer, "layer_parts": info.model.layer_parts}
         return problem.with_outputs(info.n_outputs, info.n_features, **layer, **sizes)
@@ -245,8 +248,8 @@ class OpenInputs(ExitStack):
         fingerprints["outputs"] = {"--outputs": model.outputs and list(model.outputs)}
         return fingerprints, [row[:PROBE_OUTPUTS] for row in info.probe_logits]
 
-    def new_manifest(self, blocks: Blocks) -> Manifest:
-        problem, scan = self.scanned_problem(), self._scan
+    def new_manifest(self, problem: Problem, blocks: Blocks) -> Manifest:
+        scan = self._scan
         fingerprints, probe_logits = self._model_identity()
         created_by = f"concap-scale {version('concap-scale')}"
         manifest = Manifest(

@@ -134,7 +134,7 @@ class Advice:
         return self.changed({"memory": human_bytes(memory).replace(" ", "")}, memory=memory)
 
     def without_tiles(self) -> "Advice | None":
-        if self.plan.similarity != "tiles" or self.plan.problem.kind == "matrix":
+        if self.plan.route != "tiles" or self.plan.problem.kind == "matrix":
             return None
         return self.changed({"similarity": "implicit"}, request=replace(self.plan.request, similarity="implicit"))
 

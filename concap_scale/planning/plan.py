@@ -7,7 +7,7 @@ from concap_scale.cluster.node import Topology
 from concap_scale.kernels import label_dtype
 from concap_scale.settings import Request
 from concap_scale.spectrum.extrapolation import beyond_checked_range
-from concap_scale.stages import stages_of
+from concap_scale.stages import stages_of, stages_on
 from concap_scale.stages.costs import Budget, Forecast, Rates, StagePlan, assumed_rates
 from concap_scale.stages.stage3_costs import candidate_routes
 from concap_scale.stages.stage3_solves import plan_solves
@@ -26,9 +26,10 @@ class Plan:
     blocks: Blocks
     budget: Budget
     request: Request
-    similarity: str  # "tiles" or "implicit"
+    route: str  # "tiles" or "implicit"
     stages: dict[str, StagePlan]
     rates: Rates | None  # measured ones; without them, the times come from assumed rates
+    uses_model: bool  # in a stage that is still to do
 
     @property
     def calibrated(self) -> bool:
@@ -47,8 +48,7 @@ class Plan:
     def least_device_memory(self) -> int:
         """What each GPU must hold while the model runs: its weights, and the tangent at one point."""
         problem = self.problem
-        using_model = [stage.name for stage in stages_of(Manifest(problem, self.blocks, {})) if stage.uses_model]
-        if self.topology.device == "cpu" or not any(self.stages[name].remaining for name in using_model):
+        if self.topology.device == "cpu" or not self.uses_model:
             return 0
         return problem.parameter_bytes + problem.activation_bytes + 4 * problem.n_outputs * problem.n_features
 
@@ -101,7 +101,8 @@ class Plan:
             "tol": self.request.tol,
             "notes": self.notes,
             "blocks": asdict(self.blocks),
-            **{name: getattr(self, name) for name in ("similarity", "solver", "calibrated", *totals)},
+            "similarity": self.route,
+            **{name: getattr(self, name) for name in ("solver", "calibrated", *totals)},
             "stages": [{"name": name} | {key: getattr(s, key) for key in totals} for name, s in self.stages.items()],
         }
 
@@ -124,14 +125,14 @@ class Planner:
     def _plan(self, route: str, remaining: dict[str, float]) -> Plan:
         problem, budget, manifest = self.problem, self.budget, Manifest(self.problem, self.blocks, {})
         forecast = Forecast(problem, self.blocks, budget, self.rates or assumed_rates(problem, budget.costs))
-        stages = [stage for stage in stages_of(manifest) if stage.is_on(route)]
+        stages = stages_on(route, stages_of(manifest))
         plans = {stage.name: stage.plan(forecast, remaining.get(stage.name, 1.0)) for stage in stages}
         plans["spectrum"] = plan_solves(manifest, forecast, self.request, route)
         with_model = [stage.name for stage in stages if stage.uses_model and plans[stage.name].remaining]
         if with_model and budget.topology.processes:  # The workers map the weights from a file in the run.
             last = plans[with_model[-1]]
             plans[with_model[-1]] = replace(last, disk=last.disk + problem.parameter_bytes)
-        return Plan(problem, self.blocks, budget, self.request, route, plans, self.rates)
+        return Plan(problem, self.blocks, budget, self.request, route, plans, self.rates, bool(with_model))
 
 
 def _size(*limits: float, least: int = 1) -> int:

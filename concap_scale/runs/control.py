@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from concap_scale.settings import Inputs, Request, Resources, from_known
+from concap_scale.stages import stages_on
 from concap_scale.stages.stage import Store
 from concap_scale.stages.stage3_records import RESULT
 from concap_scale.stages.stage3_solves import Solve, solves_of, stored_solves
@@ -32,6 +33,15 @@ def settings_document(inputs: Inputs | None, request: Request, resources: Resour
     remembered = {} if resources.external else {name: getattr(resources, name) for name in _REMEMBERED}
     document = {"request": asdict(request), "resources": remembered}
     return document if inputs is None else document | {"inputs": json.loads(json.dumps(inputs.to_document()))}
+
+
+def inputs_to_record(inputs: Inputs | None, recorded: Inputs | None) -> Inputs | None:
+    """Return the inputs if they should be recorded. Objects never displace files, which a resume can open."""
+    if inputs is None or recorded is None:
+        return inputs
+    given = Inputs.from_document(json.loads(json.dumps(inputs.to_document())))
+    is_same = replace(given, is_scale_given=recorded.is_scale_given) == recorded
+    return None if is_same or set(given.in_memory()) > set(recorded.in_memory()) else inputs
 
 
 def fitted_options(inputs: Inputs | None, request: Request) -> dict[str, Any]:
@@ -131,20 +141,13 @@ class ControlRecord:
 
     def is_settled(self, request: Request, inputs: Inputs | None) -> bool:
         """Say whether this very request was carried through, and there is nothing to add about the inputs."""
-        return bool(self.complete) and self.answered == request and self._if_moved(inputs) is None
-
-    def _if_moved(self, inputs: Inputs | None) -> Inputs | None:
-        """Return the inputs if they should be recorded. Objects never displace files, which a resume can open."""
-        recorded = self.inputs
-        if inputs is None or recorded is None:
-            return inputs
-        given = Inputs.from_document(json.loads(json.dumps(inputs.to_document())))
-        is_same = replace(given, is_scale_given=recorded.is_scale_given) == recorded
-        return None if is_same or set(given.in_memory()) > set(recorded.in_memory()) else inputs
+        return bool(self.complete) and self.answered == request and inputs_to_record(inputs, self.inputs) is None
 
     def begin(self, request: Request, resources: Resources, inputs: Inputs | None, route: str) -> None:
         """Record a request that is about to be worked on. `inputs` is None when they are the recorded ones."""
-        self._update(**settings_document(self._if_moved(inputs), request, resources), route=route, complete=None)
+        self._update(
+            **settings_document(inputs_to_record(inputs, self.inputs), request, resources), route=route, complete=None
+        )
 
     def set_awaits_repair(self, awaits: bool) -> None:
         if awaits != self.awaits_repair:
@@ -157,7 +160,7 @@ class ControlRecord:
                 self._update()
 
     def finish(self, request: Request, solves: Sequence[Solve]) -> None:
-        stages = [stage.name for stage in self._store.stages.values() if stage.is_on(self.route)]
+        stages = [stage.name for stage in stages_on(self.route, self._store.stages.values())]
         self._update(answered=asdict(request), complete={"stages": stages, "spectra": [solve.key for solve in solves]})
 
     def _update(self, **entries: object) -> None:
@@ -167,7 +170,7 @@ class ControlRecord:
 
 def is_answered(store: Store, request: Request) -> bool:
     """Say whether a run holds all that a request needs, on the route that the request names."""
-    stages = [stage.name for stage in store.stages.values() if stage.is_on(request.similarity)]
-    if store.manifest.awaited_test or any(map(store.missing, stages)):
+    stages = stages_on(request.similarity, store.stages.values())
+    if store.manifest.awaited_test or any(store.missing(stage.name) for stage in stages):
         return False
     return all(solve.is_done(store) for solve in stored_solves(store, request))

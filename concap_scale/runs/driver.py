@@ -57,13 +57,22 @@ class Driver(contextlib.ExitStack):
         topology: Topology | None = None,
     ) -> None:
         super().__init__()
+        if (
+            inputs is not None and inputs.kernel == "cosine"
+        ):  # One pass gives every eigenvalue, so no solver does better.
+            request = replace(request, solver="exact")
         self._request, self.resources = request, resources
         self.enter_context(generators_kept())
         memory = resources.memory or memory_limit()
         self.opened = self.enter_context(OpenInputs(inputs, on_progress or ignore, memory, request.accept))
         self._pool = self.enter_context(Pool(resources, topology))
         self._is_elsewhere = topology is not None
-        self._new_inputs: Inputs | None = None
+        self._is_resumed = True  # until `open` is called
+
+    @property
+    def _new_inputs(self) -> Inputs | None:
+        """The inputs for the run to record, or None if they came from its record."""
+        return None if self._is_resumed else self.opened.inputs
 
     @functools.cached_property
     def _budget(self) -> Budget:
@@ -72,17 +81,18 @@ class Driver(contextlib.ExitStack):
     def open(self, out: Folder) -> Store:
         """Return the run at `out` if it was made from these inputs, or else a new one. Nothing is written yet."""
         opened, existing = self.opened, find_store(out)
-        self._new_inputs = opened.inputs
+        self._is_resumed = False
         self._accept_as(existing)
         if existing:
             return self._with_remarks(opened.join_run(existing))
         path, problem = Path(out).expanduser().absolute(), opened.problem()
         # Refuse on the headers alone, before spending a pass over the values.
-        planner = self._planner(problem, choose_blocks(problem, self._budget), has_test_data=True)
+        planner = self._planner(problem, choose_blocks(problem, self._budget), opened.n_test_points)
         refuse_unless_it_fits(planner.plan(), path)
         if problem.n_concepts * math.prod(problem.sample_shape) > QUICKLY_SCANNED_VALUES:
             opened.remarks.settle()
-        manifest = opened.new_manifest(choose_blocks(opened.scanned_problem(), self._budget))
+        problem = opened.scanned_problem()
+        manifest = opened.new_manifest(problem, choose_blocks(problem, self._budget))
         return self._with_remarks(
             store_at(path, replace(manifest, first_options=fitted_options(opened.inputs, self._request)))
         )
@@ -98,14 +108,13 @@ class Driver(contextlib.ExitStack):
         test_fingerprint = opened.test_fingerprint()
         opened.remarks.settle()
         manifest = store.manifest.with_test_data(test_fingerprint, TestRemarks(*opened.remarks_on({"test data"})))
-        # The weights have just been found to be the run's, so a choice among them that is still open was found again.
-        doubts = tuple(doubt for doubt in manifest.doubts if doubt.code != "several_state_dicts")
-        if any(doubt.code == "several_state_dicts" for doubt in opened.remarks.doubts):
-            doubts = manifest.doubts
-        manifest = replace(manifest, doubts=doubts, class_names=manifest.class_names or opened.class_names())
-        return store_at(
-            store.path, manifest.with_remarks(*opened.remarks_on(OF_THE_RUN)).with_accepted(self._request.accept)
-        )
+        if all(doubt.code != "several_state_dicts" for doubt in opened.remarks.doubts):  # A key has now named them.
+            manifest = replace(
+                manifest, doubts=tuple(old for old in manifest.doubts if old.code != "several_state_dicts")
+            )
+        manifest = replace(manifest, class_names=manifest.class_names or opened.class_names())
+        manifest = manifest.with_remarks(*opened.remarks_on(OF_THE_RUN)).with_accepted(self._request.accept)
+        return store_at(store.path, manifest)
 
     def forecast(self, out: Path) -> Plan:
         """Return the plan for a run at `out`, which may exist already. It is calibrated if it fits in memory here."""
@@ -113,7 +122,7 @@ class Driver(contextlib.ExitStack):
         self._accept_as(existing)
         problem = existing.manifest.problem if existing else self.opened.problem()
         blocks = existing.manifest.blocks if existing else choose_blocks(problem, self._budget)
-        planner = self._planner(problem, blocks, has_test_data=True)
+        planner = self._planner(problem, blocks, self.opened.n_test_points)
         remaining = _remaining(self.opened.join_run(existing)) if existing else {}
         try:
             self.opened.remarks.settle()
@@ -132,7 +141,7 @@ class Driver(contextlib.ExitStack):
     def complete(self, store: Store, faults: list[Fault] | None = None) -> Result:
         """Do whatever the run still lacks, and return its result. Damage that is met on the way is computed again."""
         opened = self.opened
-        if self._new_inputs is None:
+        if self._is_resumed:
             opened.resumed = store.manifest
             self._accept_as(store, is_resumed=True)
             store = store_at(store.path, store.manifest.with_accepted(self._request.accept))
@@ -199,13 +208,13 @@ class Driver(contextlib.ExitStack):
                 lease.check()
                 self.opened.on_progress(event)
 
-            if self._new_inputs is None and ControlRecord(store).is_lost:
+            if self._is_resumed and ControlRecord(store).is_lost:
                 warn(f"The run has lost its control record, so it continues with {self._request}.")
             for fault in faults or []:
                 forget_damaged(store, fault)
             plan = self._plan(store) if faults else plan
             control = ControlRecord(store)
-            control.begin(self._request, self.resources, self._new_inputs, plan.similarity)
+            control.begin(self._request, self.resources, self._new_inputs, plan.route)
             if faults:
                 control.set_awaits_repair(False)
             for stage in plan.stages.keys() & store.stages.keys():
@@ -217,6 +226,7 @@ class Driver(contextlib.ExitStack):
         """Copy targets that join a run before its manifest names them, so that a stop leaves it needing no input."""
         stored = read_manifest(store.path)
         if stored and store.manifest.problem.has_targets and not stored.problem.has_targets:
+            store.discard("targets", [0])  # A stopped call may have left others.
             store.begin("targets")
             self.opened.source(store, "targets").copy_block(store, "targets", 0)
 
@@ -231,14 +241,14 @@ class Driver(contextlib.ExitStack):
                 restrict_to_readers_of(files.values(), store.path)
                 self.opened.remarks.settle()
 
-    def _planner(self, problem: Problem, blocks: Blocks, *, has_test_data: bool) -> Planner:
-        n_test_points = self.opened.n_test_points if has_test_data else 0
+    def _planner(self, problem: Problem, blocks: Blocks, n_test_points: int) -> Planner:
         return Planner(replace(problem, n_test_points=n_test_points), blocks, self._budget, self._request)
 
     def _plan(self, store: Store) -> Plan:
         """Plan what a run still lacks, or refuse it if that does not fit."""
         manifest, remaining = store.manifest, _remaining(store)
-        planner = self._planner(manifest.problem, manifest.blocks, has_test_data=bool(manifest.awaited_test))
+        n_test_points = self.opened.n_test_points if manifest.awaited_test else 0
+        planner = self._planner(manifest.problem, manifest.blocks, n_test_points)
         planner = replace(planner, request=ControlRecord(store).with_its_route(self._request))
         plan = planner.plan(remaining)
         at_stake = sum(stage.seconds for name, stage in plan.stages.items() if name in ("similarity", "spectrum"))

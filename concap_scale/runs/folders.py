@@ -43,7 +43,7 @@ def folder_or_scratch(out: Folder | None, resources: Resources, *, outlives_fail
         yield path
     except BaseException as error:
         if outlives_failure and any(path.glob("*")):
-            error.add_note(f"The work so far is in {path}; give that as --out to continue, or delete it.")
+            error.add_note(f"The work so far is in {path}; give that as --out (to `report`, as --work) or delete it.")
         else:
             delete_folder(path)
         raise

@@ -18,7 +18,7 @@ from concap_scale.stages.stage1_guard import share_differing
 from concap_scale.stages.stage3_classes import class_views
 from concap_scale.stages.stage3_records import RESULT, load_spectrum
 from concap_scale.stages.stage3_solves import (
-    Half,
+    HalfOfConcepts,
     LargeClass,
     Part,
     SamplingError,
@@ -138,7 +138,7 @@ def load_result(store: Store, request: Request) -> Result | None:
         extras = _of_a_sample(problem, whole.entropy, of_points, manifest.has.extrapolation)
         notes += extras.pop("notes")
     notes += [*manifest.notes, *manifest.on_test_data.notes]
-    if halves := [found.bits for solve, found in parts if isinstance(solve, Half)]:
+    if halves := [found.bits for solve, found in parts if isinstance(solve, HalfOfConcepts)]:
         extras["gain_per_doubling"] = whole.entropy.bits - sum(halves) / 2
     for solve in solves:
         if isinstance(solve, SamplingError) and (influence := solve.answer(store)):
@@ -170,7 +170,8 @@ def load_result(store: Store, request: Request) -> Result | None:
         problem.n_concepts,
         problem.n_points,
         whole.solver,
-        whole.entropy.converged and all(found.converged for solve, found in parts if not isinstance(solve, Half)),
+        whole.entropy.converged
+        and all(found.converged for solve, found in parts if not isinstance(solve, HalfOfConcepts)),
         whole.entropy.passes,
         whole,
         store.path,

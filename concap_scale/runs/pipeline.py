@@ -18,6 +18,7 @@ from concap_scale.progress import OnProgress, Progress, count_progress
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.doubts import judge_labels, score_test_data
 from concap_scale.runs.preflight import check_workers
+from concap_scale.stages import stages_on
 from concap_scale.stages.stage import Stage, Store
 from concap_scale.stages.stage1_labels import Labels
 from concap_scale.stages.stage1_tangents import Predict
@@ -42,7 +43,7 @@ class Pipeline:
     def run(self) -> list[Solve]:
         """Do all that the plan lists, and return the solves that answer its request."""
         store = self.store
-        stages = [stage for stage in store.stages.values() if stage.is_on(self.plan.similarity)]
+        stages = stages_on(self.plan.route, store.stages.values())
 
         # Stage 0: copy the inputs into the run.
         self.copy_inputs()
@@ -62,7 +63,7 @@ class Pipeline:
                     judge_labels(store, returned, self.plan.request.tol)
 
         # Stage 3: the spectrum of the whole, and then of each part that the result reports.
-        request = replace(self.plan.request, similarity=self.plan.similarity)
+        request = replace(self.plan.request, similarity=self.plan.route)
         engine = Engine(store.path / "spectrum", lambda: store.staging, self.pool, self.plan.budget, request)
         solves = stored_solves(store, request)
         for solve in solves:

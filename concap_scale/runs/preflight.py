@@ -27,7 +27,7 @@ class CheckWorker(ModelJob):
     """Starts a worker's backend, which on a GPU tests its kernels, and takes one gradient of the model."""
 
     def __call__(self, _: object) -> tuple[str, bool]:
-        """Return the worker's kernel route, and whether it had to step down to that one."""
+        """Return the worker's kernels in words, and whether it had to step down to them."""
         if self.model is not None:
             self._check_model()
         return self.backend.describe(), bool(getattr(self.backend, "steps_down", None))
@@ -104,10 +104,10 @@ def check_workers(
             where = "" if pool.in_this_process else f"Worker {worker}: "
             raise (InputError if isinstance(report, InputError) else ConcapError)(f"{where}{reason}")
         passed[worker] = report
-    for route in sorted({route for route, stepped_down in passed.values() if stepped_down}):
+    for kernels in sorted({kernels for kernels, stepped_down in passed.values() if stepped_down}):
         # A worker's own warning goes to its log, which may be on another node.
-        workers = ", ".join(worker for worker, report in reports.items() if report == (route, True))
-        warn(f"Part of the self-test failed on worker {workers}: {route}. Counts stay exact; see `concap doctor`.")
-    routes = "; ".join(sorted({route for route, _ in passed.values()}))
-    on_progress(Progress("workers", len(reports), len(reports), routes))
+        workers = ", ".join(worker for worker, report in reports.items() if report == (kernels, True))
+        warn(f"Part of the self-test failed on worker {workers}: {kernels}. Counts stay exact; see `concap doctor`.")
+    descriptions = "; ".join(sorted({kernels for kernels, _ in passed.values()}))
+    on_progress(Progress("workers", len(reports), len(reports), descriptions))
     return model

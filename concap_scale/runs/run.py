@@ -92,7 +92,7 @@ class Run:
         stages = [
             StageStatus(name, len(store.finished(name)), stage.n_blocks, seconds.get(name, 0.0))
             for name, stage in store.stages.items()
-            if stage.is_on(control.route) or store.finished(name)
+            if stage.route in (None, control.route) or store.finished(name)
         ]
         records = store.spectrum(control.request.key(store.manifest.problem.n_concepts))
         answer = records.document(RESULT) if control.answered == control.request else None

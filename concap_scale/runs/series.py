@@ -17,7 +17,7 @@ from concap_scale.files import Folder
 from concap_scale.options import Options
 from concap_scale.progress import OnProgress, Progress
 from concap_scale.remarks import rewording_warnings
-from concap_scale.runs.control import read_control, settings_document
+from concap_scale.runs.control import inputs_to_record, read_control, settings_document
 from concap_scale.runs.driver import Driver
 from concap_scale.runs.folders import explaining_disk_errors, folder_or_scratch, require_own_folder
 from concap_scale.runs.result import Result
@@ -69,10 +69,20 @@ class Series:
             self.folder: Path | None = Path(out)  # Its figures and tables are there, and may be older than its marker.
         else:
             self.folder = None if out is None else require_own_folder(out, {kind: 1})
-        self._last: Manifest | None = None
+        self._shared: dict[str, Any] = {}  # These are the fingerprints that every run must have.
+        self._seen: set[Path] = set()
         self._said: set[str] = set()
         self._lease: Lease | None = None
         self._unwritten: dict[Path, dict[str, Any]] = {}
+
+    def create(self) -> None:
+        """Mark the folder as a series of this kind, unless it is marked."""
+        if self.folder is None or (self.folder / METADATA).exists():
+            return
+        try:
+            write_group(self.folder, {self._kind: 1}, durable=True)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise InputError(f"Cannot write to {self.folder}: {error.strerror}. Choose another folder.") from None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -81,13 +91,8 @@ class Series:
         if folder is None or (folder.exists() and not os.access(folder, os.W_OK)):
             yield
             return
-
-        def claim() -> None:
-            if not (folder / METADATA).exists():
-                write_group(folder, {self._kind: 1}, durable=True)
-
-        with explaining_disk_errors(folder), hold_folder(folder, claim) as (self._lease, self._staging):
-            self._last, self._unwritten = None, {}  # Another driver may have been here since.
+        with explaining_disk_errors(folder), hold_folder(folder, self.create) as (self._lease, self._staging):
+            self._unwritten = {}
             try:
                 yield
             finally:
@@ -95,8 +100,12 @@ class Series:
 
     def record_call(self, settings: Settings, **arguments: object) -> None:
         """Keep the call for `resume`. Like the index, it is written by `save`, so a refused call replaces nothing."""
-        if self.folder is not None:
-            self._unwritten[self.folder / "control"] = settings_document(*settings) | {"arguments": arguments}
+        if self.folder is None:
+            return
+        earlier, inputs = read_control(self.folder), settings.inputs
+        recorded = Inputs.from_document(earlier["inputs"]) if "inputs" in earlier and self._kind != "tracker" else None
+        document = settings_document(inputs_to_record(inputs, recorded), settings.request, settings.resources)
+        self._unwritten[self.folder / "control"] = earlier | document | {"arguments": arguments}
 
     def record_index(self, index: dict[str, Any]) -> None:
         if self.folder is not None:
@@ -128,7 +137,7 @@ class Series:
                 self._require_same_points(store)
             self.save()
             result = driver.complete(store)
-        self._last = store.manifest
+        self._shared |= self._fingerprints_of(store.manifest)
         return result if self.folder else replace(result, path=None)
 
     def _reword(self, name: str, expected: Sequence[str], text: str) -> str | None:
@@ -139,25 +148,24 @@ class Series:
         self._said.add(key)
         return Doubt(key, f"{name}: {text}") if isinstance(text, Doubt) else f"{name}: {text}"
 
-    def _newest_other(self, store: Store) -> Manifest | None:
-        runs = [path for path in self.folder.glob("*.zarr") if path != store.path] if self.folder else []
-        for path in sorted(runs, key=lambda path: path.stat().st_mtime, reverse=True):
-            with contextlib.suppress(InputError):
-                if manifest := read_manifest(path):
-                    return manifest
-        return None
+    def _fingerprints_of(self, manifest: Manifest) -> dict[str, Any]:
+        """Return what a run must share with the others. Targets and test data count only where a run has them."""
+        varied = "layer" if self._kind == "layers" else "weights"
+        found = {name: value for name, value in manifest.fingerprints.items() if value and name != varied}
+        test_data = manifest.awaited_test or (manifest.held_out and manifest.held_out.fingerprint)
+        # Other series measure new test data in every run, which a tracker cannot do for its earlier steps.
+        return found | {"test data": test_data} if test_data and self._kind == "tracker" else found
 
     def _require_same_points(self, store: Store) -> None:
         """Refuse a run that differs from the others in more than the weights, or in a profile the layer."""
-        other, own = self._last or self._newest_other(store), store.manifest
-        if other is None:
-            return
-        varied = "layer" if self._kind == "layers" else "weights"
-        # Targets may join a series, as they may join a run.
-        shared = {name: value for name, value in own.fingerprints.items() if value and other.fingerprints.get(name)}
-        differences = other.differences({name: value for name, value in shared.items() if name != varied}, [])
-        if self._kind == "tracker" and other.held_out and own.awaited_test not in (None, other.held_out.fingerprint):
-            differences.append("the test data")
+        unseen = set(self.folder.glob("*.zarr")) - self._seen - {store.path} if self.folder else set()
+        for path in sorted(unseen, key=lambda path: path.stat().st_mtime):
+            with contextlib.suppress(InputError):  # It is not a run.
+                if manifest := read_manifest(path):
+                    self._shared |= self._fingerprints_of(manifest)
+        self._seen |= unseen
+        own = {name: value for name, value in self._fingerprints_of(store.manifest).items() if name in self._shared}
+        differences = replace(store.manifest, fingerprints=self._shared).differences(own, [])
         if differences:
             raise InputError(
                 f"{self.folder or 'The series'} has runs of other inputs, and all must be alike to be compared. "

@@ -21,7 +21,7 @@ def planned_folder(out: str | os.PathLike[str] | None) -> Path:
     return scratch_root() / "concap-plan.zarr" if out is None else Path(out).expanduser().absolute()
 
 
-def plan_job(folder: Path, options: Options, node: Topology | None) -> Plan:
+def plan_run(folder: Path, options: Options, node: Topology | None) -> Plan:
     """Plan a job on this machine, or on another `node`."""
     with Driver(*settings_of(options), topology=node) as driver:
         return driver.forecast(folder)
@@ -32,9 +32,9 @@ def plan_within(limit: TimeLimit, folder: Path, options: Options, node: Topology
     seconds, store = check_seconds(limit), find_store(folder)
     if store is None:
         given = {name for name, value in options.items() if value is not None}
-        return fit_to_time(plan_job(folder, options, node), folder, seconds, given)
+        return fit_to_time(plan_run(folder, options, node), folder, seconds, given)
     changes = _as_begun(store, options)
-    return Advice(plan_job(folder, {**options, **changes}, node), exists=True, changes=changes)
+    return Advice(plan_run(folder, {**options, **changes}, node), exists=True, changes=changes)
 
 
 def changes_within(limit: TimeLimit, folder: Path, options: Options, node: Topology | None = None) -> Options:

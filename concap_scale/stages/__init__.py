@@ -5,6 +5,7 @@ it is the list that `stage3_solves.solves_of` gives.
 """
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from concap_scale.errors import InputError
@@ -66,3 +67,8 @@ def open_store(path: str | os.PathLike[str]) -> Store:
     if store is None:
         raise InputError(f"there is no run at {path}. Give the folder that was `--out` when it was started.")
     return store
+
+
+def stages_on(route: str | None, stages: Iterable[Stage]) -> list[Stage]:
+    """List those of the stages that run on a route, which is a value of --similarity."""
+    return [stage for stage in stages if stage.route in (None, route)]

@@ -20,7 +20,7 @@ COPYING_THREADS = 4
 
 
 class Stage(StageLayout):
-    """One stage of one run. The store, the plan, the pipeline and `status` know a stage only through this class.
+    """One stage of one run. The store, the plan, the pipeline and `status` all read this record.
 
     Attributes:
         route: The value of --similarity on which alone it runs, if there is one.
@@ -44,9 +44,6 @@ class Stage(StageLayout):
     def uses_model(self) -> bool:
         """Whether its tasks run the model."""
         return False
-
-    def is_on(self, route: str | None) -> bool:
-        return self.route in (None, route)
 
     def plan(self, forecast: Forecast, remaining: float) -> StagePlan:
         """Fit the stage into the budget, and say what the `remaining` share of its blocks will cost."""

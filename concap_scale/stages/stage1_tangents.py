@@ -248,8 +248,7 @@ class ModelJob(Job):
 
 class WriteConcepts(ModelJob):
     def __call__(self, block: int) -> None:
-        if not self.store.is_finished("concepts", block):
-            self.store.write_block("concepts", block, self.concepts)
+        self.store.write_block("concepts", block, self.concepts)
 
 
 class WriteFeatures(ModelJob):
@@ -258,9 +257,7 @@ class WriteFeatures(ModelJob):
         self._prefix = prefix
 
     def __call__(self, block: int) -> None:
-        stage = f"{self._prefix}features"
-        if not self.store.is_finished(stage, block):
-            self.store.write_block(stage, block, self._features)
+        self.store.write_block(f"{self._prefix}features", block, self._features)
 
     def _features(self, rows: slice) -> tuple[np.ndarray]:
         points = self.store.model_rows(rows, self._prefix)

@@ -56,7 +56,7 @@ def solves_of(manifest: Manifest, request: Request, classes: Shapes) -> list["So
         loose = replace(request, solver="exact" if is_exact else "lanczos", tol=PART_TOL)
         shape = n // 2, m if problem.has_eval_data else m // 2
         solves.append(SamplingError(request, (n, m), "influence"))
-        solves += [Half(loose, shape, f"split{side}", (side, 2)) for side in range(2)]
+        solves += [HalfOfConcepts(loose, shape, f"split{side}", (side, 2)) for side in range(2)]
     return solves
 
 
@@ -223,7 +223,7 @@ class LargeClass(Part):
         return class_views(store)[self.target]
 
 
-class Half(Part):
+class HalfOfConcepts(Part):
     """One of two disjoint halves of the concepts, on its own points or on all the separate ones."""
 
     event = "halves"

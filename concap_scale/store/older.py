@@ -1,4 +1,8 @@
-"""Holds all that differs in the runs of earlier releases. They are read as they are, and never converted on disk."""
+"""Says how the arrays and documents of earlier releases differ. They are never converted on disk.
+
+Runs from before release 0.3.0 were also checked less. `Manifest.is_strict` is false for them, and what would now be
+refused is then only doubted.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple

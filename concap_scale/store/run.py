@@ -51,6 +51,8 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest | None:
             f"the run's manifest {folder / METADATA} is damaged, and so is its spare in {SPARE}/. "
             "Restore either file from a copy."
         )
+    if inner := next(folder.glob("*.zarr"), None):
+        raise InputError(f"{path} is not a run, but holds some. Name one, such as {inner}, or choose a new folder.")
     raise InputError(f"{path} holds something that is not a run. Choose a new or empty folder.")
 
 
@@ -110,8 +112,8 @@ class RunStore(Generic[AnyStage]):
         return False
 
     def groups(self) -> list[Path]:
-        names = ["finished", "spectrum"] + (["concepts"] if "concepts" in self.stages else [])
-        return [self.path / name for name in names]
+        of_arrays = (name.partition("/")[0] for name in self._specs if "/" in name)
+        return [self.path / name for name in dict.fromkeys(["finished", "spectrum", *of_arrays])]
 
     def stored_name(self, name: str) -> str:
         """Return an array's name on disk. Points in 8 bits have another, so that no reader takes them as scaled."""
@@ -181,7 +183,9 @@ class RunStore(Generic[AnyStage]):
         self.array(f"finished/{stage}").write(np.ones(1, bool), slice(block, block + 1))
 
     def write_block(self, stage: str, block: int, values_of: Callable[[slice], Sequence[np.ndarray]]) -> None:
-        """Write and finish a block, a part at a time. `values_of` gives some rows of each of the stage's arrays."""
+        """Write a block unless it is finished, a part at a time. `values_of` gives some rows of each of its arrays."""
+        if self.is_finished(stage, block):
+            return
         arrays, parts = self.arrays_of(stage)[:-1], self.stages[stage].parts(block)
         with self.block(stage, block) as region, contextlib.ExitStack() as files:
             if len(parts) == 1:

@@ -76,7 +76,7 @@ def test_submitted_runs_finish_across_a_requeue_and_offline(problem, alone, slur
     assert (state, status) == ("COMPLETED", 0) and requeues >= 1, log.read_text()
     assert early.items() < finished_blocks().items()
     assert_same_run(cs.open_run(run).result, alone["tiles"])
-    assert "Stopped. The finished blocks are kept" in log.read_text()
+    assert "Stopped. Work that is kept" in log.read_text()
     assert slurm.run("squeue", "-h", "-t", "all", "-j", job["job_id"], "-o", "%j").stdout == f"{ODD_NAME}\n"
 
     text_job, expected_bits = queued.result()

@@ -47,14 +47,14 @@ def test_a_dry_run_prints_the_script_and_writes_nothing(problem, tmp_path):
     wanted = ['--partition="big gpu"', "--account=lab", "--gres=gpu:4", "--time=2-12", "--qos=long", "--mem=131072M"]
     assert {*wanted, "--cpus-per-task=26", "--signal=B:USR1@180", "--requeue"} <= set(directives(script))
     assert f"-m concap_scale resume {tmp_path / 'run'} " in script
-    assert all(f" {flag}" in script for flag in ("--tol=0.002", "--device=cuda", "--workers=4", "--kernels=torch"))
+    assert all(f" {flag}" in script for flag in ("--tol 0.002", "--device cuda", "--workers 4", "--kernels torch"))
     assert not list(tmp_path.iterdir())
 
 
 def test_no_gpus_is_a_cpu_job(problem, tmp_path):
     script = submit(*problem.arguments(tmp_path / "run"), "--gpus", "0", "--workers", "3", "--no-context", "--dry-run")
     assert " --no-context" in script
-    assert "--cpus-per-task=3" in directives(script) and "gres" not in script and " --device=cpu" in script
+    assert "--cpus-per-task=3" in directives(script) and "gres" not in script and " --device cpu" in script
 
 
 @pytest.mark.parametrize(

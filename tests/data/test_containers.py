@@ -245,7 +245,7 @@ def test_what_is_no_array_is_refused(source, message):
 def test_reading_files_does_not_import_torch(tmp_path):
     WRITERS["x.safetensors"](tmp_path / "x.safetensors", X)
     code = (
-        "import sys; from concap_scale.data import open_array\n"
+        "import sys; from concap_scale.data.sources import open_array\n"
         "with open_array(sys.argv[1]) as x: print(x.read(0, 11).sum(), 'torch' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", code, tmp_path / "x.safetensors"], text=True)

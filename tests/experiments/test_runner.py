@@ -89,6 +89,22 @@ def test_the_command_summarises_its_readings_over_seeds(tmp_path):
     assert "all 2 trials are valid" in CliRunner().invoke(app, [*command, "--check"]).stdout
 
 
+def test_resume_continues_a_stopped_experiment_without_its_file(tmp_path, concap):
+    text = f'against = "network.depth"\nvalues = [1, 2]{TOY}'
+    (tmp_path / "unbroken").mkdir()
+    unbroken, _ = run(tmp_path / "unbroken", text)
+
+    def stop(event):
+        if (event.stage, event.done) == ("trials", 1):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_experiment(load(tmp_path / "unbroken/mine.toml"), tmp_path / "out", None, stop, workers=1)
+    (tmp_path / "unbroken/mine.toml").unlink()
+    status, printed, _ = concap("resume", tmp_path / "out/mine", "--json")
+    assert (status, printed) == (0, json.dumps(unbroken.to_dict()) + "\n")
+
+
 def test_a_network_keeps_the_folder_that_the_release_gave_it(tmp_path):
     (tmp_path / "mine.toml").write_text(TOY.replace("units = 16", "units = 16, scale = 1").replace("0.02", "1"))
     (trial,) = load(tmp_path / "mine.toml").trials

@@ -53,7 +53,7 @@ def test_the_commands_take_the_flag_and_a_plan_only_warns(concap, tmp_path, monk
     with warnings.catch_warnings(action="always"):
         status, _, said = concap("plan", *job)
     assert status == 0 and "A run would be refused" in said
-    assert "--accept=unscaled_images" in concap("submit", *job, *accepting, "--dry-run")[1]
+    assert "--accept unscaled_images" in concap("submit", *job, *accepting, "--dry-run")[1]
     status, out, _ = concap("run", *job, *accepting, "--json")
     assert (status, json.loads(out)["accepted"]) == (0, ["untrained_weights", "unscaled_images"])
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import concap_scale as cs
-from tests.refusals.support import X, Y, measure, perceptron, trained
+from tests.refusals.support import X, Y, measure, perceptron, refused, trained
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +40,16 @@ def test_private_targets_close_the_run_that_they_join(tmp_path):
     (tmp_path / "y.npy").chmod(0o600)
     for options, mode in (({}, 0o755), ({"targets": tmp_path / "y.npy"}, 0o700)):
         assert stat.S_IMODE(measure(trained(), X, tmp_path / "run", **options).path.stat().st_mode) == mode
+
+
+def test_private_data_is_not_copied_into_a_folder_that_cannot_be_closed(tmp_path, monkeypatch):
+    np.save(tmp_path / "x.npy", X)
+    (tmp_path / "x.npy").chmod(0o600)
+    monkeypatch.setattr(type(tmp_path), "chmod", lambda *_: None)  # Some file systems take any mode, and keep none.
+    assert refused(trained(), tmp_path / "x.npy", out=tmp_path / "run").codes == ("readable_copy",)
+    assert list((tmp_path / "run").iterdir()) == []
+    accepted = measure(trained(), tmp_path / "x.npy", tmp_path / "run", accept="readable_copy")
+    assert "readable_copy" in accepted.doubt_codes
 
 
 def test_a_scratch_run_is_private(tmp_path, monkeypatch):

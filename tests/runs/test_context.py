@@ -15,7 +15,7 @@ from concap_scale.settings import Request
 from concap_scale.stages import open_store
 from concap_scale.stages import stage3_engine as engine
 from concap_scale.stages import stage3_sampling as sampling
-from concap_scale.stages.stage3_solves import Half, stored_influence, stored_solves
+from concap_scale.stages.stage3_solves import HalfOfConcepts, stored_influence, stored_solves
 from testkit import naive
 from testkit.plans import plan
 from tests.store.runs import FAST
@@ -84,7 +84,7 @@ def test_probes_give_the_dense_error_after_every_solver_and_from_a_sample_of_the
 def test_the_context_is_the_ceiling_the_predictions_and_the_gain_on_two_halves(tmp_path):
     result = cs.capacity(network(), X[:N], tmp_path, **FAST)
     labels, store = labels_of(result), open_store(tmp_path)
-    halves = [solve.view(store) for solve in stored_solves(store, Request()) if isinstance(solve, Half)]
+    halves = [solve.view(store) for solve in stored_solves(store, Request()) if isinstance(solve, HalfOfConcepts)]
     assert sorted(np.concatenate([half.rows for half in halves])) == list(range(N))
     bits = [naive.capacity(labels[np.ix_(half.rows, half.rows)]) for half in halves]
     assert result.gain_per_doubling == pytest.approx(result.bits - np.mean(bits))

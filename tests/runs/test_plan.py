@@ -56,8 +56,8 @@ def test_a_plan_that_is_accepted_stays_in_its_budget(n, outputs, features, memor
 
 
 def test_small_jobs_are_exact_and_large_ones_skip_the_cubic_stage():
-    assert (plan_for(2000).solver, plan_for(2000).similarity) == ("exact", "tiles")
-    assert (plan_for(60_000).solver, plan_for(60_000).similarity) == ("lanczos", "implicit")
+    assert (plan_for(2000).solver, plan_for(2000).route) == ("exact", "tiles")
+    assert (plan_for(60_000).solver, plan_for(60_000).route) == ("lanczos", "implicit")
     assert plan_for(8000, tol=1e-6).solver == "exact"
 
 

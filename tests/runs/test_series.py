@@ -1,6 +1,7 @@
 """The guarantees of a series of runs. Each is tested once, through the call that shows it best."""
 
 import json
+import pickle
 import shutil
 import warnings
 from pathlib import Path
@@ -99,7 +100,7 @@ def test_it_has_one_driver_at_a_time_and_writers_in_turn_lose_no_step(files):
     cs.Tracker("x.npy", "out", progress=at("labels", intrude), **QUICK).measure(files.module(), 0)
     one.measure(files.module(), 1)
     other.measure(files.module())
-    assert one.history.steps == [0, 1, 2]
+    assert other.history.steps == analysis.open_history("out").steps == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("call", "stage"), [(profile, "layers"), (history, "checkpoints")])
@@ -133,12 +134,16 @@ def test_a_stopped_step_is_finished_by_resume_or_cleared_by_the_next(files):
     assert sorted(path.name for path in Path("out").glob("*.zarr")) == ["step3.zarr", "step5.zarr"]
 
 
-def test_without_a_folder_a_stop_leaves_nothing_and_advises_nothing(files, tmp_path, monkeypatch):
-    monkeypatch.setattr("concap_scale.runs.folders.scratch_root", lambda: tmp_path / "saved")
+def test_without_a_folder_a_stop_leaves_only_what_its_advice_can_continue(files, tmp_path, monkeypatch):
+    monkeypatch.setattr("concap_scale.runs.folders.scratch_root", lambda: tmp_path)
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        analysis.track("model.py:build", "saved:teacher", "x.npy", progress=at("checkpoints", stop), **QUICK)
+    assert (hasattr(stopped.value, "__notes__"), list(tmp_path.glob("concap-*"))) == (False, [])
     with pytest.raises(KeyboardInterrupt) as stopped:
         profile(None, progress=at("layers", stop))
-    assert not hasattr(stopped.value, "__notes__")
-    assert list(Path("saved").glob("concap-*")) == []
+    (scratch,) = tmp_path.glob("concap-*")
+    assert str(scratch) in stopped.value.__notes__[0]
+    assert profile(scratch).bits == profile().bits
 
 
 def test_a_key_picks_one_state_dict_in_each_checkpoint(files):
@@ -158,3 +163,40 @@ def test_a_warning_is_given_once_and_every_run_keeps_its_doubt(files):
     said = [str(one.message) for one in seen if "accuracy on these targets" in str(one.message)]
     assert [text.partition(":")[0] for text in said] == ["epoch1.pt"]
     assert ["chance_accuracy" in result.doubt_codes for result in found.results] == [True, True]
+
+
+def test_a_step_without_targets_does_not_let_other_targets_in(files):
+    targets = np.load("y.npy")
+    for options in ({"targets": targets}, {}):
+        cs.Tracker("x.npy", "out", **QUICK, **options).measure(files.module())
+    with pytest.raises(cs.InputError, match="Changed: the targets"):
+        cs.Tracker("x.npy", "out", targets=targets[::-1], **QUICK).measure(files.module())
+
+
+def test_a_tracker_is_made_and_copied_without_the_lease_and_resume_adds_to_every_step(files):
+    made = []
+    progress = at("labels", lambda: made.append(pickle.dumps(cs.Tracker("x.npy", "out", **QUICK))))
+    cs.Tracker("x.npy", "out", progress=progress, **QUICK).measure(files.module())
+    pickle.loads(made[0]).measure(files.module())
+    assert [result.sampling_error > 0 for result in cs.resume("out", context=True).results] == [True, True]
+
+
+def test_an_overwritten_checkpoint_does_not_move_its_old_value_to_a_new_step(files):
+    def save(name, step):
+        weights = {key: value + step / 100 for key, value in files.module().state_dict().items()}
+        torch.save({"state_dict": weights, "global_step": step}, f"saved/{name}.ckpt")
+
+    save("step=100", 100)
+    save("last", 150)
+    history("saved", pattern="*.ckpt")
+    save("step=200", 200)
+    save("last", 250)
+    with pytest.raises(cs.InputError, match="other inputs"):
+        history("saved", pattern="*.ckpt")
+    assert sorted(analysis.open_history("out").steps) == [100, 150, 200]
+
+
+def test_points_in_memory_do_not_displace_the_file_that_resume_opens(files):
+    right = profile().bits
+    analysis.layers("model.py:build", files.points, "[01]", "out", weights="weights.pt", **QUICK)
+    assert cs.resume("out").bits == right

@@ -1,5 +1,6 @@
 """Calls from several threads leave the process as it was."""
 
+import random
 import threading
 import time
 import warnings
@@ -78,3 +79,29 @@ def test_a_tracker_on_another_thread_never_rewinds_or_seeds_the_training(files):
     assert measured.result().bits > 0
     torch.manual_seed(7)
     np.testing.assert_array_equal(drawn, [torch.rand(()).item() for _ in drawn])
+
+
+def test_a_model_that_draws_leaves_the_generators_alone_beside_an_idle_thread(files):
+    model, points = files.module(), files.points
+    model.register_forward_hook(lambda _, __, logits: logits + 0 * torch.rand(()))
+    with ThreadPoolExecutor(1) as idle:
+        idle.submit(time.sleep, 0).result()
+        time.sleep(0.2)  # It goes back to waiting.
+        before = torch.get_rng_state()
+        cs.capacity(model, points, **FAST)
+        assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_loader_on_a_daemon_thread_is_not_rewound(files):
+    model, points, drawn, done = files.module(), files.points, [], threading.Event()
+
+    def prefetch():
+        while not done.wait(0.001):
+            drawn.append(random.random())
+
+    thread = threading.Thread(target=prefetch, daemon=True)
+    thread.start()
+    cs.capacity(model, points, **FAST)
+    done.set()
+    thread.join()
+    assert drawn and random.random() not in drawn
