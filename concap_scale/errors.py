@@ -31,7 +31,7 @@ class ConcapWarning(UserWarning):
 
 
 def device_error(kind: type[E], diagnosis: str, advice: str = SEE_DOCTOR) -> E:
-    """Why a device cannot be used. The error keeps its `diagnosis` apart, for a message that has other advice."""
+    """Make the error for a device that cannot be used. It keeps its `diagnosis` apart, for use with other advice."""
     error = kind(f"{diagnosis}. {advice}")
     vars(error)["diagnosis"] = diagnosis
     return error

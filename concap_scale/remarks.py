@@ -17,7 +17,7 @@ from typing import Literal, TypeVar
 from concap_scale.errors import ConcapWarning, Doubt, InputError
 
 Topic = Literal["data", "test data", "weights", "run"]
-Text = TypeVar("Text", bound=str)
+Remark = TypeVar("Remark", bound=str)
 
 REFUSALS = (
     # The model
@@ -116,11 +116,11 @@ class Remarks:
     topic: Topic = "run"
     _topics: dict[str, set[Topic]] = field(default_factory=dict)
 
-    def add(self, kind: list[Text], text: Text) -> None:
+    def add(self, kind: list[Remark], text: Remark) -> None:
         kind.append(text)
         self._topics.setdefault(text, set()).add(self.topic)
 
-    def select(self, texts: list[Text], topics: set[Topic]) -> list[Text]:
+    def select(self, texts: list[Remark], topics: set[Topic]) -> list[Remark]:
         """Return those of the remarks that are about one of the topics."""
         return [text for text in texts if self._topics[text] & topics]
 

@@ -92,7 +92,7 @@ class History(Tabular):
         return [replace(table, header=[header[i] for i in order], rows=[[row[i] for i in order] for row in table.rows])]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `concap track --json` prints."""
+        """Return what `concap track --json` prints."""
         return {
             "names": [entry.name for entry in self.measurements],
             **{name: getattr(self, name) for name in ("steps", "axis", "bits", "metrics", "converged")},

@@ -46,7 +46,7 @@ class LayerProfile(Tabular):
         return all(result.converged for result in self.results)
 
     def tables(self) -> list[Table]:
-        """One table, with a row for each layer."""
+        """Return one table, with a row for each layer."""
         rows = [
             (r.layer, r.bits, r.sampling_error, *r.interval, r.gain_per_doubling, r.separation) for r in self.results
         ]
@@ -54,7 +54,7 @@ class LayerProfile(Tabular):
         return [Table("layers", header, rows)]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `concap layers --json` prints."""
+        """Return what `concap layers --json` prints."""
         own = {name: getattr(self, name) for name in ("layers", "bits", "sampling_error", "converged", "notes")}
         return own | {"interval_meaning": INTERVAL, "results": [result.to_dict() for result in self.results]}
 

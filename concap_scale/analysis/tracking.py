@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -170,7 +171,8 @@ def finish_step(settings: Settings, out: Path, report: OnProgress, entry: dict[s
 
 def _clear_stopped_steps(folder: Path, index: HistoryIndex) -> None:
     """Delete the runs of steps that were stopped halfway. The training has gone on, so their weights are lost."""
-    for path in set(folder.glob("step*.zarr")) - {folder / entry.run for entry in index.entries}:
+    ours = {path for path in folder.iterdir() if re.fullmatch(r"step[0-9]+(-[0-9]+)?\.zarr", path.name)}
+    for path in ours - {folder / entry.run for entry in index.entries}:
         with contextlib.suppress(ConcapError):  # What cannot be read as a run is left alone.
             if is_vacant(path) or (find_driver(path / "control") is None and Run(path).result is None):
                 delete_folder(path)
@@ -253,10 +255,8 @@ class Tracker:
             if folder:
                 _clear_stopped_steps(folder, index)
             step = max(self._by_step, default=-1) + 1 if step is None else whole_number(step, "step", 0)
-            entry, expected = (
-                Entry(f"step {step}", step, _unused_run_name(folder, step), own),
-                expected_doubts(step, STEP),
-            )
+            entry = Entry(f"step {step}", step, _unused_run_name(folder, step), own)
+            expected = expected_doubts(step, STEP)
             series.record_call(settings, entry=asdict(entry))
             result = without_doubts(series.measure(driver, entry.name, entry.run, self._progress, expected), expected)
             series.record_index(index.with_entry(entry).to_document())

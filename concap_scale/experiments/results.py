@@ -58,7 +58,7 @@ class TrialCapacity:
 
 
 @dataclass(frozen=True)
-class Cell:
+class CurvePoint:
     """One point of one curve. Each tuple has an entry per seed, and a seed's bits are its mean over samples."""
 
     panel: str
@@ -80,9 +80,9 @@ class Cell:
         return stdev(self.bits) if len(self.bits) > 1 else None
 
 
-def _summarise_seeds(panel: str, series: str, x: float | None, by_seed: dict[int, list[TrialCapacity]]) -> Cell:
+def _summarise_seeds(panel: str, series: str, x: float | None, by_seed: dict[int, list[TrialCapacity]]) -> CurvePoint:
     snapshots = [readings[0].snapshot for readings in by_seed.values()]
-    return Cell(
+    return CurvePoint(
         panel,
         series,
         x,
@@ -104,7 +104,7 @@ class ExperimentResult(Tabular):
     zoo: Zoo | None = None
 
     @cached_property
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[CurvePoint]:
         groups: dict[tuple, dict[int, list[TrialCapacity]]] = defaultdict(lambda: defaultdict(list))
         for reading in self.readings:
             trial = reading.trial
@@ -191,7 +191,7 @@ class Drawing:
     examples: Examples
 
 
-def _draw_seeds(axes: Axes, cells: Sequence[Cell], field: str, how: look.Look) -> None:
+def _draw_seeds(axes: Axes, cells: Sequence[CurvePoint], field: str, how: look.Look) -> None:
     """Draw the mean over seeds, and the range from the lowest seed to the highest."""
     x, values = np.array([cell.x for cell in cells]), np.array([getattr(cell, field) for cell in cells])
     look.draw_mean_in_band(axes, x, values, how)

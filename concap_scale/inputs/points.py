@@ -20,7 +20,7 @@ from concap_scale.inputs.checks import check_same_range
 from concap_scale.inputs.source import OnRows, Scan, Source, fingerprint
 from concap_scale.options import FileOptions, declared_in
 from concap_scale.settings import Inputs
-from concap_scale.stages.stage1_tangents import Batch
+from concap_scale.stages.stage1_tangents import HeldOutBatch
 from concap_scale.store.arrays import Scaling
 from concap_scale.store.layout import EVAL
 from concap_scale.store.manifest import NamedInput, Problem, spans
@@ -197,6 +197,6 @@ class TestData:
         except InputError as error:
             raise InputError(f"In --test-data: {error}") from None
 
-    def batches(self, n_rows: int) -> Iterator[Batch]:
+    def batches(self, n_rows: int) -> Iterator[HeldOutBatch]:
         for rows in spans(len(self.targets), n_rows):
-            yield Batch(rows.start, self.points.model_rows(rows.start, rows.stop))
+            yield HeldOutBatch(rows.start, self.points.model_rows(rows.start, rows.stop))

@@ -89,7 +89,7 @@ class Plan:
         return max(stage.peak_memory for stage in self.stages.values())
 
     def to_dict(self) -> dict[str, object]:
-        """What `concap plan --json` prints. Sizes are in bytes."""
+        """Return what `concap plan --json` prints. Sizes are in bytes."""
         totals = ("peak_memory", "disk", "files", "seconds")
         return {
             "n_concepts": self.problem.n_concepts,

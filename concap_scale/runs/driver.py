@@ -57,9 +57,7 @@ class Driver(contextlib.ExitStack):
         topology: Topology | None = None,
     ) -> None:
         super().__init__()
-        if (
-            inputs is not None and inputs.kernel == "cosine"
-        ):  # One pass gives every eigenvalue, so no solver does better.
+        if inputs is not None and inputs.kernel == "cosine":  # One pass gives every eigenvalue.
             request = replace(request, solver="exact")
         self._request, self.resources = request, resources
         self.enter_context(generators_kept())
@@ -67,7 +65,7 @@ class Driver(contextlib.ExitStack):
         self.opened = self.enter_context(OpenInputs(inputs, on_progress or ignore, memory, request.accept))
         self._pool = self.enter_context(Pool(resources, topology))
         self._is_elsewhere = topology is not None
-        self._is_resumed = True  # until `open` is called
+        self._is_resumed = True  # until `open` or `forecast` is called
 
     @property
     def _new_inputs(self) -> Inputs | None:
@@ -93,13 +91,12 @@ class Driver(contextlib.ExitStack):
             opened.remarks.settle()
         problem = opened.scanned_problem()
         manifest = opened.new_manifest(problem, choose_blocks(problem, self._budget))
-        return self._with_remarks(
-            store_at(path, replace(manifest, first_options=fitted_options(opened.inputs, self._request)))
-        )
+        manifest = replace(manifest, first_options=fitted_options(opened.inputs, self._request))
+        return self._with_remarks(store_at(path, manifest))
 
-    def _accept_as(self, store: Store | None, *, is_resumed: bool = False) -> None:
+    def _accept_as(self, store: Store | None) -> None:
         """Accept the refusals that the user names, and those that an existing run was made despite."""
-        earlier = store.manifest.accepted_codes(is_resumed=is_resumed) if store else set()
+        earlier = store.manifest.accepted_codes(is_resumed=self._is_resumed) if store else set()
         self.opened.remarks.accepted = earlier | set(self._request.accept)
 
     def _with_remarks(self, store: Store) -> Store:
@@ -109,16 +106,15 @@ class Driver(contextlib.ExitStack):
         opened.remarks.settle()
         manifest = store.manifest.with_test_data(test_fingerprint, TestRemarks(*opened.remarks_on({"test data"})))
         if all(doubt.code != "several_state_dicts" for doubt in opened.remarks.doubts):  # A key has now named them.
-            manifest = replace(
-                manifest, doubts=tuple(old for old in manifest.doubts if old.code != "several_state_dicts")
-            )
+            others = tuple(doubt for doubt in manifest.doubts if doubt.code != "several_state_dicts")
+            manifest = replace(manifest, doubts=others)
         manifest = replace(manifest, class_names=manifest.class_names or opened.class_names())
         manifest = manifest.with_remarks(*opened.remarks_on(OF_THE_RUN)).with_accepted(self._request.accept)
         return store_at(store.path, manifest)
 
     def forecast(self, out: Path) -> Plan:
         """Return the plan for a run at `out`, which may exist already. It is calibrated if it fits in memory here."""
-        existing = find_store(out)
+        existing, self._is_resumed = find_store(out), False
         self._accept_as(existing)
         problem = existing.manifest.problem if existing else self.opened.problem()
         blocks = existing.manifest.blocks if existing else choose_blocks(problem, self._budget)
@@ -143,7 +139,7 @@ class Driver(contextlib.ExitStack):
         opened = self.opened
         if self._is_resumed:
             opened.resumed = store.manifest
-            self._accept_as(store, is_resumed=True)
+            self._accept_as(store)
             store = store_at(store.path, store.manifest.with_accepted(self._request.accept))
         if faults:
             require_repairable(store, opened, faults)

@@ -160,7 +160,7 @@ class Result(Tabular):
         return renyi(self.spectrum, order)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         names = ["bits", "interval", "effective_concepts", "n_concepts", "n_points", "solver", "converged", "passes"]
         names += ["layer", "half_points_bits", "notes", "doubts", "decision_rule", "labels_differing", "outputs"]
         names += ["all_points_bits", "all_points_interval", "doubt_codes", "sampling_error", "sampling_error_reason"]

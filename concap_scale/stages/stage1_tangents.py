@@ -270,7 +270,7 @@ class WriteFeatures(ModelJob):
         return (features,)
 
 
-class Batch(NamedTuple):
+class HeldOutBatch(NamedTuple):
     """Some rows of the test data, from row `start` on."""
 
     start: int
@@ -280,7 +280,7 @@ class Batch(NamedTuple):
 class Predict(ModelJob):
     """Gives the model's classes at points that the run does not keep."""
 
-    def __call__(self, batch: Batch) -> np.ndarray:
+    def __call__(self, batch: HeldOutBatch) -> np.ndarray:
         def name_row(offset: int) -> str:
             return f"row {batch.start + offset} of the test data (counting from 0)"
 

@@ -78,7 +78,7 @@ class Influence:
     others: Contributions  # concepts whose points are not evaluation points
 
     def __sub__(self, other: "Influence") -> "Influence":
-        """The influence on the difference of two runs on the same points."""
+        """Return the influence on the difference of two runs on the same points."""
         return Influence(self.evaluated - other.evaluated, self.others - other.others)
 
     @property

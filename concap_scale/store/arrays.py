@@ -80,7 +80,7 @@ def _crc32c(body: bytes | np.ndarray) -> bytes:
 
 
 def _verified(raw: np.ndarray, path: Path) -> np.ndarray:
-    """`raw` without the checksum at its end, once it has passed it."""
+    """Return `raw` without the checksum at its end, once it has passed it."""
     body = raw[:-4]
     if not body.size:
         raise Damaged(path, "is empty")
@@ -147,11 +147,11 @@ class ChunkedArray:
             raise Damaged(self.path / METADATA, "disagrees with the manifest")
 
     def chunk_path(self, index: ChunkIndex) -> Path:
-        """The file that holds a chunk."""
+        """Return the file that holds a chunk."""
         return self._path_at(self._place(index))
 
     def _place(self, index: ChunkIndex) -> ChunkIndex:
-        """The position of a chunk's file among the array's files, along every axis."""
+        """Return the position of a chunk's file among the array's files, along every axis."""
         leading = tuple(at // count for at, count in zip(index, self.spec.per_file, strict=False))
         return leading + (0,) * (len(self.shape) - len(leading))
 
@@ -178,7 +178,7 @@ class ChunkedArray:
 
     @contextlib.contextmanager
     def _opened(self, index: ChunkIndex) -> Iterator[tuple[io.BufferedReader, int]]:
-        """A chunk's file, positioned at the chunk, and the number of bytes that the chunk takes there."""
+        """Open a chunk's file at the chunk, and give it with the number of bytes that the chunk takes there."""
         path = self.chunk_path(index)
         try:
             exists(path)  # waits for a file that another host has made
@@ -203,13 +203,13 @@ class ChunkedArray:
             yield file, size
 
     def checksum(self, index: ChunkIndex) -> bytes:
-        """The checksum that is stored with a chunk. The chunk itself is not read."""
+        """Return the checksum that is stored with a chunk. The chunk itself is not read."""
         with self._opened(index) as (file, size):
             file.seek(max(0, size - 4), os.SEEK_CUR)
             return file.read(4)
 
     def payload(self, index: ChunkIndex) -> np.ndarray:
-        """A chunk's bytes before decompression, once they have passed the checksum."""
+        """Return a chunk's bytes before decompression, once they have passed the checksum."""
         with self._opened(index) as (file, size):
             raw = np.empty(size, np.uint8)
             raw = raw[: file.readinto(raw.data)]
@@ -229,7 +229,7 @@ class ChunkedArray:
         return body.view(self.dtype).reshape(self.spec.chunks)
 
     def encode(self, chunk: np.ndarray) -> tuple[bytes, bytes]:
-        """The two parts of a stored chunk: the payload and its checksum."""
+        """Return the two parts of a stored chunk: the payload and its checksum."""
         chunk = np.ascontiguousarray(chunk, self.dtype)
         body = BLOSC.encode(chunk) if self.spec.compressed else chunk.reshape(-1).view(np.uint8)
         return body, _crc32c(body)  # type: ignore[return-value]  # an array of bytes serves as bytes do
@@ -242,7 +242,7 @@ class ChunkedArray:
         return leading + self.shape[len(leading) :]
 
     def read(self, *selection: Positions) -> np.ndarray:
-        """The outer product of the selections along the first axes. Raises `Damaged`, never returns filler."""
+        """Read the outer product of the selections along the first axes. A lost chunk raises `Damaged`."""
         out = np.empty(self._shape_of(selection), self.dtype)
         for parts in self._parts(selection):
             piece = self.read_chunk(tuple(part[0] for part in parts))
@@ -297,7 +297,7 @@ class ChunkedArray:
                 file.writelines((self._seal(place), table.tobytes(), _crc32c(table.tobytes())))
 
     def _chunks_of(self, values: np.ndarray, region: tuple[slice, ...]) -> Iterator[tuple[ChunkIndex, np.ndarray]]:
-        """Each chunk's index and its values, padded with zeros. A chunk is valid until the next is asked for."""
+        """Yield each chunk's index and its values, padded with zeros. A chunk is valid until the next is asked for."""
         if values.shape != self._shape_of(region):
             raise ValueError(f"{values.shape} values do not fill {region} of {self.path}")
         buffer = None

@@ -35,7 +35,7 @@ SEALED = (
 
 
 def spans(length: int, size: int) -> list[slice]:
-    """`range(length)` in consecutive pieces of `size`; the last may be shorter."""
+    """Cut `range(length)` into consecutive pieces of `size`. The last may be shorter."""
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
@@ -178,7 +178,7 @@ class Manifest:
 
     @property
     def has(self) -> older.Format:
-        return older.FORMATS[self.format]
+        return older.RUN_FORMATS[self.format]
 
     @property
     def seal(self) -> str:

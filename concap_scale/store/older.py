@@ -23,7 +23,7 @@ class Format(NamedTuple):
     sealed_shards: bool  # Otherwise each chunk of any other array is a file, and `predictions` are cut by the batch.
 
 
-FORMATS = {
+RUN_FORMATS = {
     1: Format(False, False, False, False, False),
     2: Format(True, True, True, True, False),
     3: Format(True, True, True, True, True),

@@ -31,7 +31,7 @@ class Records:
         self.path, self._staging = path, staging
 
     def names(self) -> list[str]:
-        """With step 2 before step 10, so that saving them elsewhere in this order keeps them all."""
+        """List the records, with step 2 before step 10, so that saving them elsewhere in this order keeps them all."""
         children = self.path.glob("*") if exists(self.path) else ()
         return sorted((child.name for child in children if exists(child) and child.is_dir()), key=_by_number)
 

@@ -137,7 +137,7 @@ class RunStore(Generic[AnyStage]):
         return None if stage is None or self.missing(stage.name) else self.array(name).read()
 
     def model_rows(self, rows: slice, prefix: str = "") -> np.ndarray | dict[str, np.ndarray]:
-        """Some points as the model takes them: an array, or its keywords. With `EVAL`, the evaluation data's."""
+        """Read points as the model takes them: an array, or its keywords. `EVAL` reads the evaluation data."""
         problem = self.manifest.problem
         if problem.input_key is None and not problem.named:
             return self.array(f"{prefix}points").read(rows)
@@ -146,7 +146,7 @@ class RunStore(Generic[AnyStage]):
         return {keyword: self.array(prefix + name).read(rows) for keyword, name in names.items()}
 
     def file_names(self) -> list[str] | None:
-        """The name of each point's file within the data's folder, if the points are files."""
+        """Return the name of each point's file within the data's folder, if the points are files."""
         if not self.manifest.problem.file_name_bytes:
             return None
         return [os.fsdecode(row.tobytes().rstrip(b"\0")) for row in self.array("file_names").read()]
@@ -217,5 +217,5 @@ class RunStore(Generic[AnyStage]):
         return Records(self.path / "spectrum", self.staging).names()
 
     def spectrum(self, key: str) -> Records:
-        """The records that a solver keeps under one key."""
+        """Return the records that a solver keeps under one key."""
         return Records(self.path / "spectrum" / key, self.staging)
