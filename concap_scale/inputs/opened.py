@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from concap_scale.borrowed import generators_kept
 from concap_scale.data.columns import find_suspect_columns
 from concap_scale.data.contents import ModelTraits
 from concap_scale.data.points import Points, spread_rows
@@ -52,7 +53,8 @@ def _blocks(source: PointsSource) -> Iterator["Rows"]:
 class OpenInputs(ExitStack):
     """Opens each input when it is first needed. `inputs` is None for a run that has lost its record of them.
 
-    What the checks say of the inputs is gathered in `remarks`, until the `with` block ends.
+    What the checks say of the inputs is gathered in `remarks`, until the `with` block ends. Any random numbers
+    that the model draws meanwhile are then put back.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class OpenInputs(ExitStack):
     ) -> None:
         super().__init__()
         self.inputs, self.on_progress, self._memory = inputs, on_progress, memory
+        self.enter_context(generators_kept())
         self.remarks = self.enter_context(collecting_remarks(accepted))
         self._loaded: Model | None = None
         self._checked: ModelInfo | None = None

@@ -10,7 +10,6 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from concap_scale.borrowed import generators_kept
 from concap_scale.models import checks
 from concap_scale.models.copies import named_tensors, parameter_bytes
 from concap_scale.models.failures import MODEL_FAILURES, explaining_failures
@@ -69,7 +68,7 @@ def check_model(
     batch = take(rows, slice(_BATCH_ROWS) if count(rows) > 1 else [0, 0])
     has_embedding = bool(find_embeddings(network.module))
     checks.check_task(network)
-    with generators_kept(), explaining_failures(partial(checks.explain_rejection, network, rows, source_dtype)):
+    with explaining_failures(partial(checks.explain_rejection, network, rows, source_dtype)):
         with network.running(gradients=False):
             network.output_key = find_logits(network.call(batch), count(batch), model.output_key)
         if model.layer is not None:

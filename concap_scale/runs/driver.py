@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from concap_scale.borrowed import generators_kept
 from concap_scale.cluster.node import Topology, memory_limit
 from concap_scale.cluster.pool import Pool
 from concap_scale.errors import ConcapError, InputError
@@ -60,7 +59,6 @@ class Driver(contextlib.ExitStack):
         if inputs is not None and inputs.kernel == "cosine":  # One pass gives every eigenvalue.
             request = replace(request, solver="exact")
         self._request, self.resources = request, resources
-        self.enter_context(generators_kept())
         memory = resources.memory or memory_limit()
         self.opened = self.enter_context(OpenInputs(inputs, on_progress or ignore, memory, request.accept))
         self._pool = self.enter_context(Pool(resources, topology))
