@@ -96,8 +96,9 @@ def blas_threads(limit: int) -> Iterator[None]:
                 _apply_blas_limits()
 
 
-# These begin the names of our threads, of Dask's, and of those that Python did not start.
-_NOT_THE_PROGRAMS = ("concap", "Dask", "IO loop", "Profile", "Dummy")
+# These begin the names of the threads that work for us, and of those that Python did not start.
+_NOT_THE_PROGRAMS = ("concap", "Dask", "IO loop", "Profile", "zarr", "Dummy")
+_TICK_SECONDS = 0.002  # A daemon thread that uses less, as that of a progress bar does, has done no work.
 
 
 def _saving_generators() -> contextlib.ExitStack:
@@ -113,7 +114,7 @@ def _saving_generators() -> contextlib.ExitStack:
 
 
 def _time_used(thread: threading.Thread) -> float:
-    """Return the processor time of a thread. It is NaN, which equals nothing, if that cannot be known."""
+    """Return the processor time of a thread. If that cannot be known it is NaN, which passes no comparison."""
     if hasattr(time, "pthread_getcpuclockid") and thread.is_alive() and thread.ident:
         with contextlib.suppress(OSError):
             return time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
@@ -133,7 +134,7 @@ def generators_kept() -> Iterator[None]:
     try:
         yield
     finally:
-        if all(_time_used(thread) == used for thread, used in before.items()):
+        if all(_time_used(one) - used <= (_TICK_SECONDS if one.daemon else 0) for one, used in before.items()):
             restore.close()
 
 

@@ -21,3 +21,13 @@ def concap(monkeypatch, capsys):
         return exit.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def only_own_threads(monkeypatch):
+    """Hides the threads that earlier tests have left at work, beside which a call does not put the generators back."""
+    import threading
+
+    listed = threading.enumerate
+    earlier = set(listed()) - {threading.current_thread()}
+    monkeypatch.setattr(threading, "enumerate", lambda: [thread for thread in listed() if thread not in earlier])

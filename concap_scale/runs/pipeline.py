@@ -47,13 +47,12 @@ class Pipeline:
 
         # Stage 0: copy the inputs into the run.
         self.copy_inputs()
-        needs_model = store.manifest.awaited_test or any(
-            stage.uses_model and store.missing(stage.name) for stage in stages
-        )
+        with_model = [stage for stage in stages if stage.uses_model]
+        needs_model = store.manifest.awaited_test or any(store.missing(stage.name) for stage in with_model)
         model = self.opened.model(store) if needs_model else None
         model = check_workers(self.pool, store, model, self.plan, self.on_progress)
         if store.manifest.awaited_test:
-            self._measure_test_data(model, [stage for stage in stages if stage.uses_model][-1])
+            self._measure_test_data(model, with_model[-1])
 
         # Stages 1 and 2: the tangent at every point, the class that it gives every point, and the counts of agreement.
         for stage in stages:

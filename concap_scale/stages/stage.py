@@ -93,11 +93,8 @@ class TiledStage(Stage):
         return ArraySpec((self.n_rows, self.n_rows), dtype, (self.block_rows, self.block_rows))
 
     def stored_bytes(self, dtype: str) -> int:
-        return (
-            count_tiles(self.n_rows, self.block_rows)
-            * min(self.n_rows, self.block_rows) ** 2
-            * np.dtype(dtype).itemsize
-        )
+        tile_bytes = min(self.n_rows, self.block_rows) ** 2 * np.dtype(dtype).itemsize
+        return count_tiles(self.n_rows, self.block_rows) * tile_bytes
 
 
 Store = RunStore[Stage]

@@ -238,7 +238,7 @@ def train(x, y, measure):
     return [tensor.tolist() for tensor in tensors], flags, states, torch.get_num_threads(), torch.is_grad_enabled()
 
 
-def test_a_tracked_training_is_the_untracked_one_bit_for_bit(trained, tmp_path):
+def test_a_tracked_training_is_the_untracked_one_bit_for_bit(trained, tmp_path, only_own_threads):
     x, y, expected = torch.from_numpy(trained.x[:50]), torch.from_numpy(trained.y[:50]), []
 
     def reference(model, step):

@@ -81,7 +81,7 @@ def test_a_tracker_on_another_thread_never_rewinds_or_seeds_the_training(files):
     np.testing.assert_array_equal(drawn, [torch.rand(()).item() for _ in drawn])
 
 
-def test_a_model_that_draws_leaves_the_generators_alone_beside_an_idle_thread(files):
+def test_a_model_that_draws_leaves_the_generators_alone_beside_an_idle_thread(files, only_own_threads):
     model, points = files.module(), files.points
     model.register_forward_hook(lambda _, __, logits: logits + 0 * torch.rand(()))
     with ThreadPoolExecutor(1) as idle:
@@ -92,12 +92,12 @@ def test_a_model_that_draws_leaves_the_generators_alone_beside_an_idle_thread(fi
         assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_a_loader_on_a_daemon_thread_is_not_rewound(files):
+def test_a_loader_on_a_daemon_thread_is_not_rewound(files, only_own_threads):
     model, points, drawn, done = files.module(), files.points, [], threading.Event()
 
     def prefetch():
         while not done.wait(0.001):
-            drawn.append(random.random())
+            drawn.extend(random.random() for _ in range(3000))
 
     thread = threading.Thread(target=prefetch, daemon=True)
     thread.start()
