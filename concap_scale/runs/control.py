@@ -12,7 +12,7 @@ from concap_scale.settings import Inputs, Request, Resources, from_known
 from concap_scale.stages import stages_on
 from concap_scale.stages.stage import Store
 from concap_scale.stages.stage3_records import RESULT
-from concap_scale.stages.stage3_solves import Solve, solves_of, stored_solves
+from concap_scale.stages.stage3_solves import HalfOfConcepts, SamplingError, Solve, solves_of, stored_solves
 from concap_scale.store import older
 from concap_scale.store.metadata import Damaged, read_document, write_group
 from concap_scale.store.run import RunStore
@@ -68,10 +68,9 @@ def _last_solved(store: RunStore) -> Request:
         return Request()
     request = max(found, key=lambda entry: entry[0])[1]
     with_context = replace(request, context=True)  # A later call may have added it.
+    solves = solves_of(store.manifest, with_context, {})
     with contextlib.suppress(Damaged):
-        if all(
-            solve.is_done(store) for solve in solves_of(store.manifest, with_context, {}) if solve.timer == "context"
-        ):
+        if all(solve.is_done(store) for solve in solves if isinstance(solve, SamplingError | HalfOfConcepts)):
             return with_context
     return request
 
@@ -122,9 +121,8 @@ class ControlRecord:
 
     @property
     def inputs(self) -> Inputs | None:
-        return (
-            Inputs.from_document(older.current_inputs(self._document["inputs"])) if "inputs" in self._document else None
-        )
+        stored = self._document.get("inputs")
+        return None if stored is None else Inputs.from_document(older.current_inputs(stored))
 
     @property
     def route(self) -> str | None:
@@ -145,9 +143,8 @@ class ControlRecord:
 
     def begin(self, request: Request, resources: Resources, inputs: Inputs | None, route: str) -> None:
         """Record a request that is about to be worked on. `inputs` is None when they are the recorded ones."""
-        self._update(
-            **settings_document(inputs_to_record(inputs, self.inputs), request, resources), route=route, complete=None
-        )
+        settings = settings_document(inputs_to_record(inputs, self.inputs), request, resources)
+        self._update(**settings, route=route, complete=None)
 
     def set_awaits_repair(self, awaits: bool) -> None:
         if awaits != self.awaits_repair:

@@ -23,7 +23,7 @@ from concap_scale.runs.folders import explaining_disk_errors, folder_or_scratch,
 from concap_scale.runs.result import Result
 from concap_scale.settings import Inputs, Request, Resources, Settings, from_known, split_solving
 from concap_scale.stages.stage import Store
-from concap_scale.store.lease import Lease, hold_folder
+from concap_scale.store.lease import Lease, hold_folder, refusing_unwritable
 from concap_scale.store.manifest import Manifest
 from concap_scale.store.metadata import METADATA, Damaged, read_document, write_group
 from concap_scale.store.run import read_manifest
@@ -79,10 +79,8 @@ class Series:
         """Mark the folder as a series of this kind, unless it is marked."""
         if self.folder is None or (self.folder / METADATA).exists():
             return
-        try:
+        with refusing_unwritable(self.folder):
             write_group(self.folder, {self._kind: 1}, durable=True)
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise InputError(f"Cannot write to {self.folder}: {error.strerror}. Choose another folder.") from None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:

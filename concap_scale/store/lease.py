@@ -226,6 +226,15 @@ def _delete_staged(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def refusing_unwritable(folder: Path) -> Iterator[None]:
+    """Refuse, with its cause, a folder that the block cannot make or write to."""
+    try:
+        yield
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+
+
+@contextlib.contextmanager
 def hold_folder(folder: Path, claim: Callable[[], None]) -> Iterator[tuple[Lease, Path]]:
     """Take the folder's lease, call `claim` to mark the folder as ours, and give the lease with a staging folder.
 
@@ -235,11 +244,9 @@ def hold_folder(folder: Path, claim: Callable[[], None]) -> Iterator[tuple[Lease
     shared = folder / "control" / "staging"
     own = shared / uuid.uuid4().hex
     with contextlib.ExitStack() as stack:
-        try:
+        with refusing_unwritable(folder):
             make_folder(folder)
             lease = stack.enter_context(Lease(shared.parent))
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
         claim()
         make_folder(shared)
         for earlier in list(shared.iterdir()):

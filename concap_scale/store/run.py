@@ -51,7 +51,8 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest | None:
             f"the run's manifest {folder / METADATA} is damaged, and so is its spare in {SPARE}/. "
             "Restore either file from a copy."
         )
-    if inner := next(folder.glob("*.zarr"), None):
+    inner = next(folder.glob("*.zarr"), None)
+    if inner and (folder / METADATA).exists():  # It is a series, and not just a folder with a user's zarr data.
         raise InputError(f"{path} is not a run, but holds some. Name one, such as {inner}, or choose a new folder.")
     raise InputError(f"{path} holds something that is not a run. Choose a new or empty folder.")
 
