@@ -13,7 +13,8 @@ from concap_scale.cluster.pool import Pool
 from concap_scale.settings import Resources
 from concap_scale.stages import open_store
 from concap_scale.stages.jobs import Allowance
-from concap_scale.stages.stage2_operators import Implicit
+from concap_scale.stages.stage2_operators import Crew
+from concap_scale.stages.stage2_stripes import Implicit, Stripes
 from concap_scale.stages.stage2_tiles import LabelView
 from testkit.naive import MemoryCheckpoint
 
@@ -24,7 +25,11 @@ def one_size(store, pool, n):
     band = np.ones((n // 10, n), np.float32)  # a tenth of the rows: the whole matrix would not fit
     (tenth,) = best_seconds(lambda: band @ vectors)  # first: while an operator is open, BLAS has one thread
     allowance = Allowance(at_once=CORES, cache_bytes=4 << 30)
-    with tempfile.TemporaryDirectory(dir=WORK) as folder, Implicit(view, pool, allowance, Path(folder)) as operator:
+    with (
+        tempfile.TemporaryDirectory(dir=WORK) as folder,
+        Crew(Stripes(store, allowance), pool, Path(folder)) as crew,
+        Implicit(view, crew) as operator,
+    ):
         (ours,) = best_seconds(lambda: operator.multiply(vectors), repeats=2)
         found = cs.open_run(RUN).result.spectrum
         if n < found.size:

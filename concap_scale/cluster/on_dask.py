@@ -194,13 +194,22 @@ class OnDask(Generic[Item, Value]):
 
         def collect() -> Iterator[Value]:
             while running:
-                future = next(iter(running))
-                owned = running.pop(future)
-                result = self._fetch_result(future, running)
-                if isinstance(result, Failure):
-                    running[self._submit(run_and_add, owned)] = owned
-                else:
-                    yield result
+                for future in running:
+                    self._wait(future)
+                # The results are large, so they come from all the workers at the same time.
+                ended = [future for future in running if future.status == "finished"]
+                gather = functools.partial(self._client.gather, ended)
+                fetched: dict[Future, Value | Failure] = {}
+                with contextlib.suppress(KilledWorker):
+                    fetched = dict(zip(ended, call_while_alive(self._client, gather), strict=True))
+                for future in list(running):
+                    owned, result = running.pop(future), fetched.pop(future, None)
+                    if result is None or isinstance(result, Failure):
+                        result = self._fetch_result(future, running)
+                    if isinstance(result, Failure):
+                        running[self._submit(run_and_add, owned)] = owned
+                    else:
+                        yield result
 
         return collect()
 

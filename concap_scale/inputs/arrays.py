@@ -24,8 +24,7 @@ from concap_scale.kernels import gaussian_dtype
 from concap_scale.options import FileOptions, declared_in
 from concap_scale.remarks import doubt, note, refuse, refuse_all
 from concap_scale.settings import Inputs
-from concap_scale.stages.stage1_labels import FLOAT32_MAX
-from concap_scale.stages.stage1_tangents import bias_of
+from concap_scale.stages.stage1_tangents import FLOAT32_MAX, bias_of
 from concap_scale.store.manifest import Problem, spans
 from concap_scale.store.run import RunStore
 

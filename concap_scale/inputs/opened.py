@@ -233,7 +233,8 @@ class OpenInputs(ExitStack):
         problem, info = self._source.problem, self._checked_model()
         if info is None:
             return problem
-        sizes = {"parameter_bytes": info.parameter_bytes, "activation_bytes": info.activation_bytes}
+        names = "parameter_bytes", "activation_bytes", "forward_flops", "backward_flops", "operations"
+        sizes = {name: getattr(info, name) for name in names}
         layer = {"layer": info.model.layer, "layer_parts": info.model.layer_parts}
         return problem.with_outputs(info.n_outputs, info.n_features, **layer, **sizes)
 

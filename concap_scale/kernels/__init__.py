@@ -96,9 +96,6 @@ class Backend(Protocol):
     def describe(self) -> str:
         """Name the device and the kernel route, for people."""
 
-    def cache_bytes(self, host_bytes: int) -> int:
-        """Return how much of `put` and `pack_*` results a process may keep, given its spare host memory."""
-
     def release(self) -> None:
         """Give freed memory back to the system, between stages."""
 
@@ -135,6 +132,12 @@ class Backend(Protocol):
     def multiply_stripes(self, stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
         """Return `E (E^T vectors)` in float64, where E is the one-hot form of the stripes side by side."""
 
+    def unpack_stripe(self, stripe: Packed, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return the labels at some rows and columns of a packed stripe. Both ascend, and neither is empty."""
+
+    def sum_by_class(self, stripes: Iterable[Packed], vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return for each point of the stripes `(E^T vectors)^2 @ weights` in float64, summed over the classes."""
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -142,7 +145,7 @@ class Costs:
 
     chunk_bytes: int  # the most in one stored chunk of points or concepts
     activation_bytes: int  # the most that one call of the model should hold
-    model_rows: int  # the most points in one call of the model
+    model_rows: int  # the most points in one call of the model, apart from copies
     batch_rows: int  # the most concepts that are labelled together
     tile_rows: int
     trial_rows: int  # the side of the blocks that calibration times
@@ -150,6 +153,8 @@ class Costs:
     # Seconds on one worker.
     flop: float  # of labelling
     model_flop: float
+    launch: float  # of one operation, before any arithmetic
+    weight_byte: float  # of reading the model's weights, which every pass does however few rows it has
     tiled: float  # per entry of the whole matrix and pass
     codec: float  # per byte of labels read or written
     count: Callable[[int], float]  # per pair of concepts and point, given the number of classes
@@ -157,11 +162,12 @@ class Costs:
 
     start_seconds: float = 0.0
     process_bytes: int = 0  # of host memory, for a context and its libraries
-    device_cache_bytes: int = 0  # assumed of a device whose memory is not given; 0 if blocks are cached on the host
+    device_bytes: int = 0  # assumed of a device whose memory is not given; 0 if blocks are cached on the host
     labelling_bytes: Callable[[int, int], int] = lambda n_points, n_outputs: 0  # of one task's scratch
     table_bytes: Callable[[int, int], int] = lambda n_concepts, n_classes: 0  # of one implicit product's scratch
     labels_per_code: Callable[[int], int] = lambda n_classes: 1  # in a packed stripe
     labels_with_torch: bool = False  # whether labelling imports torch, even for a run with no model
+    labels_in_place: bool = False  # whether tangents that are not kept are labelled by torch, where they are made
 
 
 def _import_backend(device: str, kernels: str) -> ModuleType:

@@ -35,9 +35,6 @@ B = TypeVar("B", bound=Block)
 # A route adds to `counts` the agreements of two padded slabs of labels, given a workspace and the number of classes.
 CountingRoute = Callable[[W, A, A, A, int], None]
 
-# This much is never offered for caching, unless it is more than half the device. It holds a slab, torch's model, and
-# for each of two threads the vectors, the product and two stripes of a million rows.
-RESERVE = 8 << 30
 STRIP_ROWS = 4096  # the longest float32 sum down a tile
 CRAMPED_ROOM = 1 << 15  # In this little, the self-test's labelling is split even in the middle of a concept.
 
@@ -96,11 +93,10 @@ class DeviceBackend(abc.ABC, Generic[W]):
         steps = f"; stepped down from {' and '.join(self.steps_down)}" if self.steps_down else ""
         return f"{self._device.name}, {routes}{steps}"
 
-    def cache_bytes(self, host_bytes: int) -> int:
-        usable = sum(self._device.memory())  # What is already cached counts, so that the answer does not drift.
-        if self._limit is not None:
-            usable = min(usable, self._limit)
-        return usable - min(usable // 2, max(RESERVE, usable // 8))
+    def usable_bytes(self) -> int:
+        """Return the memory that our arrays may take. What they hold already counts, so that it does not drift."""
+        usable = sum(self._device.memory())
+        return usable if self._limit is None else min(usable, self._limit)
 
     def free_bytes(self) -> int:
         return self._device.memory()[1]
@@ -229,16 +225,26 @@ class DeviceBackend(abc.ABC, Generic[W]):
                 work.in_slabs(functools.partial(step, row, piece), len(piece), bytes_each=4 * piece[0].nbytes)
         return Packed(codes, n_rows, n_points, n_classes)
 
-    def multiply_stripes(self, stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
-        def checked() -> Iterator[Packed]:
-            for stripe in stripes:
-                if stripe.n_rows != len(vectors):
-                    raise ValueError(f"cannot multiply {stripe.n_rows} rows of labels by {len(vectors)} rows")
-                if vectors.size:
-                    yield stripe
+    def unpack_stripe(self, stripe: Packed, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        if rows.max() >= stripe.n_rows or columns.max() >= stripe.n_points or min(rows.min(), columns.min()) < 0:
+            raise ValueError(f"some of the labels lie outside a stripe of {stripe.n_rows} x {stripe.n_points}")
+        work, first = self._workspace(), int(rows[0])
+        codes = work.upload("a part of a stripe", stripe.data[:, first : int(rows[-1]) + 1])
+        places = [work.upload("some positions", at.astype(np.int32)) for at in (rows - first, columns)]
+        labels = work.allocate("a block of labels", lambda: self._decode(work, codes, stripe.n_classes, *places))
+        return work.device.download(labels)
 
-        product = self._multiply_codes(self._workspace(), checked(), vectors.astype(np.float32, copy=False))
+    def multiply_stripes(self, stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
+        product = self._multiply_codes(self._workspace(), _fitting(stripes, vectors), np.asarray(vectors, np.float32))
         return self._device.download(product)[: len(vectors), : vectors.shape[1]]
+
+    def sum_by_class(self, stripes: Iterable[Packed], vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        work, found = self._workspace(), []
+        resident = self._upload_vectors(work, np.asarray(vectors, np.float32))
+        for stripe in _fitting(stripes, vectors):
+            squares = work.device.download(self._square_sums(work, stripe, resident))
+            found.append(squares[: stripe.n_points, : len(weights)] @ weights)
+        return np.concatenate(found)
 
     def _workspace(self) -> W:
         return self.workspace_type(self._device, self._lock, self._limit, self.max_room)
@@ -263,8 +269,32 @@ class DeviceBackend(abc.ABC, Generic[W]):
 
     @staticmethod
     @abc.abstractmethod
+    def _decode(work: W, codes: Array, n_classes: int, rows: Array, columns: Array) -> Array:
+        """Return the labels at some rows and columns of a stripe."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def _upload_vectors(work: W, vectors: np.ndarray) -> Array:
+        """Upload vectors, padded with zeros to the rows of a stripe and to the width that the kernels take."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def _square_sums(work: W, stripe: Packed, vectors: Array) -> Array:
+        """Return the (points, width) float64 sums of `(E^T vectors)^2` over the classes, perhaps padded."""
+
+    @staticmethod
+    @abc.abstractmethod
     def _multiply_codes(work: W, stripes: Iterable[Packed], vectors: np.ndarray) -> Array:
         """Return `E (E^T vectors)` in float64 on the device, perhaps padded. The codes may be on either side."""
+
+
+def _fitting(stripes: Iterable[Packed], vectors: np.ndarray) -> Iterator[Packed]:
+    """Yield the stripes, and raise for one that has other rows than the vectors."""
+    for stripe in stripes:
+        if stripe.n_rows != len(vectors):
+            raise ValueError(f"cannot multiply {stripe.n_rows} rows of labels by {len(vectors)} rows")
+        if vectors.size:
+            yield stripe
 
 
 def _list_failures(checks: Iterable[selftest.Check]) -> list[str]:

@@ -31,7 +31,7 @@ class SelfTestError(ConcapError):
 
 
 def check_products(backend: Backend, cramped: Backend | None = None) -> list[Check]:
-    """Check labelling and both products. `cramped` is the same backend with so little memory that it splits work."""
+    """Check labelling, tiles and stripes. `cramped` is the same backend with so little memory that it splits work."""
     labelling = _judge("label", _label_cases(backend, cramped or backend))
     return [labelling, _judge("tiles", _tile_cases(backend)), _judge("stripes", _stripe_cases(backend))]
 
@@ -103,4 +103,10 @@ def _stripe_cases(backend: Backend) -> Cases:
         hot = (labels[:, :, None] == np.arange(n_classes)).reshape(n_rows, -1).astype(np.float64)
         stripe = backend.pack_stripe(np.array_split(labels, 2), labels.shape, n_classes)
         found = backend.multiply_stripes([stripe], vectors.astype(np.float32))
-        yield f"{n_rows} x {n_points} labels of {n_classes} classes", found, hot @ (hot.T @ vectors)
+        case = f"{n_rows} x {n_points} labels of {n_classes} classes"
+        yield case, found, hot @ (hot.T @ vectors)
+        weights = np.arange(1.0, width + 1)
+        squares = ((hot.T @ vectors) ** 2 @ weights).reshape(n_points, -1).sum(axis=1)
+        yield f"the sums of {case}", backend.sum_by_class([stripe], vectors.astype(np.float32), weights), squares
+        rows, columns = np.arange(1, n_rows, 2), np.arange(0, n_points, 3)
+        yield f"a part of {case}", backend.unpack_stripe(stripe, rows, columns), labels[np.ix_(rows, columns)]

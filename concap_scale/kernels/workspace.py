@@ -74,9 +74,12 @@ class Workspace(Generic[D]):
 
     @functools.cached_property
     def free(self) -> int:
-        """The bytes that were free, within the limit, when the call first asked."""
+        """The bytes that were free, within the limit, when the call first asked.
+
+        The limit is no hard cap, so a quarter of it counts as free even when other tasks have taken it all.
+        """
         used, free = self.device.memory()
-        return free if self._limit is None else min(free, self._limit - used)
+        return free if self._limit is None else min(free, max(self._limit - used, self._limit // 4))
 
     @functools.cached_property
     def room(self) -> int:

@@ -4,7 +4,7 @@ from concap_scale.models.hub import open_encoder
 from concap_scale.models.info import ModelInfo, check_model, takes_fewer_columns
 from concap_scale.models.inputs import arguments_of, padding_of
 from concap_scale.models.model import Model, open_model
-from concap_scale.models.network import Network, Rows, join_rows
+from concap_scale.models.network import Network, Rows, Tangents, join_rows
 from concap_scale.models.outputs import class_names
 from concap_scale.models.weights import saved_step
 from concap_scale.torch_settings import single_threaded
@@ -14,6 +14,7 @@ __all__ = [
     "ModelInfo",
     "Network",
     "Rows",
+    "Tangents",
     "arguments_of",
     "check_model",
     "class_names",

@@ -1,7 +1,7 @@
 """Runs the checks on a model before a run writes anything, and gathers its sizes and what identifies it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,13 +11,14 @@ import xxhash
 from torch import Tensor, nn
 
 from concap_scale.models import checks
-from concap_scale.models.copies import named_tensors, parameter_bytes
+from concap_scale.models.copies import parameter_bytes
 from concap_scale.models.failures import MODEL_FAILURES, explaining_failures
 from concap_scale.models.inputs import check_left_padding, check_padding, has_masked_tokens
 from concap_scale.models.layers import check_layer
 from concap_scale.models.model import Model
-from concap_scale.models.network import Network, Rows, count, find_embeddings, graph_nodes, join_rows, take
+from concap_scale.models.network import Network, Rows, count, find_embeddings, join_rows, take
 from concap_scale.models.outputs import class_names, find_logits
+from concap_scale.models.work import count_work, measure_activation_bytes
 from concap_scale.remarks import note
 
 _BATCH_ROWS = 3  # The first rows are checked as a batch of this size.
@@ -25,8 +26,6 @@ _SCATTERED_ROWS = 4  # A layer is checked on so many rows from all over the data
 _OUTPUT_ROWS, _SLOPE_ROWS = 16, 4  # So many rows of each batch are probed.
 _LARGEST = 1e3  # Probes are clipped here, so that an output that is masked with -1e9 does not hide the others.
 _BESIDE = 0.01  # A slope is probed this share of the row's mean size away from it.
-# The widest layer holds this many tensors at once: its input and output, their gradients, and oneDNN's two copies.
-_WIDEST_COPIES = 6
 _HASHED_AT_ONCE = 1 << 22
 
 
@@ -40,6 +39,9 @@ class ModelInfo:
     n_features: int
     parameter_bytes: int
     activation_bytes: int  # peak working memory of `Network.tangents` per sample, without its result
+    forward_flops: int  # per sample
+    backward_flops: int
+    operations: int  # in a backward pass
     weights_fingerprint: str
     probe_logits: list[list[float]]
     probes: dict[str, list[list[float]]]
@@ -77,7 +79,8 @@ def check_model(
         probe_logits, n_features, rounding = checks.check_first_rows(network, rows, batch)
         if has_masked_tokens(rows):
             check_padding(network, blocks or [rows], rounding)
-        activation_bytes = _measure_activation_bytes(network, take(batch, slice(2)))
+        activation_bytes = measure_activation_bytes(network, take(batch, slice(2)))
+        forward_flops, backward_flops, operations = count_work(network, take(batch, slice(2)))
         weight_bytes = parameter_bytes(network.module)
         # The forward pass of this many points takes a second or so.
         sample_size = int(np.clip(min(2**29 // activation_bytes, 2**35 // max(1, weight_bytes)), 16, 1024))
@@ -96,6 +99,9 @@ def check_model(
         n_features=n_features,
         parameter_bytes=weight_bytes,
         activation_bytes=activation_bytes,
+        forward_flops=forward_flops,
+        backward_flops=backward_flops,
+        operations=operations,
         weights_fingerprint=fingerprint,
         probe_logits=probe_logits.tolist(),
         probes=probes,
@@ -153,35 +159,6 @@ def weights_fingerprint(module: nn.Module) -> str:
             for piece in tensor.detach().to_dense().reshape(-1).split(_HASHED_AT_ONCE):
                 digest.update((piece + 0.0).cpu().numpy().data)  # Adding zero makes -0.0 the same as 0.0.
     return digest.hexdigest()
-
-
-def _measure_activation_bytes(network: Network, rows: Rows) -> int:
-    """Return the memory that one sample's tangent takes: what its graph saves, plus copies of the widest tensor."""
-    weights = {t.untyped_storage().data_ptr() for t in named_tensors(network.module).values() if not t.is_sparse}
-    saved: dict[int, int] = {}
-    row_bytes = sum(values.nbytes for values in rows.values()) if isinstance(rows, dict) else rows.nbytes
-    sizes = [row_bytes]
-
-    def on_save(tensor: Tensor) -> Tensor:
-        if not tensor.is_sparse and tensor.untyped_storage().data_ptr() not in weights:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    def measure(values: object) -> None:
-        values = values if isinstance(values, tuple | list) else [values]
-        sizes.extend(v.numel() * v.itemsize for v in values if isinstance(v, Tensor))
-
-    with network.running(gradients=True), ExitStack() as hooks:
-        for part in network.module.modules():  # Layers before --layer are in no graph, so hooks measure them.
-            if not isinstance(part, torch.jit.ScriptModule):
-                hooks.enter_context(part.register_forward_hook(lambda _, __, output: measure(output)))
-        with torch.autograd.graph.saved_tensors_hooks(on_save, lambda tensor: tensor):
-            logits, features = network.evaluate(rows)
-        for node in graph_nodes(logits):
-            node.register_prehook(measure)
-        network.gradient(logits, features, torch.ones_like(logits), keep=False)
-    inputs = 2 * (row_bytes + features.numel() * features.itemsize)
-    return -(-(sum(saved.values()) + _WIDEST_COPIES * max(sizes) + inputs) // count(rows))
 
 
 def _mixing_weights(n_outputs: int) -> np.ndarray:

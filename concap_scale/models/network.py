@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -25,8 +25,11 @@ Rows = np.ndarray | dict[str, np.ndarray]
 LayerParts = tuple[tuple[int, int], ...]
 FIRST_OUTPUT: LayerParts = ((0, 0),)
 Change = Callable[[Tensor], Tensor]
+Compute = Callable[[Rows, int], list[Tensor]]  # It is given some rows, and how often to repeat each.
+Values = TypeVar("Values", np.ndarray, Tensor)
 
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+ALL_OUTPUTS = slice(None)
 _MAX_LISTED_LAYERS = 60
 
 
@@ -94,12 +97,12 @@ class Tap:
         return replace_tensors(output, replaced)
 
 
-class Tangents(NamedTuple):
+class Tangents(NamedTuple, Generic[Values]):
     """Concept b is `z -> logits[b] + weights[b] @ (z - features[b])`. All are float32."""
 
     logits: np.ndarray  # (B, U)
-    weights: np.ndarray  # (B, U, D)
-    features: np.ndarray  # (B, D)
+    weights: Values  # (B, U, D), or only some of the U
+    features: Values  # (B, D)
 
 
 def _reserve_hook_ids(module: nn.Module) -> None:
@@ -133,7 +136,7 @@ class Network:
         self._recurrent = is_recurrent(module)
         self._may_pool = self.device.type == "cpu" and any(weight.ndim == 4 for weight in module.parameters())
         self._reentrant = False
-        self._batch_limit: int | None = None
+        self.batch_limit: int | None = None  # the most rows in a pass, copies included
         self.output_key, self.tap = output_key, Tap(layer, layer_parts)
         _reserve_hook_ids(module)
         for name, part in find_embeddings(module).items():
@@ -141,63 +144,120 @@ class Network:
         if layer is not None:
             _find_layer(module, layer).register_forward_hook(self.tap)
 
-    def tangents(self, x: Rows, relative: bool = False, name_row: Callable[[int], str] | None = None) -> Tangents:
-        """Return the tangent at each row, by one backward pass per output over the whole batch.
+    def tangents(
+        self,
+        x: Rows,
+        relative: bool = False,
+        name_row: Callable[[int], str] | None = None,
+        copies: int = 1,
+        outputs: slice = ALL_OUTPUTS,
+    ) -> Tangents[np.ndarray]:
+        """Return the tangent at each row, by backward passes over the whole batch.
 
-        That is right only if samples do not interact. With `relative`, the slope of output 0 is subtracted from every
-        slope, which changes no argmax and saves one pass. The logits stay as they are, and so does a single output,
-        which is judged by its sign. With `name_row`, an exception in the model becomes a message that names the row.
+        That is right only if samples do not interact.
+
+        Args:
+            x: The rows.
+            relative: Whether to subtract the slope of output 0 from every slope, which changes no argmax and saves
+                that output's pass. The logits stay as they are, and so does a single output, judged by its sign.
+            name_row: With this, an exception in the model becomes a message that names the row.
+            copies: How often each row is repeated. Each copy takes another output, so that few rows fill a pass.
+            outputs: Those whose slopes are wanted.
         """
-        compute = partial(self._compute_in_batches, partial(self._take_tangents, relative=relative), gradients=True)
-        return Tangents(*(compute(x) if name_row is None else _compute_or_blame_row(compute, x, name_row)))
+
+        def on_the_host(rows: Rows, copies: int) -> list[Tensor]:
+            return [tensor.cpu() for tensor in self._take_tangents(rows, copies, relative, outputs)]
+
+        found = self._compute(on_the_host, x, name_row, copies, gradients=True)
+        return Tangents(*(tensor.numpy() for tensor in found))
+
+    def tangents_in_place(
+        self, x: Rows, name_row: Callable[[int], str] | None = None, copies: int = 1, outputs: slice = ALL_OUTPUTS
+    ) -> Tangents[Tensor]:
+        """Return the relative `tangents`, and leave all but the logits on the network's device."""
+        compute = partial(self._take_tangents, relative=True, outputs=outputs)
+        logits, weights, features = self._compute(compute, x, name_row, copies, gradients=True)
+        return Tangents(logits.numpy(), weights, features)
 
     def forward(
         self, x: Rows, name_row: Callable[[int], str] = "point {} (counting from 0)".format
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the (B, U) logits and the (B, D) features, without gradients."""
-        compute = partial(self._compute_in_batches, self._evaluate_to_arrays, gradients=False)
-        logits, features = _compute_or_blame_row(compute, x, name_row)
-        return logits, features
 
-    def _evaluate_to_arrays(self, x: Rows) -> list[np.ndarray]:
-        return [_to_matrix(tensor) for tensor in self.evaluate(x)]
+        def on_the_host(rows: Rows, copies: int) -> list[Tensor]:
+            return [_to_matrix(tensor).cpu() for tensor in self.evaluate(rows)]
 
-    def _take_tangents(self, x: Rows, relative: bool) -> list[np.ndarray]:
+        logits, features = self._compute(on_the_host, x, name_row, 1, gradients=False)
+        return logits.numpy(), features.numpy()
+
+    def find_repeats(self, x: Rows, logits: np.ndarray, batch: int) -> Iterator[tuple[int, int, int]]:
+        """Yield each row, earlier output and later output that have the same tangent there.
+
+        Their slopes cannot be compared, since a pass may round each of its rows in another way. But the gradient of
+        their difference is exactly 0. It is taken for `batch` pairs at a time, and only where the logits are equal.
+        """
+        order = logits.argsort(axis=1, kind="stable")
+        rows, places = np.nonzero(np.diff(np.take_along_axis(logits, order, 1)) == 0)
+        ties = np.stack([rows, order[rows, places], order[rows, places + 1]], axis=1)
+        batch = min(batch, self.batch_limit or batch)
+        for start in range(0, len(ties), batch):
+            some = ties[start : start + batch]
+            along = np.zeros((len(some), logits.shape[1]), np.float32)
+            np.put_along_axis(along, some[:, 1:], [-1, 1], axis=1)
+            with self.running(gradients=True):
+                graph = self.evaluate(take(x, some[:, 0].tolist()))
+                gradient = self.gradient(*graph, self._to_tensor(along, as_float=True), keep=False)
+                differ = _to_matrix(gradient).any(dim=1).cpu().numpy()
+            yield from map(tuple, some[~differ].tolist())
+
+    def _take_tangents(self, x: Rows, copies: int, relative: bool, outputs: slice) -> list[Tensor]:
         try:
             with SparsePooling() if self._may_pool else nullcontext():
-                logits, features = self.evaluate(x)
+                logits, features = self.evaluate(x, copies=copies)
         except SecondDerivative:
             self._may_pool = False
-            logits, features = self.evaluate(x)
-        n_rows, n_outputs = logits.shape
-        first = int(relative and n_outputs > 1)
-        weights = features.new_empty((n_rows, n_outputs, *features.shape[1:]))
-        weights[:, :first] = 0
-        for output in range(first, n_outputs):
-            chosen = torch.zeros_like(logits)
-            chosen[:, output], chosen[:, :first] = 1, -1
-            weights[:, output] = self.gradient(logits, features, chosen, keep=output < n_outputs - 1)
-        return [_to_matrix(logits), weights.reshape(n_rows, n_outputs, -1).cpu().numpy(), _to_matrix(features)]
+            logits, features = self.evaluate(x, copies=copies)
+        n_rows, n_outputs = count(x), logits.shape[1]
+        first, stop, _ = outputs.indices(n_outputs)
+        n_subtracted = int(relative and n_outputs > 1)
+        weights = features.new_empty((n_rows, stop - first, *features.shape[1:]))
+        if first < n_subtracted:
+            weights[:, 0] = 0
+        for start in range(max(first, n_subtracted), stop, copies):
+            along = logits.new_zeros((n_rows, copies, n_outputs))
+            along.diagonal(start, 1, 2).fill_(1)  # Copy k takes output `start + k`.
+            along[:, :, :n_subtracted] = -1
+            gradient = self.gradient(logits, features, along.flatten(0, 1), keep=start + copies < stop)
+            by_copy = gradient.unflatten(0, (n_rows, copies))
+            weights[:, start - first : start - first + copies] = by_copy[:, : stop - start]
+        slopes = weights.reshape(n_rows, stop - first, -1)
+        return [_to_matrix(logits[::copies]).cpu(), slopes, _to_matrix(features[::copies].clone())]
 
-    def _compute_in_batches(
-        self, compute: Callable[[Rows], list[np.ndarray]], x: Rows, *, gradients: bool
-    ) -> list[np.ndarray]:
+    def _compute(
+        self, compute: Compute, x: Rows, name_row: Callable[[int], str] | None, copies: int, *, gradients: bool
+    ) -> list[Tensor]:
+        in_batches = partial(self._compute_in_batches, compute, copies=copies, gradients=gradients)
+        return in_batches(x) if name_row is None else _compute_or_blame_row(in_batches, x, name_row)
+
+    def _compute_in_batches(self, compute: Compute, x: Rows, *, copies: int, gradients: bool) -> list[Tensor]:
         """Compute all rows at once, or in halves, quarters and so on once the device has run out of memory."""
-        parts: list[list[np.ndarray]] = []
+        parts: list[list[Tensor]] = []
         done = 0
         while done < count(x):
-            rows = take(x, slice(done, done + (self._batch_limit or count(x))))
+            limit = self.batch_limit or count(x) * copies
+            copies = min(copies, limit)
+            rows = take(x, slice(done, done + limit // copies))
             try:
                 with self.running(gradients=gradients):
                     corrections = full_precision.enforce()
-                    part = compute(rows)
+                    part = compute(rows, copies)
                     # A factory that ran in another thread meanwhile may have turned TF32 on for the whole process.
-                    parts.append(part if full_precision.enforce() == corrections else compute(rows))
+                    parts.append(part if full_precision.enforce() == corrections else compute(rows, copies))
                 done += count(rows)
             except RuntimeError as error:
                 # TorchScript, cuBLAS and cuDNN report a lack of memory as a plain RuntimeError, so any may be one.
-                if count(rows) > 1:
-                    self._batch_limit = count(rows) // 2
+                if count(rows) * copies > 1:
+                    self.batch_limit = count(rows) * copies // 2
                 elif isinstance(error, torch.OutOfMemoryError):
                     raise ConcapError(
                         f"The device {self.device} ran out of memory on a single point. Free its memory, lower "
@@ -205,7 +265,7 @@ class Network:
                     ) from error
                 else:
                     raise
-        return parts[0] if len(parts) == 1 else [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+        return parts[0] if len(parts) == 1 else [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
 
     @contextmanager
     def running(self, *, gradients: bool) -> Iterator[None]:
@@ -224,9 +284,12 @@ class Network:
             stack.enter_context(self.placement)
             yield
 
-    def evaluate(self, x: Rows, change: Change | None = None) -> tuple[Tensor, Tensor]:
-        """Return the (B, U) logits, and the tensor that tangents are taken at, to which `change` is applied first."""
-        logits, features = self.evaluate_all(x, change)
+    def evaluate(self, x: Rows, change: Change | None = None, copies: int = 1) -> tuple[Tensor, Tensor]:
+        """Return the (B, U) logits, and the tensor that tangents are taken at, to which `change` is applied first.
+
+        With `copies`, each row is repeated so many times, on the device.
+        """
+        logits, features = self.evaluate_all(x, change, copies)
         if self.outputs is None:
             return logits, features
         if max(self.outputs) >= logits.shape[1]:
@@ -236,16 +299,16 @@ class Network:
             )
         return logits[:, list(self.outputs)], features
 
-    def evaluate_all(self, x: Rows, change: Change | None = None) -> tuple[Tensor, Tensor]:
+    def evaluate_all(self, x: Rows, change: Change | None = None, copies: int = 1) -> tuple[Tensor, Tensor]:
         """Do what `evaluate` does, but return all of the model's outputs."""
-        n_rows = count(x)
+        n_rows = count(x) * copies
         if self.layer is None:
-            leaf = self._to_tensor(x[str(self.key)] if isinstance(x, dict) else x, as_float=True)
+            leaf = self._to_tensor(x[str(self.key)] if isinstance(x, dict) else x, copies, as_float=True)
             leaf = (leaf if change is None else change(leaf)).requires_grad_()
-            output = self.call(x, leaf.clone())  # The clone lets the first layer work in place.
+            output = self.call(x, leaf.clone(), copies)  # The clone lets the first layer work in place.
             return as_logits(output, n_rows, self.output_key), leaf
         with self.tap.recording(n_rows, change) as leaves:
-            output = self.call(x)
+            output = self.call(x, copies=copies)
         logits = as_logits(output, n_rows, self.output_key)
         if len(leaves) != 1:
             raise InputError(
@@ -254,17 +317,20 @@ class Network:
             )
         return logits, leaves[0]
 
-    def call(self, x: Rows, points: Tensor | None = None) -> object:
+    def call(self, x: Rows, points: Tensor | None = None, copies: int = 1) -> object:
         """Return whatever the model returns for these rows. `points` takes the place of the input under `key`."""
+        to_tensor = partial(self._to_tensor, copies=copies)
         if not isinstance(x, dict):
-            return self.module(self._to_tensor(x, as_float=True) if points is None else points)
-        inputs = {key: self._to_tensor(values, as_float=values.dtype.kind == "f") for key, values in x.items()}
+            return self.module(to_tensor(x, as_float=True) if points is None else points)
+        inputs = {key: to_tensor(values, as_float=values.dtype.kind == "f") for key, values in x.items()}
         if self.layer is None:
-            inputs[str(self.key)] = self._to_tensor(x[str(self.key)], as_float=True) if points is None else points
+            inputs[str(self.key)] = to_tensor(x[str(self.key)], as_float=True) if points is None else points
         return self.module(**inputs)
 
-    def _to_tensor(self, values: np.ndarray, *, as_float: bool) -> Tensor:
-        return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32 if as_float else None, device=self.device)
+    def _to_tensor(self, values: np.ndarray, copies: int = 1, *, as_float: bool) -> Tensor:
+        dtype = torch.float32 if as_float else None
+        tensor = torch.tensor(np.ascontiguousarray(values), dtype=dtype, device=self.device)
+        return tensor if copies == 1 else tensor.repeat_interleave(copies, dim=0)
 
     def gradient(self, logits: Tensor, features: Tensor, along: Tensor, *, keep: bool) -> Tensor:
         """Return the gradient of `sum(logits * along)` in `features`. With `keep`, the graph stays for another call."""
@@ -294,8 +360,8 @@ class Network:
 
 
 def _compute_or_blame_row(
-    compute: Callable[[Rows], list[np.ndarray]], rows: Rows, name_row: Callable[[int], str]
-) -> list[np.ndarray]:
+    compute: Callable[[Rows], list[Tensor]], rows: Rows, name_row: Callable[[int], str]
+) -> list[Tensor]:
     """Return `compute(rows)`. If that fails, try the rows one by one, and name the first that fails alone."""
     try:
         return compute(rows)
@@ -362,5 +428,5 @@ def graph_nodes(output: Tensor) -> Iterator[Node]:
             yield node
 
 
-def _to_matrix(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().reshape(len(tensor), -1).float().contiguous().cpu().numpy()
+def _to_matrix(tensor: Tensor) -> Tensor:
+    return tensor.detach().reshape(len(tensor), -1).float().contiguous()

@@ -14,6 +14,7 @@ from concap_scale.planning.plan import Plan, Planner, choose_blocks
 from concap_scale.settings import Request
 from concap_scale.spectrum import MIN_TOL
 from concap_scale.spectrum.extrapolation import CHECKED_UP_TO, FEWEST_TO_EXTRAPOLATE
+from concap_scale.stages.stage3_costs import request_for
 from concap_scale.store.manifest import Problem
 from concap_scale.store.metadata import METADATA
 from concap_scale.tables import duration, human_bytes
@@ -121,10 +122,11 @@ class Advice:
 
     def with_lanczos(self) -> "Advice | None":
         plan = self.plan
-        if plan.hungriest != "spectrum" or plan.solver == "lanczos" or plan.problem.kernel == "cosine":
+        if plan.hungriest != "spectrum" or plan.solver == "lanczos":
             return None
         loose = self.with_tolerance(Request.tol) if plan.request.tol < MIN_TOL else self
-        found = loose.changed({"solver": "lanczos"}, request=replace(loose.plan.request, solver="lanczos"))
+        request = request_for(plan.problem, replace(loose.plan.request, solver="lanczos"))
+        found = loose.changed({"solver": "lanczos"}, request=request)
         return found if found.plan.least_memory < 0.9 * plan.least_memory else None
 
     def with_more_memory(self) -> "Advice":
@@ -181,8 +183,8 @@ def find_refusal(plan: Plan, out: Path) -> DoesNotFit | None:
     on_gpu = plan.budget.device_bytes
     if on_gpu and plan.least_device_memory > on_gpu:
         return DoesNotFit(
-            f"The model needs {human_bytes(plan.least_device_memory)} on each GPU, and {human_bytes(on_gpu)} may be "
-            "used there. Use a larger GPU or a higher --device-memory, or --device cpu."
+            f"The {plan.hungriest_on_device} stage needs {human_bytes(plan.least_device_memory)} on each GPU, and "
+            f"{human_bytes(on_gpu)} may be used there. Use a larger GPU or a higher --device-memory, or --device cpu."
         )
     disk = Disk.of(out)
     sentences = list(_shortfalls(plan, disk))

@@ -8,15 +8,16 @@ import numpy as np
 
 from concap_scale.kernels import Tile, label_dtype
 from concap_scale.spectrum import WIDTH
-from concap_scale.stages.costs import SCORE_FLOPS, Budget, Rates
+from concap_scale.stages.costs import SCORE_FLOPS, Budget, ModelTimes, Rates
 from concap_scale.stages.jobs import Job
 from concap_scale.store.arrays import BLOSC
-from concap_scale.store.manifest import Problem
+from concap_scale.store.manifest import Blocks, Problem
 
 if TYPE_CHECKING:
     from concap_scale.models import Model, Rows
 
 WIDEST_TRIAL = 4097  # points with more features than this are labelled at the same rate
+TRIAL_PASSES = 10  # of the model, backward
 TRIAL_BLOCKS = 3  # of points: a run prepares its slopes once for many
 
 
@@ -33,13 +34,13 @@ def _seconds(work: Callable[[], object]) -> float:
 class Calibrate(Job):
     """Runs the real kernels on made-up blocks, and the real model on real points, on a worker."""
 
-    def __init__(self, problem: Problem, sample: tuple["Model", "Rows"] | None, budget: Budget) -> None:
+    def __init__(self, problem: Problem, blocks: Blocks, sample: tuple["Model", "Rows"] | None, budget: Budget) -> None:
         super().__init__(budget.allowance())
-        self._problem, self._sample, self._side = problem, sample, budget.costs.trial_rows
+        self._problem, self._blocks, self._sample, self._costs = problem, blocks, sample, budget.costs
 
     def __call__(self, _: object) -> Rates:
         backend, classes, rng = self.backend, max(2, self._problem.n_classes), np.random.default_rng(0)
-        side = self._side
+        side = self._costs.trial_rows
         n_rows = min(self._problem.n_concepts, 8 * side)
         labels = rng.integers(0, classes, (8 * side, side), label_dtype(classes))
         vectors = rng.random((8 * side, WIDTH), np.float32)
@@ -59,8 +60,8 @@ class Calibrate(Job):
             implicit=_seconds(lambda: backend.multiply_stripes([stripe], vectors[:n_rows])) / (n_rows * side),
             tiled=_seconds(lambda: backend.multiply_tiles([tile], vectors)) / (2 * square.size),
             codec=_seconds(decode_and_pack) / labels.nbytes,
-            tangent=self._tangent_seconds(),
             host_flop=_seconds(lambda: square[:1024] @ square[:, :1024]) / (2 * 1024**2 * len(square)),
+            **self._model_rates(),
         )
 
     def _flop_seconds(self, size: int, rng: np.random.Generator) -> float:
@@ -74,13 +75,18 @@ class Calibrate(Job):
         flops = len(slopes) * n_slopes * TRIAL_BLOCKS * size * (2 * width + SCORE_FLOPS)
         return _seconds(lambda: self.backend.label(slopes, offsets, blocks)) / flops
 
-    def _tangent_seconds(self) -> float:
+    def _model_rates(self) -> dict[str, float]:
+        """Time the first few backward passes, and take the rest to be as much slower or quicker than is assumed."""
         if self._sample is None:
-            return 0.0
+            return {"tangent": 0.0}
         from concap_scale.models import single_threaded
 
-        model, points = self._sample
+        (model, points), blocks, n_outputs = self._sample, self._blocks, self._problem.n_outputs
+        n_timed = min(n_outputs, blocks.outputs, TRIAL_PASSES * blocks.copies)
         with single_threaded():
             network = model.build(self.allowance.device)
             n_rows = len(network.forward(points)[0])
-            return _seconds(lambda: network.tangents(points)) / n_rows
+            take = network.tangents_in_place if self._costs.labels_in_place else network.tangents
+            seconds = _seconds(lambda: take(points, copies=blocks.copies, outputs=slice(n_timed))) / n_rows
+        times = ModelTimes.of(self._problem, self._costs)
+        return times.rates(blocks, n_outputs, seconds / times.tangent(blocks, n_timed))

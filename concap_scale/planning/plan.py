@@ -8,13 +8,18 @@ from concap_scale.kernels import label_dtype
 from concap_scale.settings import Request
 from concap_scale.spectrum.extrapolation import beyond_checked_range
 from concap_scale.stages import stages_of, stages_on
-from concap_scale.stages.costs import Budget, Forecast, Rates, StagePlan, assumed_rates
+from concap_scale.stages.costs import CHECKPOINT_SECONDS, Budget, Forecast, ModelTimes, Rates, StagePlan, assumed_rates
+from concap_scale.stages.stage import Stage
+from concap_scale.stages.stage1_labels import LEADER_BYTES
 from concap_scale.stages.stage3_costs import candidate_routes
 from concap_scale.stages.stage3_solves import plan_solves
-from concap_scale.store.manifest import Blocks, Manifest, Problem
+from concap_scale.store.manifest import MAX_CLASSES, Blocks, Manifest, Problem
 
 SHARD_BYTES = 256 << 20
 FEWEST_SHARDS = 512  # before chunks are put together, since a shard is one task's work, and what a kill loses
+MOST_SLOWDOWN = 1.5  # of a stage, for the sake of its checkpoints
+MOST_SLOPE_BYTES = 1 << 30  # that one task holds on a GPU
+UNKNOWN_CARD = 16 << 30  # Blocks are chosen for this if the GPU is not known, since they cannot change afterwards.
 MOST_SHARDS = 2048  # of one array; beyond that they grow past SHARD_BYTES
 
 
@@ -29,7 +34,6 @@ class Plan:
     route: str  # "tiles" or "implicit"
     stages: dict[str, StagePlan]
     rates: Rates | None  # measured ones; without them, the times come from assumed rates
-    uses_model: bool  # in a stage that is still to do
 
     @property
     def calibrated(self) -> bool:
@@ -45,12 +49,13 @@ class Plan:
         return self.stages[self.hungriest].least_memory
 
     @property
+    def hungriest_on_device(self) -> str:
+        return max((stage.least_device_memory, name) for name, stage in self.stages.items() if stage.remaining)[1]
+
+    @property
     def least_device_memory(self) -> int:
-        """What each GPU must hold while the model runs: its weights, and the tangent at one point."""
-        problem = self.problem
-        if self.topology.device == "cpu" or not self.uses_model:
-            return 0
-        return problem.parameter_bytes + problem.activation_bytes + 4 * problem.n_outputs * problem.n_features
+        """What each GPU must have, with one task at a time and the model's passes split as far as they go."""
+        return self.stages[self.hungriest_on_device].least_device_memory
 
     @property
     def notes(self) -> list[str]:
@@ -91,6 +96,7 @@ class Plan:
     def to_dict(self) -> dict[str, object]:
         """Return what `concap plan --json` prints. Sizes are in bytes."""
         totals = ("peak_memory", "disk", "files", "seconds")
+        of_stage = (*totals, "peak_device_memory", "checkpoint_seconds")
         return {
             "n_concepts": self.problem.n_concepts,
             "n_points": self.problem.n_points,
@@ -103,7 +109,7 @@ class Plan:
             "blocks": asdict(self.blocks),
             "similarity": self.route,
             **{name: getattr(self, name) for name in ("solver", "calibrated", *totals)},
-            "stages": [{"name": name} | {key: getattr(s, key) for key in totals} for name, s in self.stages.items()],
+            "stages": [{"name": name} | {key: getattr(s, key) for key in of_stage} for name, s in self.stages.items()],
         }
 
 
@@ -124,7 +130,9 @@ class Planner:
 
     def _plan(self, route: str, remaining: dict[str, float]) -> Plan:
         problem, budget, manifest = self.problem, self.budget, Manifest(self.problem, self.blocks, {})
-        forecast = Forecast(problem, self.blocks, budget, self.rates or assumed_rates(problem, budget.costs))
+        forecast = Forecast(
+            problem, self.blocks, budget, self.rates or assumed_rates(problem, self.blocks, budget.costs)
+        )
         stages = stages_on(route, stages_of(manifest))
         plans = {stage.name: stage.plan(forecast, remaining.get(stage.name, 1.0)) for stage in stages}
         plans["spectrum"] = plan_solves(manifest, forecast, self.request, route)
@@ -132,7 +140,7 @@ class Planner:
         if with_model and budget.topology.processes:  # The workers map the weights from a file in the run.
             last = plans[with_model[-1]]
             plans[with_model[-1]] = replace(last, disk=last.disk + problem.parameter_bytes)
-        return Plan(problem, self.blocks, budget, self.request, route, plans, self.rates, bool(with_model))
+        return Plan(problem, self.blocks, budget, self.request, route, plans, self.rates)
 
 
 def _size(*limits: float, least: int = 1) -> int:
@@ -148,39 +156,88 @@ def _shard_rows(n_rows: int, row_bytes: int, least: int) -> int:
 
 def choose_blocks(problem: Problem, budget: Budget) -> Blocks:
     """Choose blocks for a new run: as large as pays, yet with dozens of tasks to share out and to resume from."""
+    blocks = _fit_passes(_fit_memory(problem, budget), problem, budget)
+    for stage in stages_of(Manifest(problem, blocks, {})):
+        if stage.sized_by and not stage.is_copied:
+            blocks = _fit_checkpoints(stage, budget, blocks)
+    return blocks
+
+
+def _fit_checkpoints(like: Stage, budget: Budget, blocks: Blocks) -> Blocks:
+    """Halve a stage's blocks until they end often enough, unless that would make the stage much slower.
+
+    It would if most of a block's time went to reading the evaluation points, which even the smallest block must do.
+    """
+    problem, chosen, first_seconds = like.problem, blocks, 0.0
+    while True:
+        stage = type(like)(Manifest(problem, blocks, {}))
+        plan = stage.plan(Forecast.assumed(problem, blocks, budget), 1.0)
+        first_seconds = first_seconds or plan.seconds
+        if plan.seconds > MOST_SLOWDOWN * first_seconds:
+            return chosen
+        chosen = blocks
+        if plan.checkpoint_seconds <= CHECKPOINT_SECONDS or stage.block_rows == 1:
+            return chosen
+        halved = {name: min(getattr(blocks, name), stage.block_rows // 2) for name in stage.sized_by}
+        blocks = _fit_passes(replace(blocks, **halved), problem, budget)
+
+
+def _card_bytes(budget: Budget) -> float:
+    """Return the memory of a GPU that blocks must fit. On a CPU it sets no limit."""
+    if not budget.costs.device_bytes:
+        return math.inf
+    return budget.device_bytes or UNKNOWN_CARD
+
+
+def _fit_passes(blocks: Blocks, problem: Problem, budget: Budget) -> Blocks:
+    """Size the calls of the model: their points, the copies of each, and the outputs whose slopes they give."""
+    costs, n_outputs = budget.costs, problem.n_outputs
+    for_activations, for_slopes = budget.topology.memory / 15, budget.topology.memory / 24
+    if costs.device_bytes:  # The threads take turns at the network, and each holds its own slopes and labels.
+        free = max(0, _card_bytes(budget) - problem.parameter_bytes)
+        for_activations, for_slopes = free / 3, min(MOST_SLOPE_BYTES, free / 24)
+    pass_rows = min(costs.activation_bytes, for_activations) / max(1, problem.activation_bytes)
+    n_slopes = for_slopes / (4 * max(1, problem.n_features))
+    model = _size(blocks.batch, costs.model_rows, pass_rows, n_slopes / max(1, n_outputs))
+    if costs.labels_in_place and not problem.keep_concepts:
+        model = _size(model, for_slopes / (LEADER_BYTES * problem.n_points))
+    outputs = MAX_CLASSES if n_slopes >= n_outputs else _size(n_slopes)
+    # Each copy of a point adds to the forward pass, and saves passes. Their sum is least at this number.
+    times = ModelTimes.of(problem, costs)
+    best = math.sqrt(min(n_outputs, outputs) * times.each_pass / (model * times.forward))
+    copies = _size(math.sqrt(2) * best, n_outputs / 6, outputs, pass_rows / model)
+    return replace(blocks, model=model, copies=copies, outputs=outputs)
+
+
+def _fit_memory(problem: Problem, budget: Budget) -> Blocks:
+    """Size the chunks and the files of the stored arrays."""
     n, m, memory = problem.n_concepts, problem.n_points, budget.topology.memory
-    costs = budget.costs
+    costs, card = budget.costs, _card_bytes(budget)
 
     def chunk_bytes(n_vectors: int) -> float:
         """Return the size of a chunk. With fewer than `n_vectors` of D features, labelling is bound by memory."""
-        return max(min(memory / 60, costs.chunk_bytes), min(memory / 24, 4 * n_vectors * problem.n_features))
+        wanted = max(min(memory / 60, costs.chunk_bytes), min(memory / 24, 4 * n_vectors * problem.n_features))
+        return min(wanted, card / 64)
 
     point_bytes = 4 * max(1, problem.n_features, math.prod(problem.sample_shape))
     concept_bytes = 4 * max(1, problem.n_outputs * problem.n_features)
     label_bytes = label_dtype(problem.n_classes).itemsize
-
     tallest_band = _size(memory / 14 / (m * label_bytes))
     band = _size(1024, max(64, n / (32 if problem.n_outputs else 8)), tallest_band)
-    batch = _size(band, costs.batch_rows, chunk_bytes(320) / concept_bytes)
+    batch = _size(band, costs.batch_rows, chunk_bytes(320) / concept_bytes, card / 32 / (m * label_bytes))
     points = _size(1024, chunk_bytes(128) / point_bytes)
-    working_bytes = memory / 15
-    if costs.device_cache_bytes:  # a GPU's threads share a quarter of what the weights leave
-        working_bytes = (
-            max(0, (budget.device_bytes or math.inf) - problem.parameter_bytes) / 4 / budget.topology.threads_per_worker
-        )
-    tile = _size(costs.tile_rows, max(256, n / 4))
+    tile = _size(costs.tile_rows, max(256, n / 4), math.sqrt(card / 256))
     if problem.kind == "matrix":  # it arrives by rows, a tile's height at a time
         tile = _size(tile, memory / 14 / (8 * n), least=16)
     if problem.kind == "embeddings":
         tile = _size(tile, chunk_bytes(0) / point_bytes, least=16)
+    widest_stripe = min(memory / 8, card / 32) / (n * label_bytes)
     return Blocks(
         points=points,
-        model=_size(
-            batch, costs.model_rows, min(costs.activation_bytes, working_bytes) / max(1, problem.activation_bytes)
-        ),
+        model=batch,
         batch=batch,
         band=min(tallest_band, _shard_rows(n, m * label_bytes, least=min(band, 16 * batch))),
-        stripe=_size(1024 if m < 1 << 17 else 2048, max(256, m / 7), memory / 8 / (n * label_bytes), least=32),
+        stripe=_size(1024 if m < 1 << 17 else 2048, max(256, m / 7), widest_stripe, least=32),
         tile=tile,
         point_shard=_shard_rows(max(n, m), point_bytes, least=points),
         concept_shard=_shard_rows(n, concept_bytes, least=batch),

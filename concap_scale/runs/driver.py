@@ -30,7 +30,7 @@ from concap_scale.stages import find_store, store_at
 from concap_scale.stages.costs import Budget, Rates
 from concap_scale.stages.stage import Store
 from concap_scale.stages.stage2_tiles import LabelView
-from concap_scale.stages.stage3_costs import stored_route
+from concap_scale.stages.stage3_costs import request_for, stored_route
 from concap_scale.stages.stage3_solves import stored_solves
 from concap_scale.store.manifest import Blocks, Problem, TestRemarks
 from concap_scale.store.metadata import Damaged, retry_mended
@@ -56,8 +56,6 @@ class Driver(contextlib.ExitStack):
         topology: Topology | None = None,
     ) -> None:
         super().__init__()
-        if inputs is not None and inputs.kernel == "cosine":  # One pass gives every eigenvalue.
-            request = replace(request, solver="exact")
         self._request, self.resources = request, resources
         memory = resources.memory or memory_limit()
         self.opened = self.enter_context(OpenInputs(inputs, on_progress or ignore, memory, request.accept))
@@ -129,12 +127,13 @@ class Driver(contextlib.ExitStack):
 
     def prepare(self, store: Store) -> None:
         """Create the run and copy its inputs, so that another machine can resume it."""
+        self._request = request_for(store.manifest.problem, self._request)
         with self._running(store) as pipeline:
             pipeline.copy_inputs()
 
     def complete(self, store: Store, faults: list[Fault] | None = None) -> Result:
         """Do whatever the run still lacks, and return its result. Damage that is met on the way is computed again."""
-        opened = self.opened
+        opened, self._request = self.opened, request_for(store.manifest.problem, self._request)
         if self._is_resumed:
             opened.resumed = store.manifest
             self._accept_as(store)
@@ -236,7 +235,8 @@ class Driver(contextlib.ExitStack):
                 self.opened.remarks.settle()
 
     def _planner(self, problem: Problem, blocks: Blocks, n_test_points: int) -> Planner:
-        return Planner(replace(problem, n_test_points=n_test_points), blocks, self._budget, self._request)
+        request = request_for(problem, self._request)
+        return Planner(replace(problem, n_test_points=n_test_points), blocks, self._budget, request)
 
     def _plan(self, store: Store) -> Plan:
         """Plan what a run still lacks, or refuse it if that does not fit."""
@@ -260,7 +260,7 @@ class Driver(contextlib.ExitStack):
         if self._is_elsewhere or (is_sent and planner.problem.parameter_bytes > 10 * LARGE_MODEL_BYTES):
             return None
         sample = self.opened.sample(planner.blocks.model) if with_model else None
-        with self._pool.install(Calibrate(planner.problem, sample, self._budget)) as job:
+        with self._pool.install(Calibrate(planner.problem, planner.blocks, sample, self._budget)) as job:
             return next(job.map([None], at_once=1))[1]
 
 

@@ -65,11 +65,12 @@ class Pipeline:
         request = replace(self.plan.request, similarity=self.plan.route)
         engine = Engine(store.path / "spectrum", lambda: store.staging, self.pool, self.plan.budget, request)
         solves = stored_solves(store, request)
-        for solve in solves:
-            if not solve.is_done(store):
-                with self._timed(solve.timer):
-                    solve.run(engine, store, self.on_progress)
-            solve.drop_spent_steps(store)
+        with engine.sharing_labels(store) as sharing:
+            for solve in solves:
+                if not solve.is_done(store):
+                    with self._timed(solve.timer):
+                        solve.run(sharing, store, self.on_progress)
+                solve.drop_spent_steps(store)
         return solves
 
     def copy_inputs(self) -> None:

@@ -24,9 +24,11 @@ class Stage(StageLayout):
 
     Attributes:
         route: The value of --similarity on which alone it runs, if there is one.
+        sized_by: The fields of `Blocks` that are lowered when one of its blocks would take too long.
     """
 
     route: str | None = None
+    sized_by: tuple[str, ...] = ()
 
     @abstractmethod
     def need(self, costs: Costs) -> Need:
@@ -57,7 +59,16 @@ class Stage(StageLayout):
         else:
             seconds = (seconds + self.n_blocks * TASK_SECONDS) / forecast.parallel(fit.allowance)
         disk, files = int(remaining * need.disk), int(remaining * self.count_files())
-        return StagePlan(**vars(fit), remaining=remaining, disk=disk, files=files, seconds=remaining * seconds)
+        # The last block may be nearly empty, and the tasks that run together end together.
+        interval = seconds * min(1, fit.allowance.at_once / max(1, self.n_blocks - 1))
+        return StagePlan(
+            **vars(fit),
+            remaining=remaining,
+            disk=disk,
+            files=files,
+            seconds=remaining * seconds,
+            checkpoint_seconds=interval,
+        )
 
 
 class PointStage(Stage):

@@ -13,7 +13,7 @@ from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage import PointStage, Stage, TiledStage
 from concap_scale.stages.stage1_labels import Labels, packed_label_bytes
 from concap_scale.stages.stage1_tangents import Concepts, batch_bytes, point_chunk_bytes
-from concap_scale.stages.stage2_operators import kernel_work
+from concap_scale.stages.stage2_kernels import kernel_work
 from concap_scale.store.arrays import ArraySpec
 from concap_scale.store.layout import Region
 

@@ -1,8 +1,8 @@
 """Checks every band of labels against the definition in float64, whichever backend computed them."""
 
-import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,7 @@ from concap_scale.errors import Doubt
 
 CHECKED, DIFFERED, LOST = range(3)  # the columns of a record of checks, which has a row for each concept
 
-ONE_IN = 1024  # of the labels is checked. In float64 a label costs five to ten times what it does in the kernel.
-ONE_IN_ON_A_GPU = 16_384  # the check runs on the host, which is what a GPU waits for
-FEWEST = 256  # labels of a batch are checked, however small it is
+FEWEST_LABELS, FEWEST_CONCEPTS = 2048, 4  # of a run are checked, however small it is
 POINTS_PER_ROW = 32  # at least, to repay converting the concept to float64
 STRETCH = 1024  # features are converted at a time, so that they stay in the cache
 
@@ -25,14 +23,30 @@ NEAR_TIE = 1e-4  # of a concept's usual lead: below this, its own point may go e
 MAX_NAMED = 5
 
 
-def definition(weights: np.ndarray, bias: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Return the (B, classes, m) float64 scores that (B, U, D) concepts give (m, D) points."""
+# Given some rows of a batch and (m, D) points, it returns their (rows, classes, m) scores in float64.
+Definition = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class Effort(NamedTuple):
+    """The guard checks one label in so many, and takes them from at most one concept in so many."""
+
+    labels: int
+    concepts: int
+
+
+# In float64 a label costs five to ten times what it does in the kernel. The check runs on the host, so on a GPU it
+# costs far more, and each concept that it takes must cross the bus.
+EFFORT = {"cpu": Effort(1024, 16), "cuda": Effort(16_384, 100)}
+
+
+def score_in_float64(weights: np.ndarray, bias: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Return the (B, U, m) scores that (B, U, D) concepts give (m, D) points."""
     rows = weights.reshape(-1, weights.shape[2])
     products = np.zeros((len(rows), len(points)))
     for start in range(0, rows.shape[1], STRETCH):
         some = slice(start, start + STRETCH)
         products += rows[:, some].astype(float) @ points[:, some].astype(float).T
-    return with_rival(products.reshape(*bias.shape, len(points)) + bias[:, :, None])
+    return products.reshape(*bias.shape, len(points)) + bias[:, :, None]
 
 
 def with_rival(scores: np.ndarray) -> np.ndarray:
@@ -40,53 +54,67 @@ def with_rival(scores: np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros_like(scores), scores], axis=1) if scores.shape[1] == 1 else scores
 
 
-@dataclass(frozen=True)
 class Guard:
-    """Holds some evaluation points as they are stored, so that nothing is shared with the route that it checks."""
+    """Holds some evaluation points as they are stored, so that nothing is shared with the route that it checks.
 
-    columns: np.ndarray  # of the label matrix
-    points: np.ndarray  # (len(columns), D)
-    one_in: int = ONE_IN
+    Args:
+        columns: Their columns in the label matrix.
+        points: Their (len(columns), D) values.
+        shape: That of the label matrix.
+        effort: How much of it to check.
+    """
 
-    def compare(self, weights: np.ndarray, bias: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
-        """Check a sample of a batch's (B, M) labels, and return its (B, 3) record, with no row marked lost."""
-        rng, wanted = np.random.default_rng(seed), max(FEWEST, labels.size // self.one_in)
-        n_points = min(len(self.points), max(POINTS_PER_ROW, math.isqrt(8 * wanted), wanted // len(labels)))
-        rows = rng.permutation(len(labels))[: math.ceil(wanted / n_points)]
-        some = rng.permutation(len(self.points))[:n_points]
-        expected = definition(weights[rows], bias[rows], self.points[some]).argmax(axis=1)
+    def __init__(self, columns: np.ndarray, points: np.ndarray, shape: tuple[int, int], effort: Effort) -> None:
+        self.columns, self.points, self._n_concepts = columns, points, shape[0]
+        wanted = max(FEWEST_LABELS, math.prod(shape) // effort.labels)
+        self._n_checked = max(FEWEST_CONCEPTS, min(shape[0] // effort.concepts, wanted // POINTS_PER_ROW))
+        self._n_points = min(len(points), math.ceil(wanted / self._n_checked))
+
+    def compare(self, rows: slice, labels: np.ndarray, definition: Definition) -> np.ndarray:
+        """Check a batch's share of the run's sample of labels. Return its (B, 3) record, with no row marked lost."""
         checks = np.zeros((len(labels), 3), np.uint16)
-        checks[rows, CHECKED] = n_points
-        checks[rows, DIFFERED] = (labels[np.ix_(rows, self.columns[some])] != expected).sum(axis=1)
+        before, after = (end * self._n_checked // self._n_concepts for end in (rows.start, rows.stop))
+        if after > before:
+            rng = np.random.default_rng(rows.start)
+            chosen = rng.permutation(len(labels))[: after - before]
+            some = rng.permutation(len(self.points))[: self._n_points]
+            expected = definition(chosen, self.points[some]).argmax(axis=1)
+            checks[chosen, CHECKED] = len(some)
+            checks[chosen, DIFFERED] = (labels[np.ix_(chosen, self.columns[some])] != expected).sum(axis=1)
         return checks
 
-    @functools.cached_property
-    def _sample_and_median(self) -> tuple[np.ndarray, np.ndarray]:
-        sample = self.points[:: max(1, len(self.points) // POINTS_PER_ROW)]
-        return sample, np.sort(sample, axis=0)[len(sample) // 2].copy()
-
     def lost(
-        self, weights: np.ndarray, bias: np.ndarray, own_points: np.ndarray, predicted: np.ndarray, labelled: np.ndarray
+        self,
+        at_centre: np.ndarray,
+        climb: np.ndarray,
+        predicted: np.ndarray,
+        labelled: np.ndarray,
+        definition: Definition,
     ) -> np.ndarray:
-        """Say which tangents float32 has lost, given the class of each one's point by the network and in the labels.
+        """Say which tangents float32 has lost.
 
         A tangent's score at x is `f(x_i) + J (x - x_i)`. Both terms were rounded to float32, and far from the other
         points they are large and cancel. The stored concept is then wrong itself, which `compare` cannot see.
+
+        Args:
+            at_centre: The (B, classes) scores at the centre of the evaluation points.
+            climb: What they gain from there to each tangent's own point.
+            predicted: The class of that point by the network.
+            labelled: Its class in the labels.
+            definition: It is asked only for the few rows that need a closer look.
         """
-        sample, centre = self._sample_and_median
         with np.errstate(over="ignore", invalid="ignore"):
-            # In float32, which is quick, and near enough to give sizes and to pick the rows that need a closer look.
-            at_centre = with_rival(bias + weights @ centre)
-            climb = with_rival((weights @ (own_points - centre)[:, :, None])[:, :, 0])
-            noise = ROUNDING * (abs(at_centre + climb) + abs(climb))
+            at_own = at_centre + climb
+            noise = ROUNDING * (abs(at_own) + abs(climb))
             lead, blur = _leads(at_centre[:, :, None], noise)
         lost = ~np.isfinite(noise).all(axis=1)
-        for i in np.flatnonzero(~lost & ((lead <= 100 * blur)[:, 0] | (predicted != labelled))):
-            scores = definition(weights[i, None], bias[i, None], np.vstack([own_points[i], sample]))
-            lead, blur = _leads(scores[:, :, 1:], noise[i, None])
+        doubted = np.flatnonzero(~lost & ((lead <= 100 * blur)[:, 0] | (predicted != labelled)))
+        if len(doubted):
+            sample = self.points[:: max(1, len(self.points) // POINTS_PER_ROW)]
+            lead, blur = _leads(definition(doubted, sample), noise[doubted])
             unresolved = (lead > 0) & (lead < blur)  # an exact tie is resolved: it goes to the first class
-            stray = abs(scores[0, predicted[i], 0] - scores[0, labelled[i], 0]) > NEAR_TIE * np.median(lead)
-            lost[i] = stray or unresolved.mean() > UNRESOLVED_SHARE
+            gaps = abs(at_own[doubted, predicted[doubted]] - at_own[doubted, labelled[doubted]])
+            lost[doubted] = (gaps > NEAR_TIE * np.median(lead, axis=1)) | (unresolved.mean(axis=1) > UNRESOLVED_SHARE)
         return lost
 
 

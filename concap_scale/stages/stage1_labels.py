@@ -1,23 +1,32 @@
 """Stage 1, second half: the label matrix H, which holds the class that each concept gives each evaluation point."""
 
 import functools
+import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from concap_scale.kernels import Block, Costs, label_bits, label_dtype
+from concap_scale.kernels import Array, Block, Costs, costs_of, label_bits, label_dtype
+from concap_scale.kernels.workspace import MAX_ROOM
 from concap_scale.stages.costs import SCORE_FLOPS, Forecast, Need
 from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage import Stage, Store
-from concap_scale.stages.stage1_guard import LOST, ONE_IN, ONE_IN_ON_A_GPU, Guard, with_rival
+from concap_scale.stages.stage1_guard import EFFORT, LOST, Definition, Guard, score_in_float64, with_rival
+from concap_scale.stages.stage1_in_place import TangentsInPlace
 from concap_scale.stages.stage1_tangents import (
+    FLOAT32_MAX,
     Concepts,
     ModelJob,
     batch_bytes,
+    classes_of,
+    join,
     model_seconds,
-    model_task_bytes,
+    offsets_of,
     point_chunk_bytes,
+    slope_bytes,
+    with_model,
 )
 from concap_scale.store.arrays import ArraySpec
 from concap_scale.store.layout import EVAL, StageLayout, blocks_over
@@ -26,9 +35,9 @@ from concap_scale.store.manifest import Problem, spans
 if TYPE_CHECKING:
     from concap_scale.models import Model
 
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 CONSTANT = LOST + 1  # the last column of a record of checks, after the guard's own
 CHECK_COLUMNS = CONSTANT + 1
+LEADER_BYTES = 10  # for each label that is made in place: its best score, its class, and that as it is stored
 CENTRE_POINTS = 255  # enough for a median
 GOLDEN = (5**0.5 - 1) / 2
 
@@ -43,6 +52,7 @@ class Labels(Stage):
 
     name = "labels"
     reads = ("points", "eval_points", "features", "eval_features", "concepts")
+    sized_by = ("band", "batch", "model")
 
     @property
     def uses_model(self) -> bool:
@@ -75,28 +85,45 @@ class Labels(Stage):
     def outdates_spectra(self, finished: set[int]) -> bool:
         return True  # A band that has only lost its marker may also come out otherwise, at a near-tie.
 
+    def _is_in_place(self, costs: Costs) -> bool:
+        return self.uses_model and costs.labels_in_place
+
     def need(self, costs: Costs) -> Need:
         problem, blocks, band = self.problem, self.blocks, self.band_bytes
-        n, m = problem.n_concepts, problem.n_points
+        n, m, points = problem.n_concepts, problem.n_points, point_chunk_bytes(problem, blocks)
+        of_batch = 2 * min(n, blocks.batch) * m * label_dtype(problem.n_classes).itemsize
         # The labels of the batches are held beside the band that they are joined into.
-        joining = max(band, 2 * min(n, blocks.batch) * m * label_dtype(problem.n_classes).itemsize)
-        per_task = 3 * batch_bytes(problem, blocks) + band + joining + 3 * point_chunk_bytes(problem, blocks)
+        per_task = band + max(band, of_batch) + 3 * points
         per_task += costs.labelling_bytes(min(n, blocks.points), problem.n_outputs)
-        if self.uses_model:
-            per_task += model_task_bytes(problem, blocks)
+        if self._is_in_place(costs):
+            leaders = LEADER_BYTES * blocks.model * m
+            per_task += 0 if costs.device_bytes else leaders
+            on_device = slope_bytes(problem, blocks) + leaders
+        else:
+            per_task += 3 * batch_bytes(problem, blocks)
+            on_device = min(MAX_ROOM, batch_bytes(problem, blocks)) + of_batch
         # The evaluation points are kept in float32, and on a CPU in 8 bits too.
-        return Need(per_task, cacheable=5 * m * problem.n_features, disk=packed_label_bytes(problem))
+        cacheable = (4 if costs.device_bytes else 5) * m * problem.n_features
+        need = Need(per_task, cacheable=cacheable, disk=packed_label_bytes(problem), device_per_task=on_device + points)
+        return with_model(need, problem, blocks, costs) if self.uses_model else need
 
     def work_seconds(self, forecast: Forecast, allowance: Allowance) -> float:
-        problem, rates, need = self.problem, forecast.rates, self.need(forecast.budget.costs)
-        n_scores = problem.n_concepts * problem.n_points * (problem.n_classes - 1)
-        scoring = n_scores * (2 * problem.n_features + SCORE_FLOPS) * rates.flop
-        rereading = (
-            self.n_rows / self.blocks.batch * forecast.uncached_share(need, allowance) * need.cacheable * rates.disk
-        )
-        return scoring + rereading + forecast.codec_seconds + (model_seconds(forecast) if self.uses_model else 0)
+        problem, blocks, rates, costs = self.problem, self.blocks, forecast.rates, forecast.budget.costs
+        n, m, need = problem.n_concepts, problem.n_points, self.need(costs)
+        scoring = n * m * (problem.n_classes - 1) * (2 * problem.n_features + SCORE_FLOPS) * rates.flop
+        sweeps = n / blocks.batch
+        if self._is_in_place(costs):
+            sweeps = n / blocks.model * math.ceil(problem.n_outputs / blocks.outputs)
+        # A sample of the points is read with all the chunks that it lies in.
+        reading = need.cacheable * (1 if problem.has_eval_data else min(n / m, blocks.points)) * rates.disk
+        each_sweep = forecast.uncached_share(need, allowance) * reading
+        each_sweep += forecast.traffic_seconds(need, allowance, math.ceil(m / blocks.points))
+        tangents = model_seconds(forecast) if self.uses_model else 0
+        return scoring + sweeps * each_sweep + forecast.codec_seconds + tangents
 
     def job(self, store: Store, model: "Model | None", allowance: Allowance) -> "LabelBands":
+        if self._is_in_place(costs_of(allowance.device, allowance.kernels)):
+            return LabelInPlace(store, model, replace(allowance, kernels="torch"))
         return LabelBands(store, model if self.uses_model else None, allowance)
 
 
@@ -134,19 +161,23 @@ def _repeats(weights: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndar
     return rows[same], later[same]
 
 
-def relative_to_first_output(
-    weights: np.ndarray, bias: np.ndarray, centre: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the same classifiers, as slopes and offsets for `Backend.label` on points less `centre`.
+def score_at(weights: np.ndarray, bias: np.ndarray, point: np.ndarray) -> np.ndarray:
+    """Return the (B, classes) float64 scores of some concepts at one point."""
+    return with_rival(bias + np.einsum("bud,d->bu", weights, point, dtype=float))
 
-    An argmax ignores what all outputs share, so output 0 needs no slope, which saves 1/U of the work. Offsets
-    are taken from the largest instead: output 0 may be masked with a bias of -1e9. A copy of an earlier output is
-    masked here, because BLAS rounds equal rows differently, and would let it win some of the ties.
+
+def relative_to_first_output(
+    weights: np.ndarray, bias: np.ndarray, at_centre: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the same classifiers, as slopes and offsets for `Backend.label` on points less a centre.
+
+    An argmax ignores what all outputs share, so output 0 needs no slope, which saves 1/U of the work. A copy of an
+    earlier output is masked here, because BLAS rounds equal rows differently, and would let it win some of the ties.
     """
-    offsets = with_rival(bias + np.einsum("bud,d->bu", weights, centre, dtype=float))
+    offsets = at_centre.copy()
     offsets[_repeats(weights, bias)] = -np.inf
     slopes = weights if weights.shape[1] == 1 else weights[:, 1:] - weights[:, :1]
-    return slopes, np.maximum(offsets - offsets.max(axis=1, keepdims=True), -FLOAT32_MAX).astype(np.float32)
+    return slopes, offsets_of(offsets)
 
 
 def _are_constant(labels: np.ndarray) -> np.ndarray:
@@ -155,6 +186,16 @@ def _are_constant(labels: np.ndarray) -> np.ndarray:
     for row in np.flatnonzero(constant):
         constant[row] = labels[row].min() == labels[row].max()
     return constant
+
+
+class Batch(NamedTuple):
+    """The labels of some concepts, with what the guard needs to check them."""
+
+    labels: np.ndarray
+    predicted: np.ndarray  # empty if the run has no model
+    at_centre: np.ndarray
+    climb: np.ndarray
+    definition: Definition
 
 
 class LabelBands(ModelJob):
@@ -168,22 +209,37 @@ class LabelBands(ModelJob):
         if store.is_finished("labels", block):
             return checks
         with store.block("labels", block):
-            batches, predictions = [], []
-            for part in spans(len(checks), store.manifest.blocks.batch):
+            labels, predictions = [], []
+            for part in spans(len(checks), self._batch_rows):
                 rows = slice(band.start + part.start, band.start + part.stop)
-                weights, bias, predicted = self._concepts(rows)
-                predictions.append(predicted)
-                slopes, offsets = relative_to_first_output(weights, bias, self._centre)
-                labels = self.backend.label(slopes, offsets, self._evaluation_points())
-                batches.append(labels)
-                checks[part, :CONSTANT] = self._check(weights, bias, predicted, labels, rows)
-                checks[part, CONSTANT] = _are_constant(labels)
-            store.array("labels").write(batches[0] if len(batches) == 1 else np.concatenate(batches), band)
+                batch = self._label(rows)
+                labels.append(batch.labels)
+                predictions.append(batch.predicted)
+                checks[part, :CONSTANT] = self._check(batch, rows)
+                checks[part, CONSTANT] = _are_constant(batch.labels)
+                del batch  # It holds the slopes.
+            store.array("labels").write(join(labels), band)
             if self.model is not None:
-                store.array("predictions").write(np.concatenate(predictions), band)
+                store.array("predictions").write(join(predictions), band)
             if store.manifest.has.label_checks:
                 store.array("label_checks").write(checks, band)
         return checks
+
+    @property
+    def _batch_rows(self) -> int:
+        return self.store.manifest.blocks.batch
+
+    def _label(self, rows: slice) -> Batch:
+        weights, bias, predicted = self._concepts(rows)
+        at_centre = score_at(weights, bias, self._centre)
+        labels = self.backend.label(*relative_to_first_output(weights, bias, at_centre), self._evaluation_points())
+        with np.errstate(over="ignore", invalid="ignore"):
+            climb = with_rival((weights @ (self._read_points(rows) - self._centre)[:, :, None])[:, :, 0])
+
+        def definition(chosen: np.ndarray, points: np.ndarray) -> np.ndarray:
+            return with_rival(score_in_float64(weights[chosen], bias[chosen], points))
+
+        return Batch(labels, predicted, at_centre, climb, definition)
 
     def _concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the concepts' weights and bias, and the predictions, which are empty if the run has no model."""
@@ -212,9 +268,10 @@ class LabelBands(ModelJob):
 
     @functools.cached_property
     def _guard(self) -> Guard:
-        columns = scattered(self.store.manifest.problem.n_points, self.store.manifest.blocks.points)
-        one_in = ONE_IN if self.allowance.device == "cpu" else ONE_IN_ON_A_GPU
-        return Guard(columns, self._read_columns(columns), one_in)
+        labels = self.store.array("labels")
+        columns = scattered(labels.shape[1], self.store.manifest.blocks.points)
+        shape = labels.shape[0], labels.shape[1]
+        return Guard(columns, self._read_columns(columns), shape, EFFORT[self.allowance.device])
 
     @functools.cached_property
     def _centre(self) -> np.ndarray:
@@ -228,14 +285,32 @@ class LabelBands(ModelJob):
     def _load_points(self, part: slice) -> Block:
         return self.backend.pack_points(self._read_columns(part) - self._centre)
 
-    def _check(
-        self, weights: np.ndarray, bias: np.ndarray, predicted: np.ndarray, labels: np.ndarray, rows: slice
-    ) -> np.ndarray:
-        checks = self._guard.compare(weights, bias, labels, seed=rows.start)
+    def _check(self, batch: Batch, rows: slice) -> np.ndarray:
+        checks = self._guard.compare(rows, batch.labels, batch.definition)
         if self.store.manifest.problem.kind == "model":
             # A tangent touches the network at its own point, so H[i, i] is the prediction, near-ties aside.
             columns = np.arange(*np.searchsorted(self._chosen, [rows.start, rows.stop]))
-            labelled, evaluated = predicted.copy(), self._chosen[columns] - rows.start
-            labelled[evaluated] = labels[evaluated, columns]
-            checks[:, LOST] = self._guard.lost(weights, bias, self._read_points(rows), predicted, labelled)
+            labelled, evaluated = batch.predicted.copy(), self._chosen[columns] - rows.start
+            labelled[evaluated] = batch.labels[evaluated, columns]
+            checks[:, LOST] = self._guard.lost(
+                batch.at_centre, batch.climb, batch.predicted, labelled, batch.definition
+            )
         return checks
+
+
+class LabelInPlace(LabelBands):
+    """Labels tangents on the device that made them, by the torch backend. See `TangentsInPlace`."""
+
+    @property
+    def _batch_rows(self) -> int:
+        return self.store.manifest.blocks.model
+
+    @functools.cached_property
+    def _centre_on_device(self) -> Array:
+        return self.backend.put(self._centre)
+
+    def _label(self, rows: slice) -> Batch:
+        tangents = TangentsInPlace(self, rows)
+        labels, climb = tangents.label(self._centre_on_device, self._evaluation_points)
+        at_centre = with_rival(tangents.logits).astype(float) - climb
+        return Batch(labels, classes_of(tangents.logits), at_centre, climb, tangents.definition)

@@ -5,6 +5,7 @@ import gc
 import math
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.kernels import LARGE_MODEL_BYTES, Costs, label_dtype
+from concap_scale.kernels import LARGE_MODEL_BYTES, Costs, costs_of, label_dtype
 from concap_scale.stages.costs import TASK_SECONDS, Forecast, Need
 from concap_scale.stages.jobs import Allowance, Job
 from concap_scale.stages.stage import PointStage, Stage, Store
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from concap_scale.models import Model, Network, Rows
 
 T = TypeVar("T")
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def point_chunk_bytes(problem: Problem, blocks: Blocks) -> int:
@@ -38,18 +40,32 @@ def batch_bytes(problem: Problem, blocks: Blocks) -> int:
     return min(problem.n_concepts, blocks.batch) * 4 * problem.n_outputs * problem.n_features
 
 
-def model_task_bytes(problem: Problem, blocks: Blocks) -> int:
-    """Return the memory in which one task runs the model. The threads share the weights of a large one."""
-    per_point = problem.activation_bytes + 8 * problem.n_outputs * problem.n_features
+def slope_bytes(problem: Problem, blocks: Blocks) -> int:
+    """Return the memory of the slopes that one call of the model gives."""
+    return blocks.model * 4 * min(problem.n_outputs, blocks.outputs) * problem.n_features
+
+
+def with_model(need: Need, problem: Problem, blocks: Blocks, costs: Costs) -> Need:
+    """Add the memory in which the tasks run the model.
+
+    The threads of a CPU share the weights of a large one. Those of a GPU share one network, and take turns at it.
+    """
+    activations = blocks.model * blocks.copies * problem.activation_bytes
     own_weights = min(problem.parameter_bytes, LARGE_MODEL_BYTES)
-    return own_weights + blocks.model * per_point + 2 * point_chunk_bytes(problem, blocks)
+    on_host = own_weights + 2 * slope_bytes(problem, blocks) + 2 * point_chunk_bytes(problem, blocks)
+    return replace(
+        need,
+        per_task=need.per_task + on_host + (0 if costs.device_bytes else activations),
+        device_shared=need.device_shared + problem.parameter_bytes + problem.activation_bytes,
+        device_wanted=activations + slope_bytes(problem, blocks),
+    )
 
 
 def model_seconds(forecast: Forecast) -> float:
     """Return the time for one worker to take every tangent, and to put the test data through the model before."""
     problem = forecast.problem
     test_batches = math.ceil(problem.n_test_points / forecast.blocks.model)
-    testing = problem.n_test_points * forecast.forward_seconds + test_batches * TASK_SECONDS
+    testing = problem.n_test_points * forecast.rates.forward + test_batches * TASK_SECONDS
     return problem.n_concepts * forecast.rates.tangent + testing
 
 
@@ -58,17 +74,18 @@ class Features(PointStage):
 
     name = "features"
     reads = ("points",)
+    sized_by = ("point_shard", "points")
     uses_model = True
 
     def arrays(self) -> dict[str, ArraySpec]:
         return {self.name: ArraySpec((self.n_rows, self.problem.n_features), "float32", (self.blocks.points,))}
 
     def need(self, costs: Costs) -> Need:
-        per_task = model_task_bytes(self.problem, self.blocks) + 3 * point_chunk_bytes(self.problem, self.blocks)
-        return Need(per_task, disk=4 * self.n_rows * self.problem.n_features)
+        need = Need(3 * point_chunk_bytes(self.problem, self.blocks), disk=4 * self.n_rows * self.problem.n_features)
+        return with_model(need, self.problem, self.blocks, costs)
 
     def work_seconds(self, forecast: Forecast, allowance: Allowance) -> float:
-        return self.n_rows * forecast.forward_seconds
+        return self.n_rows * forecast.rates.forward
 
     def job(self, store: Store, model: "Model | None", allowance: Allowance) -> "WriteFeatures":
         return WriteFeatures(store, model, allowance, self.prefix)
@@ -84,6 +101,7 @@ class Concepts(Stage):
 
     name = "concepts"
     reads = ("points",)
+    sized_by = ("concept_shard", "batch", "model")
 
     @property
     def uses_model(self) -> bool:
@@ -111,7 +129,10 @@ class Concepts(Stage):
     def need(self, costs: Costs) -> Need:
         problem, blocks = self.problem, self.blocks
         disk = problem.n_concepts * problem.n_outputs * (4 * problem.n_features + 8)
-        return Need(model_task_bytes(problem, blocks) + 2 * batch_bytes(problem, blocks), disk=disk)
+        need = Need(
+            2 * batch_bytes(problem, blocks), disk=disk, device_shared=slope_bytes(problem, blocks) // blocks.model
+        )
+        return with_model(need, problem, blocks, costs)
 
     def work_seconds(self, forecast: Forecast, allowance: Allowance) -> float:
         return model_seconds(forecast)
@@ -125,13 +146,23 @@ def bias_of(logits: np.ndarray, weights: np.ndarray, features: np.ndarray) -> np
     return logits - np.einsum("bud,bd->bu", weights, features, dtype=float)
 
 
+def offsets_of(scores: np.ndarray) -> np.ndarray:
+    """Return (B, classes) scores in float32, less each row's largest, since class 0 may be masked with -1e9."""
+    return np.maximum(scores - scores.max(axis=1, keepdims=True), -FLOAT32_MAX).astype(np.float32)
+
+
 def classes_of(logits: np.ndarray) -> np.ndarray:
     """Return the class of each point: the first of the largest outputs, or class 1 where a single output is above 0."""
     classes = logits.argmax(axis=1) if logits.shape[1] > 1 else logits[:, 0] > 0
     return classes.astype(np.int64)
 
 
-def _part_of(points: "Rows", part: slice) -> "Rows":
+def join(arrays: list[np.ndarray], axis: int = 0) -> np.ndarray:
+    """Concatenate arrays, without copying a single one."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
+
+
+def part_of(points: "Rows", part: slice) -> "Rows":
     return {name: values[part] for name, values in points.items()} if isinstance(points, dict) else points[part]
 
 
@@ -161,8 +192,6 @@ class ModelJob(Job):
 
                 stack.enter_context(single_threaded())
                 stack.callback(self._drop_networks)
-            if self.model_device != "cpu":
-                self._room -= self.store.manifest.problem.parameter_bytes
             yield
 
     def _drop_networks(self) -> None:
@@ -186,6 +215,9 @@ class ModelJob(Job):
             earlier = next(iter(self._networks.values()))
             for own, shared in zip(network.module.parameters(), earlier.module.parameters(), strict=True):
                 own.data = shared.data
+        if self.model_device != self.allowance.device:  # The run's passes were sized for a GPU's memory.
+            each_row = max(1, self.store.manifest.problem.activation_bytes)
+            network.batch_limit = max(1, costs_of("cpu").activation_bytes // each_row)
         return network
 
     def compute(self, work: Callable[["Network"], T]) -> T:
@@ -217,20 +249,30 @@ class ModelJob(Job):
 
     def concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the (B, U, D) weights, the (B, U) bias and the model's (B,) predictions for one batch."""
-        problem = self.store.manifest.problem
-        points, n_rows = self.store.model_rows(rows), rows.stop - rows.start
-        weights = np.empty((n_rows, problem.n_outputs, problem.n_features), np.float32)
-        logits, bias = np.empty(weights.shape[:2], np.float32), np.empty(weights.shape[:2])
+        problem, blocks = self.store.manifest.problem, self.store.manifest.blocks
+        points, found = self.store.model_rows(rows), []
         # Concepts that are only labelled need no slope for output 0, which saves one backward pass.
         relative = not problem.keep_concepts
-        for part in spans(n_rows, self.store.manifest.blocks.model):
-            name_row = partial(self.name_row, rows.start + part.start, "")
-            tangents = methodcaller("tangents", _part_of(points, part), relative, name_row)
-            logits[part], weights[part], features = self.compute(tangents)
-            bias[part] = bias_of(logits[part], weights[part], features)
+        for part in spans(rows.stop - rows.start, blocks.model):
+            x, name_row = part_of(points, part), partial(self.name_row, rows.start + part.start, "")
+            groups = [
+                self.compute(methodcaller("tangents", x, relative, name_row, blocks.copies, outputs))
+                for outputs in spans(problem.n_outputs, blocks.outputs)
+            ]
+            logits, weights, features = groups[0].logits, join([g.weights for g in groups], 1), groups[0].features
+            del groups
+            if blocks.copies > 1:  # The copies of a point may round differently, and equal outputs must stay equal.
+                for row, earlier, later in self.find_repeats(x, logits):
+                    weights[row, later] = weights[row, earlier]
+            found.append((logits, weights, bias_of(logits, weights, features)))
+        logits, weights, bias = (join(list(arrays)) for arrays in zip(*found, strict=True))
         self.require_finite(logits, rows, "output")
         self.require_finite(bias, rows, "gradient")  # a NaN or an infinity in the weights ends up here
         return weights, bias, classes_of(logits)
+
+    def find_repeats(self, x: "Rows", logits: np.ndarray) -> Iterator[tuple[int, int, int]]:
+        blocks = self.store.manifest.blocks
+        return self.network().find_repeats(x, logits, blocks.model * blocks.copies)
 
     def name_row(self, start: int, prefix: str, offset: int) -> str:
         """Say where the point at `start + offset` is in the user's data."""
@@ -264,7 +306,7 @@ class WriteFeatures(ModelJob):
         parts = []
         for part in spans(rows.stop - rows.start, self.store.manifest.blocks.model):
             name_row = partial(self.name_row, rows.start + part.start, self._prefix)
-            parts.append(self.compute(methodcaller("forward", _part_of(points, part), name_row))[1])
+            parts.append(self.compute(methodcaller("forward", part_of(points, part), name_row))[1])
         features = np.concatenate(parts)
         self.require_finite(features, rows, "activation", self._prefix)
         return (features,)

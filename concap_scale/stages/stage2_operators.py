@@ -1,36 +1,170 @@
 """Stage 2 as stage 3 sees it: the density matrix rho = S / trace(S), as an operator that multiplies vectors.
 
-It comes from stored tiles, straight from the labels, or from embeddings. The jobs run on the workers, and the operators
-below them in the driver.
+This file shares a product among the workers, and has the operator on stored tiles. The jobs run on the workers, and
+the operators in the driver. `stage2_stripes.py` has the operator on labels, and `stage2_kernels.py` that on embeddings.
 """
 
 import contextlib
 import functools
+import math
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from concap_scale.cluster.pool import Installed, Pool
-from concap_scale.kernels import Array, Packed, ScaledRows, Tile, label_dtype
-from concap_scale.spectrum import WIDTH, Operator
+from concap_scale.kernels import Array, Tile
+from concap_scale.spectrum import Operator
+from concap_scale.spectrum.interface import Checkpoint
 from concap_scale.stages.jobs import Allowance, Job
-from concap_scale.stages.stage2_tiles import CountTiles, LabelView
-from concap_scale.store.manifest import Blocks, Problem, spans
+from concap_scale.store.manifest import spans
 from concap_scale.store.run import RunStore
 
-EXPONENTIAL_FLOPS = 80  # what one exponential costs beside a matrix product's additions
-BYTES_PER_ROW = 12 * WIDTH  # of the float32 vectors and their float64 product
+Work = Callable[[Any, range], Any]  # It is given a worker's `SharedJob`, and the numbers of some blocks.
+PARTIAL = "product"  # the checkpoint that holds the sum of a long pass so far
 
 
 class Share(NamedTuple):
-    """One task of a pass: every `of`-th block from `first` on. The vectors are a file, which outlives a worker."""
+    """One worker's task: some work on its own blocks."""
 
-    vectors: Path
-    first: int
-    of: int
+    work: Work
+    blocks: range
+
+
+class SharedJob(Job):
+    """A job whose blocks each stay with one worker. A task brings its own work, so that many kinds share the cache."""
+
+    n_blocks: int
+
+    def __call__(self, share: Share) -> Any:
+        return share.work(self, share.blocks)
+
+    def multiply(self, blocks: range, vectors: Path) -> np.ndarray:
+        """Return the product of some blocks with the vectors. Those are a file, which outlives a worker."""
+        raise NotImplementedError
+
+
+def while_wanted(blocks: Iterable[int], vectors: Path) -> Iterator[int]:
+    """Yield the blocks, and raise once the driver has dropped the pass, which it does by deleting the vectors."""
+    for block in blocks:
+        vectors.stat()
+        yield block
+
+
+def write_array(folder: Path, array: np.ndarray) -> Path:
+    """Write an array to a new file for the workers. `np.save` would hide the cause when the disk is full."""
+    path = folder / f"{uuid.uuid4().hex}.npy"
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+        file.write(array.ravel("A").data)
+    return path
+
+
+class Crew(contextlib.ExitStack):
+    """The workers with one job, which is sent when it is first needed. They keep its blocks until this is closed."""
+
+    def __init__(self, job: SharedJob, pool: Pool, exchange: Path) -> None:
+        super().__init__()
+        self.job, self.n_blocks, self.pool, self.exchange = job, job.n_blocks, pool, exchange
+        self._installed: Installed | None = None
+
+    def spread(self, work: Work, blocks: slice = slice(None)) -> Iterator[Any]:
+        """Start `work` on each worker for its own among `blocks`, and return an iterator over sums of its results."""
+        if self._installed is None:
+            self._installed = self.enter_context(self.pool.install(self.job, self.exchange))
+            self.callback(setattr, self, "_installed", None)
+        allowance, (start, stop, _) = self.job.allowance, blocks.indices(self.n_blocks)
+        count = min(math.ceil(allowance.at_once / allowance.per_worker), self.n_blocks)
+        shares = [range(start + (k - start) % count, stop, count) for k in range(count)]
+        return self._installed.spread([Share(work, own) for own in shares])
+
+
+class Distributed(contextlib.ExitStack):
+    """An operator whose blocks are shared among a crew of workers."""
+
+    def __init__(self, crew: Crew, size: int, trace: float) -> None:
+        super().__init__()
+        self.size, self._trace, self._crew = size, trace, crew
+        self._rounds: list[slice] = [slice(0, crew.n_blocks)]
+        self._checkpoint: Checkpoint | None = None
+        # The pass that is under way: its vectors, the file in which the workers read them, and its partial sums.
+        self._vectors: np.ndarray | None = None
+        self._file: Path | None = None
+        self._partials: Iterator[np.ndarray] = iter(())
+
+    def __exit__(self, *details: Any) -> bool | None:
+        self._drop_pass()
+        return super().__exit__(*details)
+
+    def take_rounds(self, count: int, checkpoint: Checkpoint) -> None:
+        """Take each pass in about `count` rounds, and keep the sum so far in `checkpoint`, since one pass is long."""
+        self._rounds, self._checkpoint = spans(self._crew.n_blocks, math.ceil(self._crew.n_blocks / count)), checkpoint
+
+    def prefetch(self, vectors: np.ndarray) -> None:
+        """Start the product that `multiply` will be asked for next, where that takes no core from the caller."""
+        if self._crew.pool.topology.processes and self._checkpoint is None:
+            self._start_pass(vectors, self._rounds[0])
+
+    def multiply(self, vectors: np.ndarray) -> np.ndarray:
+        try:
+            if self._checkpoint is not None:
+                return self._multiply_in_rounds(vectors, self._checkpoint) / self._trace
+            partials = self._partials if vectors is self._vectors else self._start_pass(vectors, self._rounds[0])
+            # Partials are float64 sums of per-block results, so how blocks are shared changes only the last bit.
+            return functools.reduce(np.add, partials) / self._trace
+        finally:
+            self._drop_pass()
+
+    def _multiply_in_rounds(self, vectors: np.ndarray, checkpoint: Checkpoint) -> np.ndarray:
+        digest = np.frombuffer(xxhash.xxh3_128_digest(np.ascontiguousarray(vectors).data), np.uint8)
+        saved, total, done = checkpoint.load(PARTIAL), np.zeros(vectors.shape), 0
+        if saved is not None and np.array_equal(saved["vectors"], digest):
+            total, done = saved["sum"], int(saved["blocks"][0])
+        for blocks in self._rounds:
+            if blocks.stop > done:
+                total = sum(self._start_pass(vectors, slice(max(done, blocks.start), blocks.stop)), total)
+                checkpoint.save(PARTIAL, {"vectors": digest, "sum": total, "blocks": np.array([blocks.stop])})
+        checkpoint.drop(PARTIAL)
+        return total
+
+    def dense(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def sum_of_squares(self) -> float | None:
+        return None
+
+    def _work(self, vectors: Path) -> Work:
+        return functools.partial(type(self._crew.job).multiply, vectors=vectors)
+
+    def _start_pass(self, vectors: np.ndarray, blocks: slice) -> Iterator[np.ndarray]:
+        self._drop_pass()
+        self._file = write_array(self._crew.exchange, vectors)
+        self._partials = self._crew.spread(self._work(self._file), blocks)
+        self._vectors = vectors
+        return self._partials
+
+    def _drop_pass(self) -> None:
+        """Forget the pass that was last started, without waiting for it."""
+        if self._file is not None:
+            self._file.unlink(missing_ok=True)
+        self._file, self._vectors, self._partials = None, None, iter(())
+
+    def _install(self, job: Job) -> contextlib.AbstractContextManager[Installed]:
+        """Send the workers another job. That has a cache of its own, so the crew's is freed."""
+        self._drop_pass()
+        self._crew.close()
+        return self._crew.pool.install(job, self._crew.exchange)
+
+    def _assemble(self, tiles: Iterable[tuple[tuple[slice, slice], np.ndarray]]) -> np.ndarray:
+        rho = np.empty((self.size, self.size))
+        for (rows, columns), values in tiles:
+            rho[rows, columns] = values
+            rho[columns, rows] = values.T
+        rho /= self._trace
+        return rho
 
 
 def read_tile(store: RunStore, rows: slice, columns: slice) -> np.ndarray:
@@ -48,23 +182,22 @@ def upper_tiles(size: int, tile: int) -> list[tuple[slice, slice]]:
     return [(rows, columns) for j, columns in enumerate(sides) for rows in sides[: j + 1]]
 
 
-class MultiplyTiles(Job):
+class MultiplyTiles(SharedJob):
     def __init__(self, store: RunStore, allowance: Allowance) -> None:
         super().__init__(allowance)
         self.store = store
-        self.blocks = upper_tiles(store.manifest.problem.n_concepts, store.manifest.blocks.tile)
-        self.device_bytes_per_task = BYTES_PER_ROW * store.manifest.problem.n_concepts
+        self.blocks = self._list_blocks()
+        self.n_blocks = len(self.blocks)
 
-    def __call__(self, share: Share) -> np.ndarray:
-        tiles = (
-            Tile(
-                rows.start,
-                columns.start,
-                self.cached((rows.start, columns.start), functools.partial(self._load, rows, columns)),
-            )
-            for rows, columns in self.blocks[share.first :: share.of]
-        )
-        return self.backend.multiply_tiles(tiles, np.load(share.vectors))
+    def _list_blocks(self) -> list[tuple[slice, slice]]:
+        return upper_tiles(self.store.manifest.problem.n_concepts, self.store.manifest.blocks.tile)
+
+    def multiply(self, blocks: range, vectors: Path) -> np.ndarray:
+        return self.backend.multiply_tiles(self.load_ahead(self._tile, while_wanted(blocks, vectors)), np.load(vectors))
+
+    def _tile(self, block: int) -> Tile:
+        rows, columns = self.blocks[block]
+        return Tile(rows.start, columns.start, self.cached(block, functools.partial(self._load, rows, columns)))
 
     def _load(self, rows: slice, columns: slice) -> Array:
         tile = read_tile(self.store, rows, columns)
@@ -78,98 +211,14 @@ class SquareTiles(MultiplyTiles):
         return float(np.einsum("ij,ij->", tile, tile, dtype=float)) * (1 if rows == columns else 2)
 
 
-class MultiplyStripes(Job):
-    """Multiplies by stripes of labels. A stripe holds every row, so one read serves both halves of `E (E^T V)`."""
-
-    def __init__(self, view: LabelView, allowance: Allowance) -> None:
-        super().__init__(allowance)
-        self.view = view
-        self.blocks = view.stripes()
-        stripe = view.store.manifest.blocks.stripe * label_dtype(view.n_classes).itemsize
-        self.device_bytes_per_task = (BYTES_PER_ROW + stripe) * view.shape[0]
-
-    def __call__(self, share: Share) -> np.ndarray:
-        stripes = (
-            self.cached(columns.start, functools.partial(self._load, columns))
-            for columns in self.blocks[share.first :: share.of]
-        )
-        return self.backend.multiply_stripes(stripes, np.load(share.vectors))
-
-    def _load(self, columns: slice) -> Packed:
-        view = self.view
-        pieces = (view.read(rows, columns) for rows in view.bands())
-        return self.backend.pack_stripe(pieces, (view.shape[0], columns.stop - columns.start), view.n_classes)
-
-
-class Distributed(contextlib.ExitStack):
-    """An operator whose blocks are shared among the workers. Each keeps what it can until the `with` block ends."""
-
-    def __init__(
-        self, job: MultiplyTiles | MultiplyStripes, size: int, trace: float, pool: Pool, exchange: Path
-    ) -> None:
-        super().__init__()
-        self.size, self._trace = size, trace
-        self._job, self._pool, self._exchange = job, pool, exchange
-        # The pass that is under way: its vectors, the file in which the workers read them, and its partial sums.
-        self._vectors: np.ndarray | None = None
-        self._file: Path | None = None
-        self._partials: Iterator[np.ndarray] = iter(())
-
-    @functools.cached_property
-    def _installed(self) -> Installed:
-        installed = self.enter_context(self._pool.install(self._job, self._exchange))
-        self.callback(self._drop_pass)
-        return installed
-
-    def prefetch(self, vectors: np.ndarray) -> None:
-        """Start the product that `multiply` will be asked for next, where that takes no core from the caller."""
-        if self._pool.topology.processes:
-            self._start_pass(vectors)
-
-    def multiply(self, vectors: np.ndarray) -> np.ndarray:
-        try:
-            partials = self._partials if vectors is self._vectors else self._start_pass(vectors)
-            # Partials are float64 sums of per-block results, so how blocks are shared changes only the last bit.
-            return functools.reduce(np.add, partials) / self._trace
-        finally:
-            self._drop_pass()
-
-    def sum_of_squares(self) -> float | None:
-        return None
-
-    def _start_pass(self, vectors: np.ndarray) -> Iterator[np.ndarray]:
-        self._drop_pass()
-        installed, n_shares = self._installed, min(self._job.allowance.at_once, len(self._job.blocks))
-        self._file = self._exchange / f"{uuid.uuid4().hex}.npy"
-        with self._file.open("wb") as file:  # not np.save, which hides the cause when the disk is full
-            np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(vectors))
-            file.write(vectors.ravel("A").data)
-        self._partials = installed.spread([Share(self._file, k, n_shares) for k in range(n_shares)])
-        self._vectors = vectors
-        return self._partials
-
-    def _drop_pass(self) -> None:
-        """Forget the pass that was last started, without waiting for it."""
-        if self._file is not None:
-            self._file.unlink(missing_ok=True)
-        self._file, self._vectors, self._partials = None, None, iter(())
-
-    def _assemble(self, tiles: Iterable[tuple[tuple[slice, slice], np.ndarray]]) -> np.ndarray:
-        rho = np.empty((self.size, self.size))
-        for (rows, columns), values in tiles:
-            rho[rows, columns] = values
-            rho[columns, rows] = values.T
-        rho /= self._trace
-        return rho
-
-
 class Tiled(Distributed):
     """The matrix from the run's stored tiles: agreement counts, or the user's own matrix."""
 
     def __init__(self, store: RunStore, pool: Pool, allowance: Allowance, exchange: Path) -> None:
         problem = store.manifest.problem
         trace = problem.n_concepts * (1 if problem.kind == "matrix" else problem.n_points)
-        super().__init__(MultiplyTiles(store, allowance), problem.n_concepts, trace, pool, exchange)
+        super().__init__(Crew(MultiplyTiles(store, allowance), pool, exchange), problem.n_concepts, trace)
+        self.enter_context(self._crew)
         self._store, self.n_points = store, problem.n_points
 
     def dense(self) -> np.ndarray:
@@ -178,27 +227,10 @@ class Tiled(Distributed):
         return self._assemble((tile, read_tile(self._store, *tile)) for tile in tiles)
 
     def sum_of_squares(self) -> float:
-        job = SquareTiles(self._store, self._job.allowance)
-        with self._pool.install(job, self._exchange) as installed:
-            squares = dict(installed.map(range(len(job.blocks)), job.allowance.at_once))
+        job = SquareTiles(self._store, self._crew.job.allowance)
+        with self._crew.pool.install(job, self._crew.exchange) as installed:
+            squares = dict(installed.map(range(job.n_blocks), job.allowance.at_once))
         return sum(squares[block] for block in sorted(squares)) / self._trace**2
-
-
-class Implicit(Distributed):
-    """The matrix straight from the labels, at N M per pass: S is never formed, so the cubic stage disappears."""
-
-    def __init__(self, view: LabelView, pool: Pool, allowance: Allowance, exchange: Path) -> None:
-        n, m = view.shape
-        super().__init__(MultiplyStripes(view, allowance), n, n * m, pool, exchange)
-        self._view, self.n_points = view, m
-
-    def dense(self) -> np.ndarray:
-        self.close()  # frees the cached stripes; counting has a cache of its own
-        vars(self).pop("_installed", None)
-        allowance = self._job.allowance
-        with self._pool.install(CountTiles(self._view, allowance), self._exchange) as installed:
-            tiles = upper_tiles(self.size, self._view.store.manifest.blocks.tile)
-            return self._assemble(installed.map(tiles, allowance.at_once))
 
 
 class Mixture:
@@ -227,90 +259,3 @@ class Mixture:
             total += term
         total /= len(self._parts)
         return total
-
-
-class KernelWork(NamedTuple):
-    """What a kernel on embeddings costs."""
-
-    stored_bytes: int  # of all the rows
-    task_bytes: int  # that one task holds, beside its vectors
-    flops: float  # of one pass, counted in float32
-
-
-def kernel_work(problem: Problem, blocks: Blocks) -> KernelWork:
-    n, d, size = problem.n_concepts, problem.n_features, problem.matrix_size
-    rows, itemsize = min(n, blocks.tile), np.dtype(problem.matrix_dtype).itemsize
-    task_bytes = 8 * (5 * rows * d + 2 * max(rows, size if size < n else 0) ** 2)
-    if problem.kernel == "cosine":
-        return KernelWork(n * d * itemsize, task_bytes, 2 * n * d * size)
-    each_entry = d * itemsize / 2 + 4 * WIDTH + EXPONENTIAL_FLOPS
-    return KernelWork(n * d * itemsize, task_bytes, n * (n + rows) / 2 * each_entry)
-
-
-def _directions(store: RunStore, rows: slice) -> np.ndarray:
-    """Read some rows at unit length, in float64. Dividing by the largest value first keeps the squares in range."""
-    block = store.array("embeddings").read(rows).astype(float)
-    block /= np.abs(block).max(axis=1, keepdims=True)
-    return block / np.linalg.norm(block, axis=1, keepdims=True)
-
-
-class MultiplyGaussian(MultiplyTiles):
-    def __call__(self, share: Share) -> np.ndarray:
-        pairs = ((self._rows(rows), self._rows(columns)) for rows, columns in self.blocks[share.first :: share.of])
-        return self.backend.multiply_gaussian(pairs, np.load(share.vectors))
-
-    def _rows(self, rows: slice) -> ScaledRows:
-        return ScaledRows(rows.start, self.cached(rows.start, lambda: self.backend.put(self._read(rows))))
-
-    def _read(self, rows: slice) -> np.ndarray:
-        return self.store.array("embeddings").read(rows)
-
-
-class KernelTiles(Job):
-    """Computes a tile of the kernel in float64, for the exact solver."""
-
-    def __init__(self, store: RunStore, allowance: Allowance) -> None:
-        super().__init__(allowance)
-        self._store = store
-
-    def __call__(self, tile: tuple[slice, slice]) -> np.ndarray:
-        if self._store.manifest.problem.kernel == "cosine":
-            a, b = (_directions(self._store, rows) for rows in tile)
-            return a @ b.T
-        a, b = (self._store.array("embeddings").read(rows).astype(float) for rows in tile)
-        values = np.exp(np.minimum(0, a @ b.T - (a**2).sum(axis=1)[:, None] / 2 - (b**2).sum(axis=1) / 2))
-        if tile[0] == tile[1]:
-            np.fill_diagonal(values, 1)
-        return values
-
-
-class SecondMoments(KernelTiles):
-    """Computes `X^T X` for some rows at unit length."""
-
-    def __call__(self, rows: slice) -> np.ndarray:  # type: ignore[override]
-        directions = _directions(self._store, rows)
-        return directions.T @ directions
-
-
-class Embedded(Distributed):
-    """The matrix of a kernel on embeddings. Its tiles are computed when they are needed, and never stored.
-
-    Under the cosine kernel, `dense` gives the smaller of `X X^T` and `X^T X`. The two have the same eigenvalues, zeros
-    apart, so one pass over the rows finds them all.
-    """
-
-    def __init__(self, store: RunStore, pool: Pool, allowance: Allowance, exchange: Path) -> None:
-        problem = store.manifest.problem
-        super().__init__(MultiplyGaussian(store, allowance), problem.matrix_size, problem.n_concepts, pool, exchange)
-        self._store = store
-
-    def dense(self) -> np.ndarray:
-        self._drop_pass()
-        store, allowance = self._store, self._job.allowance
-        n, tile = store.manifest.problem.n_concepts, store.manifest.blocks.tile
-        if self.size == n:
-            with self._pool.install(KernelTiles(store, allowance), self._exchange) as job:
-                return self._assemble(job.map(upper_tiles(n, tile), allowance.at_once))
-        with self._pool.install(SecondMoments(store, allowance), self._exchange) as job:
-            total = functools.reduce(np.add, (part for _, part in job.map(spans(n, tile), allowance.at_once)))
-        return total / n

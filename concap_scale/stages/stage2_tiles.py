@@ -1,7 +1,6 @@
 """Stage 2: the counts of the points on which two concepts agree, one tile of the similarity matrix in each task."""
 
 import functools
-import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -22,14 +21,16 @@ if TYPE_CHECKING:
     from concap_scale.models import Model
 
 SLAB_POINTS = 8192  # counted in one kernel call; a multiple of every stripe width
-PIECE_SLACK = 9 / 8  # so that the halves of two chunks, drawn at random, make one piece
 
 
 def counting_need(problem: Problem, blocks: Blocks) -> Need:
     """Return the memory in which a task counts one tile."""
     tile, slab = min(problem.n_concepts, blocks.tile), min(problem.n_points, SLAB_POINTS)
     per_label = 2 * label_dtype(problem.n_classes).itemsize + label_bits(problem.n_classes) // 2 + 1
-    return Need(10 * tile**2 + tile * slab * per_label, cacheable=packed_label_bytes(problem))
+    on_device = 8 * tile**2 + 2 * tile * slab * label_dtype(problem.n_classes).itemsize
+    return Need(
+        10 * tile**2 + tile * slab * per_label, cacheable=packed_label_bytes(problem), device_per_task=on_device
+    )
 
 
 def counting_seconds(forecast: Forecast, allowance: Allowance) -> float:
@@ -49,6 +50,7 @@ class Similarity(TiledStage):
     name = "similarity"
     reads = ("labels",)
     route = "tiles"
+    sized_by = ("tile",)
 
     @property
     def n_blocks(self) -> int:
@@ -81,19 +83,6 @@ class Similarity(TiledStage):
         return WriteTiles(LabelView(store), allowance)
 
 
-def _cut_between_chunks(chosen: np.ndarray | None, length: int, size: int) -> list[slice]:
-    """Cut the chosen positions into pieces of about `size` or fewer, of which no two need the same chunk."""
-    edges = [*range(0, length, size), length]
-    if chosen is None:
-        return list(itertools.starmap(slice, itertools.pairwise(edges)))
-    pieces, start = [], 0
-    for before, after in itertools.pairwise(np.searchsorted(chosen, edges).tolist()):
-        if after - start > PIECE_SLACK * size:
-            pieces.append(slice(start, before))
-            start = before
-    return [*pieces, slice(start, len(chosen))]
-
-
 @dataclass(frozen=True, eq=False)
 class LabelView:
     """A run's labels, or a part: `rows` picks concepts and `columns` points, each ascending. None takes them all."""
@@ -118,14 +107,10 @@ class LabelView:
     def n_classes(self) -> int:
         return self.store.manifest.problem.n_classes
 
-    def bands(self) -> list[slice]:
-        """Cut the view's rows into pieces that, like its `stripes`, are read without decoding any chunk twice."""
-        manifest = self.store.manifest
-        return _cut_between_chunks(self.rows, manifest.problem.n_concepts, manifest.blocks.band)
-
-    def stripes(self) -> list[slice]:
-        manifest = self.store.manifest
-        return _cut_between_chunks(self.columns, manifest.problem.n_points, manifest.blocks.stripe)
+    def positions(self, axis: int) -> np.ndarray:
+        """Return the numbers in the run of the view's rows, for axis 0, or of its columns."""
+        chosen = (self.rows, self.columns)[axis]
+        return np.arange(self.shape[axis]) if chosen is None else chosen
 
     def read(self, rows: slice, columns: slice) -> np.ndarray:
         return self.store.array("labels").read(

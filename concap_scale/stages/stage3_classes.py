@@ -1,5 +1,6 @@
 """Finds the concepts and points of each class, and solves many small classes in one sweep over the labels."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -8,13 +9,12 @@ import numpy as np
 from concap_scale import spectrum
 from concap_scale.data.targets import has_class
 from concap_scale.kernels import get_backend
-from concap_scale.stages.jobs import Allowance, Job
+from concap_scale.stages.stage2_stripes import Stripes, within
 from concap_scale.stages.stage2_tiles import LabelView
-from concap_scale.stages.stage3_costs import plan_solve
 from concap_scale.stages.stage3_engine import Engine
 from concap_scale.store.run import RunStore
 
-LEAST_ROOM = 64 << 20  # for the gathered labels, however tight the budget
+GATHERED_BYTES = 64 << 20  # of labels in the driver at a time
 
 
 def _members(targets: np.ndarray) -> dict[int, np.ndarray]:
@@ -36,22 +36,22 @@ def class_views(store: RunStore) -> dict[int, LabelView]:
     return {c: LabelView(store, rows[c], columns[c]) for c in rows} if rows.keys() <= columns.keys() else {}
 
 
-class GatherClasses(Job):
-    """Takes from each row of a band the labels of its own class's points."""
+def _gather_classes(
+    job: Stripes, numbers: range, classes: list[tuple[np.ndarray, np.ndarray]]
+) -> list[tuple[int, np.ndarray]]:
+    """Return the labels of each class's rows on its own columns, in pieces. Each comes after its class's place."""
+    all_rows, all_columns = (np.sort(np.concatenate(axis)) for axis in zip(*classes, strict=True))
+    rows_of = [np.searchsorted(all_rows, rows) for rows, _ in classes]
+    class_of = np.empty(job.spans[-1].stop, int)
+    for place, (_, columns) in enumerate(classes):
+        class_of[columns] = place
 
-    def __init__(self, views: list[LabelView], allowance: Allowance) -> None:
-        super().__init__(allowance)
-        self._store, self._views = views[0].store, views
+    def gather(number: int) -> list[tuple[int, np.ndarray]]:
+        labels = np.concatenate(list(job.read(number, all_rows, all_columns)))
+        members = _members(class_of[within(all_columns, job.spans[number])])
+        return [(place, labels[np.ix_(rows_of[place], columns)]) for place, columns in members.items()]
 
-    def __call__(self, block: int) -> list[np.ndarray]:
-        band = self._store.stages["labels"].rows(block)
-        labels = self._store.array("labels").read(band)
-        return [labels[np.ix_(_within(view.rows, band) - band.start, view.columns)] for view in self._views]  # type: ignore[arg-type]
-
-
-def _within(rows: np.ndarray | None, band: slice) -> np.ndarray:
-    assert rows is not None
-    return rows[slice(*np.searchsorted(rows, [band.start, band.stop]))]
+    return [piece for pieces in job.load_ahead(gather, job.holding(all_columns, numbers)) for piece in pieces]
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,16 @@ def _groups(views: list[LabelView], room: int) -> Iterator[list[LabelView]]:
 
 def solve_classes(engine: Engine, views: list[LabelView], on_class: Callable[[int], None]) -> np.ndarray:
     """Return a row for each class: its capacity and the ends of its interval. `on_class` is told of each."""
-    store, found = views[0].store, []
-    (allowance,) = plan_solve([LabelView(store)], engine.budget, engine.request).allowances
-    for group in _groups(views, max(LEAST_ROOM, allowance.cache_bytes)):
-        with engine.pool.install(GatherClasses(group, allowance), engine.hold()) as job:
-            bands = dict(job.map(range(store.stages["labels"].n_blocks), allowance.at_once))
+    found = []
+    for group in _groups(views, GATHERED_BYTES):
+        classes = [(view.positions(0), view.positions(1)) for view in group]
+        pieces: list[list[np.ndarray]] = [[] for _ in group]  # The order of the points changes no count.
+        for of_worker in engine.labels.spread(functools.partial(_gather_classes, classes=classes)):
+            for place, piece in of_worker:
+                pieces[place].append(piece)
         with engine.lapack_threads():
-            for pieces in zip(*(bands[block] for block in sorted(bands)), strict=True):
-                entropy = spectrum.exact(_InMemory(np.concatenate(pieces), group[0].n_classes)).entropy  # type: ignore[arg-type]
+            for of_class in pieces:
+                entropy = spectrum.exact(_InMemory(np.hstack(of_class), group[0].n_classes)).entropy  # type: ignore[arg-type]
                 found.append((entropy.bits, *entropy.interval))
                 on_class(1)
     return np.array(found)

@@ -3,23 +3,34 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from concap_scale.errors import InputError
 from concap_scale.kernels import label_dtype
-from concap_scale.settings import Request
+from concap_scale.settings import EXACT_UP_TO, Request
 from concap_scale.spectrum import max_depth
 from concap_scale.spectrum.estimate import best_width
 from concap_scale.spectrum.krylov import WIDTH
 from concap_scale.spectrum.randomized import subspace_width
-from concap_scale.stages.costs import TASK_SECONDS, USABLE, Budget, Fit, Forecast, Need, count_tiles
+from concap_scale.stages.costs import CHECKPOINT_SECONDS, TASK_SECONDS, USABLE, Budget, Fit, Forecast, Need, count_tiles
 from concap_scale.stages.jobs import Allowance
-from concap_scale.stages.stage2_operators import kernel_work
+from concap_scale.stages.stage2_kernels import kernel_work
 from concap_scale.stages.stage2_tiles import LabelView, counting_need, counting_seconds
 from concap_scale.store.manifest import Blocks, Problem
 from concap_scale.tables import human_bytes
 
+EXACT_COSINE_UP_TO = 8192  # rows or columns, whichever are fewer; that solve takes 1.6 GB
 PADDING = 1.02  # of packed stripes
+DEVICE_ROW_BYTES = 2 * 12 * WIDTH  # of a pass's float32 vectors and float64 product, and of a pass that was dropped
 VECTOR_COPIES = 4  # of a pass's vectors, at the disk's rate: to the workers, back, and into the checkpoint
+
+
+def request_for(problem: Problem, request: Request) -> Request:
+    """Name the exact solver where the cosine kernel has a small matrix, whose every eigenvalue one pass gives."""
+    largest = EXACT_COSINE_UP_TO if request.solver == "auto" else EXACT_UP_TO
+    if problem.kernel == "cosine" and problem.matrix_size <= largest:
+        return replace(request, solver="exact")
+    return request
 
 
 def candidate_routes(problem: Problem, request: Request) -> list[str]:
@@ -73,38 +84,56 @@ def _solver_need(problem: Problem, blocks: Blocks, budget: Budget, request: Requ
     n, m, costs = problem.n_concepts, problem.n_points, budget.costs
     block, tile = basis_block_bytes(n), min(n, blocks.tile)
     if request.solver_for(n) == "exact" and problem.kind == "embeddings":
-        return Need(kernel_work(problem, blocks).task_bytes, 24 * problem.matrix_size**2)
+        return Need(kernel_work(problem, blocks, is_exact=True).task_bytes, 24 * problem.matrix_size**2)
     if request.solver_for(n) == "exact":
         return replace(counting_need(problem, blocks), shared=8 * n * (n + 4 * WIDTH) + 24 * tile**2, disk=16 * n)
-
     vectors = block if request.solver == "randomized" else block * best_width(n, request.tol, m) // WIDTH
     # Workers that are threads of the driver take turns with its algebra, so the two share some of their memory.
-    shared = (13 if budget.topology.processes else 8) * vectors + 7 * 8 * basis_columns(n, request) ** 2
+    # Other workers send their float64 products all at once.
+    processes = budget.topology.processes * budget.topology.nodes
+    shared = (11 + 2 * processes if processes else 8) * vectors + 7 * 8 * basis_columns(n, request) ** 2
     disk = (expected_passes(problem, request) + 2) * block
     if request.solver == "randomized":
         subspace = subspace_width(request.rank) // WIDTH * block
         shared, disk = shared + 7 * subspace, (Request(tol=request.tol).expected_passes(n) + 2) * block + 3 * subspace
+    need = Need(
+        5 * vectors,
+        shared,
+        disk=disk,
+        device_shared=DEVICE_ROW_BYTES * (n + (problem.n_features if problem.kernel else 0)),
+    )
     if problem.kind == "embeddings":
-        work = kernel_work(problem, blocks)
-        return Need(5 * vectors + work.task_bytes, shared, work.stored_bytes, disk)
-
+        work, rows = kernel_work(problem, blocks), 16 * tile * problem.n_features
+        return replace(
+            need, per_task=need.per_task + work.task_bytes, cacheable=work.stored_bytes, device_per_task=rows
+        )
     size, label_bytes = costs.labels_per_code(problem.n_classes), label_dtype(problem.n_classes).itemsize
     passing = 2 * n * min(m, blocks.stripe) * label_bytes // size
     stripes = passing + 4 * blocks.band * blocks.stripe + costs.table_bytes(n, max(2, problem.n_classes))
     if route == "implicit":
-        return Need(5 * vectors + stripes, shared, n * m * label_bytes // size, disk, passing=passing)
+        need = replace(need, per_task=need.per_task + stripes, passing=passing, device_per_task=passing)
+        return replace(need, cacheable=n * m * label_bytes // size)
     # Parts of the labels are multiplied straight from them, on either route.
-    per_task = 5 * vectors + max(20 * tile**2, stripes if problem.has_labels else 0)
     tile_bytes = 4 if problem.kind == "matrix" or m > 65_535 else 2
-    return Need(per_task, shared, n * (n + tile) // 2 * tile_bytes, disk)
+    return replace(
+        need,
+        per_task=need.per_task + max(20 * tile**2, stripes if problem.has_labels else 0),
+        cacheable=n * (n + tile) // 2 * tile_bytes,
+        device_per_task=max(4 * tile**2, passing if problem.has_labels else 0),
+    )
+
+
+def _count_blocks(problem: Problem, blocks: Blocks, route: str) -> int:
+    """Count the stripes or the tiles of a pass."""
+    if route == "implicit" and problem.has_labels:
+        return math.ceil(problem.n_points / blocks.stripe)
+    return count_tiles(problem.n_concepts, blocks.tile)
 
 
 def fit_solver(problem: Problem, blocks: Blocks, budget: Budget, request: Request, route: str) -> tuple[Need, Fit, int]:
     """Return what a solve needs, how it fits, and how many bytes of its basis stay in memory."""
-    n, m, topology = problem.n_concepts, problem.n_points, budget.topology
-    need = _solver_need(problem, blocks, budget, request, route)
-    by_stripes = route == "implicit" and problem.has_labels
-    tasks = math.ceil(m / blocks.stripe) if by_stripes else count_tiles(n, blocks.tile)
+    n, topology = problem.n_concepts, budget.topology
+    need, tasks = _solver_need(problem, blocks, budget, request, route), _count_blocks(problem, blocks, route)
     bare = budget.fit(problem, need, tasks)
     if request.solver_for(n) == "exact":
         return need, bare, 0
@@ -122,36 +151,59 @@ def fit_solver(problem: Problem, blocks: Blocks, budget: Budget, request: Reques
     return need, replace(fit, least_memory=bare.least_memory), basis
 
 
-def solve_seconds(forecast: Forecast, request: Request, route: str, decoding: float = 0.0) -> float:
+class SolveTime(NamedTuple):
+    """The seconds of a solve, and of the longest of its steps, each of which ends in a checkpoint."""
+
+    seconds: float
+    longest_step: float
+    rounds: int = 1  # in which a step is taken, so that each ends in a checkpoint too
+
+
+def project_solve(forecast: Forecast, request: Request, route: str, decoding: float = 0.0) -> SolveTime:
     """Project the time of one solve. `decoding` is what it takes to read the whole labels that a part is cut from."""
     problem, blocks, rates, topology = forecast.problem, forecast.blocks, forecast.rates, forecast.budget.topology
     need, fit, basis_bytes = fit_solver(problem, blocks, forecast.budget, request, route)
     n, m, passes = problem.n_concepts, problem.n_points, expected_passes(problem, request)
-    parallel = forecast.parallel(fit.allowance)
+    parallel, is_exact = forecast.parallel(fit.allowance), request.solver_for(n) == "exact"
     host_flop = rates.host_flop / math.sqrt(min(8, topology.workers))  # bound by memory in part
     if problem.kind == "embeddings":
         # A product with a stored tile does 2 WIDTH flops for each entry.
-        product, read = kernel_work(problem, blocks).flops * rates.tiled / (2 * WIDTH), need.cacheable * rates.disk
-        if request.solver_for(n) == "exact":
-            return (product + read) / parallel + 7 * problem.matrix_size**3 * host_flop
-    elif request.solver_for(n) == "exact":
+        product = kernel_work(problem, blocks, is_exact=is_exact).flops * rates.tiled / (2 * WIDTH)
+        read = need.cacheable * rates.disk * (2 if problem.kernel == "cosine" else 1)
+        if is_exact:
+            seconds = (product + read) / parallel + 7 * problem.matrix_size**3 * host_flop
+            return SolveTime(seconds, seconds)
+    elif is_exact:
         counting = counting_seconds(forecast, fit.allowance) + decoding if route == "implicit" else 0
-        return counting / parallel + 7 * n**3 * host_flop
+        seconds = counting / parallel + 7 * n**3 * host_flop
+        return SolveTime(seconds, seconds)
     elif route == "implicit":
         product, read = n * m * rates.implicit, forecast.codec_seconds + decoding
     else:
         product, read = n * n * rates.tiled, need.cacheable * rates.disk
     # What is not kept is read again for each step, and a pass has two steps if the probes are few.
-    steps = passes * WIDTH // best_width(n, request.tol, m)
-    uncached = forecast.uncached_share(need, fit.allowance, max(1, topology.processes) * topology.nodes)
-    on_workers = passes * product + (1 + (steps - 1) * uncached) * read
-
+    steps, owners = passes * WIDTH // best_width(n, request.tol, m), max(1, topology.processes) * topology.nodes
+    n_blocks = _count_blocks(problem, blocks, route)
+    each_step = passes * product / steps + forecast.traffic_seconds(need, fit.allowance, n_blocks, owners)
+    on_workers = steps * each_step + (1 + (steps - 1) * forecast.uncached_share(need, fit.allowance, owners)) * read
     # Each step has a projection on a growing basis, a QR in float64, and two small eigenproblems.
     depth = min(passes, max_depth(n, request.tol))
     algebra = passes * (n * WIDTH**2 * (3 * depth + 80) + 12 * (depth * WIDTH) ** 3) * host_flop
     unkept = max(0, depth * basis_block_bytes(n) - basis_bytes)
     moved = passes * VECTOR_COPIES * basis_block_bytes(n) + steps * unkept**2 / (2 * depth * basis_block_bytes(n))
-    return on_workers / parallel + algebra + moved * rates.disk + 3 * TASK_SECONDS * passes
+    seconds = on_workers / parallel + algebra + moved * rates.disk + 3 * TASK_SECONDS * passes
+    # The first step reads every block. A round has at least one block for each worker.
+    first_step = (each_step + read) / parallel
+    rounds = min(math.ceil(first_step / CHECKPOINT_SECONDS), math.ceil(n_blocks / parallel))
+    return SolveTime(seconds, first_step / max(1, rounds), rounds)
+
+
+def decoding_seconds(forecast: Forecast, request: Request) -> float:
+    """Return what it takes to decode, for one part of the labels, those stripes that the workers do not keep."""
+    topology = forecast.budget.topology
+    need, fit, _ = fit_solver(forecast.problem, forecast.blocks, forecast.budget, request, "implicit")
+    owners = max(1, topology.processes) * topology.nodes
+    return forecast.codec_seconds * forecast.uncached_share(need, fit.allowance, owners)
 
 
 @dataclass(frozen=True)
@@ -162,6 +214,7 @@ class SolvePlan:
     allowances: list[Allowance]
     basis_cache_bytes: int
     least_memory: int
+    rounds: int  # in which a pass is taken
 
 
 def plan_solve(views: Sequence[LabelView], budget: Budget, request: Request) -> SolvePlan:
@@ -170,16 +223,21 @@ def plan_solve(views: Sequence[LabelView], budget: Budget, request: Request) -> 
     iterating = 4 * basis_block_bytes(size) + 8 * basis_columns(size, request) ** 2
     added = int((count - 1) * (8 * size**2 if request.solver_for(size) == "exact" else iterating) / USABLE)
     left = replace(budget, topology=replace(budget.topology, memory=max(1, budget.topology.memory - added)))
-    routes, fits, bases = [stored_route(view, request) for view in views], [], []
+    routes, fits, bases, rounds = [stored_route(view, request) for view in views], [], [], 1
     for view, route in zip(views, routes, strict=True):
         manifest = view.store.manifest
         problem = replace(manifest.problem, n_concepts=size, n_points=view.shape[1])
         _, fit, basis = fit_solver(problem, manifest.blocks, left, request, route)
         fits.append(fit)
         bases.append(basis)
+        decoding = 0.0
+        if not view.is_whole:
+            decoding = decoding_seconds(Forecast.assumed(manifest.problem, manifest.blocks, left), request)
+        forecast = Forecast.assumed(problem, manifest.blocks, left)
+        rounds = max(rounds, project_solve(forecast, request, route, decoding).rounds)
     cache = min(fit.allowance.cache_bytes for fit in fits) // count
     allowances = [replace(fit.allowance, cache_bytes=cache, device_share=1 / count) for fit in fits]
-    return SolvePlan(routes, allowances, min(bases), max(fit.least_memory for fit in fits) + added)
+    return SolvePlan(routes, allowances, min(bases), max(fit.least_memory for fit in fits) + added, rounds)
 
 
 def require_room(views: Sequence[LabelView], budget: Budget, request: Request) -> None:

@@ -21,10 +21,14 @@ from concap_scale.spectrum.estimate import OnStep, first_batch
 from concap_scale.spectrum.interface import is_plain_lanczos
 from concap_scale.spectrum.per_point import DENSE_UP_TO, Logarithm, exact_influence, probed_influence, shares_of_space
 from concap_scale.stages.costs import Budget
-from concap_scale.stages.stage2_operators import Embedded, Implicit, Mixture, Tiled
-from concap_scale.stages.stage3_costs import plan_solve
+from concap_scale.stages.stage2_kernels import Embedded
+from concap_scale.stages.stage2_operators import Crew, Distributed, Mixture, Tiled
+from concap_scale.stages.stage2_stripes import Implicit, Stripes
+from concap_scale.stages.stage2_tiles import LabelView
+from concap_scale.stages.stage3_costs import SolvePlan, plan_solve
 from concap_scale.stages.stage3_records import Matrix, SolverRecords, save_spectrum, stored_answer
 from concap_scale.store.metadata import Damaged
+from concap_scale.store.run import RunStore
 
 ALGEBRA_THREADS = 8  # the solver's own work is bound by memory beyond this
 
@@ -52,6 +56,23 @@ class Engine:
     pool: Pool
     budget: Budget
     request: Request
+    shared: tuple[Crew, SolvePlan] | None = None  # the workers that keep a run's labels for all its solves
+
+    @contextlib.contextmanager
+    def sharing_labels(self, store: RunStore) -> Iterator["Engine"]:
+        """Yield an engine for the solves of one run, whose workers keep its labels from each solve to the next."""
+        if not store.manifest.problem.has_labels:
+            yield self
+            return
+        plan = plan_solve([LabelView(store)], self.budget, replace(self.request, similarity="implicit"))
+        with Crew(Stripes(store, plan.allowances[0], keeps_whole=True), self.pool, self.hold()) as crew:
+            yield replace(self, shared=(crew, plan))
+
+    @property
+    def labels(self) -> Crew:
+        """The workers of `sharing_labels`, whose job is `Stripes`."""
+        assert self.shared is not None
+        return self.shared[0]
 
     def entropy(self, matrix: Matrix, on_step: OnStep) -> Estimate:
         """Return the entropy of a matrix, from its stored answer if there is one."""
@@ -60,7 +81,7 @@ class Engine:
             return known
         solver = request.solver_for(matrix.size)
         with self._operators([matrix], on_step) as ((operator,), limits):
-            if solver == "exact" or matrix.view.store.manifest.problem.kernel == "cosine":
+            if solver == "exact":
                 found = self._exact(operator)
             else:
                 with self._algebra_threads():
@@ -93,8 +114,8 @@ class Engine:
 
         A Lanczos solve has left the steps that this needs. After another solver they are taken under `own_key`.
         """
-        request = self.request
-        with self._operators([matrix], lambda _: None) as ((operator,), _):
+        request = replace(self.request, similarity="implicit")  # Tiles would be cached beside the labels.
+        with replace(self, request=request)._operators([matrix], lambda _: None) as ((operator,), _):
             if matrix.size <= DENSE_UP_TO:
                 rows = np.arange(matrix.size)
                 with self.lapack_threads():
@@ -174,18 +195,26 @@ class Engine:
 
         with contextlib.ExitStack() as stack:
             operators: list[Operator] = []
-            for view, route, allowance in zip(views, plan.routes, plan.allowances, strict=True):
-                if view.store.manifest.problem.kind == "embeddings":
-                    operators.append(stack.enter_context(Embedded(view.store, self.pool, allowance, staging)))
+            basis_bytes = plan.basis_cache_bytes
+            for matrix, route, allowance in zip(matrices, plan.routes, plan.allowances, strict=True):
+                store = matrix.view.store
+                operator: Distributed
+                if store.manifest.problem.kind == "embeddings":
+                    is_exact = request.solver_for(matrix.size) == "exact"
+                    operator = Embedded(store, self.pool, allowance, staging, is_exact=is_exact)
                 elif route == "tiles":
-                    operators.append(stack.enter_context(Tiled(view.store, self.pool, allowance, staging)))
+                    operator = Tiled(store, self.pool, allowance, staging)
+                elif self.shared:
+                    operator = Implicit(matrix.view, self.labels)
+                    basis_bytes = min(basis_bytes, self.shared[1].basis_cache_bytes)
                 else:
-                    operators.append(stack.enter_context(Implicit(view, self.pool, allowance, staging)))
+                    crew = stack.enter_context(Crew(Stripes(store, allowance), self.pool, staging))
+                    operator = Implicit(matrix.view, crew)
+                if plan.rounds > 1:
+                    operator.take_rounds(plan.rounds, self._records(matrix.key(request)))
+                operators.append(stack.enter_context(operator))
             tol, seed, max_passes = request.tol, request.seed, request.max_passes
-            yield (
-                operators,
-                Limits(tol=tol, seed=seed, max_passes=max_passes, cache_bytes=plan.basis_cache_bytes, on_step=step),
-            )
+            yield operators, Limits(tol=tol, seed=seed, max_passes=max_passes, cache_bytes=basis_bytes, on_step=step)
 
     @property
     def _cores(self) -> int:

@@ -4,17 +4,16 @@ The influence is found for a uniform sample of the points, and for every rare on
 the variance, and a sample would have too many of them or none.
 """
 
-import contextlib
+import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from concap_scale.kernels import Packed, label_dtype
 from concap_scale.progress import OnProgress, count_progress
-from concap_scale.stages.jobs import Allowance, Job
+from concap_scale.stages.stage2_stripes import Stripes
 from concap_scale.stages.stage2_tiles import LabelView
-from concap_scale.stages.stage3_costs import plan_solve
 from concap_scale.stages.stage3_engine import Engine
 from concap_scale.stages.stage3_records import RESULT, Matrix, SolverRecords
 from concap_scale.store.manifest import spans
@@ -26,7 +25,6 @@ RARE_FROM = 5  # standard deviations from the median, in a quick measure of a po
 MOST_RARE = 1500  # points by each such measure
 SCOUTED_BANDS, SCOUTED_ROWS = 4, 64  # in which the concepts are read to find rare evaluation points
 LOGARITHM = "logarithm"  # the checkpoint between the concepts' influence and that of the points
-TABLE_BYTES = 8 << 20  # of the sums that one task keeps for its columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,34 +84,25 @@ class Influence:
         return math.sqrt(self.evaluated.variance + self.others.variance)
 
 
-class PointInfluence(Job):
-    """Finds `b` for some columns of the labels, which lie in one stripe."""
+def _influence_of_points(job: Stripes, numbers: range, records: Records, columns: np.ndarray) -> np.ndarray:
+    """Return `b` at those of the ascending `columns` that lie in some stripes, and 0 at the others."""
+    logarithm = {name: array.read() for name, array in records.arrays(LOGARITHM)}
+    problem, wanted = job.store.manifest.problem, job.holding(columns, numbers)
+    n, rows = problem.n_concepts, np.arange(problem.n_concepts)
 
-    def __init__(self, store: RunStore, records: Records, allowance: Allowance) -> None:
-        super().__init__(allowance)
-        self._store, self._records = store, records
+    def pack(number: int) -> Packed:
+        if problem.n_classes <= n:
+            return job.pack(number, rows, columns)
+        # A point gets at most N of the classes, so its labels are numbered afresh, by their first place once sorted.
+        labels = np.concatenate(list(job.read(number, rows, columns)))
+        places = [np.searchsorted(np.sort(column), column) for column in labels.T]
+        return job.backend.pack_stripe([np.array(places, label_dtype(n)).T], labels.shape, n)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with super().running():
-            self._logarithm = {name: array.read() for name, array in self._records.arrays(LOGARITHM)}
-            yield
-
-    def __call__(self, columns: tuple[int, ...]) -> np.ndarray:
-        from scipy.sparse import csc_array
-
-        manifest, vectors = self._store.manifest, self._logarithm["vectors"]
-        n_classes, count = manifest.problem.n_classes, len(columns)
-        labels, offsets = self._store.array("labels"), n_classes * np.arange(count, dtype=np.int32)
-        sums = np.zeros((count * n_classes, vectors.shape[1]))
-        for rows in spans(len(vectors), manifest.blocks.band):
-            self.stop_if_withdrawn()
-            places = (labels.read(rows, np.array(columns)) + offsets).ravel()
-            starts = np.arange(0, len(places) + 1, count, dtype=np.int32)
-            one_hot = csc_array((np.ones(len(places), np.float32), places, starts), (len(sums), len(starts) - 1))
-            sums += one_hot @ vectors[rows]
-        squares = (sums**2 @ self._logarithm["weights"]).reshape(count, n_classes).sum(axis=1)
-        return self._logarithm["level"] + squares / len(vectors)
+    b = np.zeros(len(columns))
+    if wanted:
+        squares = job.backend.sum_by_class(job.load_ahead(pack, wanted), logarithm["vectors"], logarithm["weights"])
+        b[np.isin(columns // job.store.manifest.blocks.stripe, wanted)] = logarithm["level"] + squares / n
+    return b
 
 
 def _sample(count: int) -> np.ndarray:
@@ -130,24 +119,18 @@ def _outliers(values: np.ndarray) -> np.ndarray:
     return np.sort(farthest[distances[farthest] > RARE_FROM * values.std()])
 
 
-def _disagreement(store: RunStore) -> np.ndarray:
-    """Return the share of pairs of concepts that disagree at each evaluation point, from a few scattered concepts."""
-    problem, blocks, labels = store.manifest.problem, store.manifest.blocks, store.array("labels")
-    bands = spans(problem.n_concepts, blocks.band)
+def _disagreement(job: Stripes, numbers: range) -> np.ndarray:
+    """Return the share of pairs of concepts that disagree at each point of some stripes, from a few concepts."""
+    problem = job.store.manifest.problem
+    bands = spans(problem.n_concepts, job.store.manifest.blocks.band)
     chosen = [bands[at] for at in np.linspace(0, len(bands) - 1, SCOUTED_BANDS).astype(int)]
     rng = np.random.default_rng(0)
     rows = np.unique([rng.integers(band.start, band.stop, SCOUTED_ROWS) for band in chosen])
-    order, found = rng.permutation(len(rows)), []
-    for columns in spans(problem.n_points, blocks.stripe):
-        some = labels.read(rows, columns)[order]
-        found.append((some != np.roll(some, 1, axis=0)).mean(axis=0))
-    return np.concatenate(found)
-
-
-def _tasks(columns: np.ndarray, stripe: int, at_most: int) -> Iterator[tuple[int, ...]]:
-    for same_stripe in np.split(columns, np.flatnonzero(np.diff(columns // stripe)) + 1):
-        for part in spans(len(same_stripe), at_most):
-            yield tuple(same_stripe[part].tolist())
+    order, columns, found = rng.permutation(len(rows)), np.arange(problem.n_points), np.zeros(problem.n_points)
+    for number in numbers:
+        some = np.concatenate(list(job.read(number, rows, columns)))[order]
+        found[job.spans[number]] = (some != np.roll(some, 1, axis=0)).mean(axis=0)
+    return found
 
 
 def solve_influence(engine: Engine, store: RunStore, key: str, on_progress: OnProgress) -> None:
@@ -162,16 +145,11 @@ def solve_influence(engine: Engine, store: RunStore, key: str, on_progress: OnPr
         records.save(LOGARITHM, saved)
     rare, rare_others, a = saved["rare_evaluated"], saved["rare_others"], np.zeros(n)
     a[saved["rows"]] = saved["a"]
-    at_most = max(1, TABLE_BYTES // (8 * problem.n_classes * len(saved["weights"])))
     del saved
-    columns = np.union1d(_sample(m), rare)
+    columns, b = np.union1d(_sample(m), rare), np.zeros(m)
     advance = count_progress(on_progress, "influence", len(columns))
-    (allowance,) = plan_solve([view], engine.budget, engine.request).allowances
-    b = np.zeros(m)
-    with engine.pool.install(PointInfluence(store, records, allowance), engine.hold()) as job:
-        for task, values in job.map(_tasks(columns, store.manifest.blocks.stripe, at_most), allowance.at_once):
-            b[list(task)] = values
-            advance(len(task))
+    b[columns] = sum(engine.labels.spread(functools.partial(_influence_of_points, records=records, columns=columns)))
+    advance(len(columns))
     of_evaluated = b / m + (a[evaluated] / n if len(evaluated) else 0)
     arrays: dict[str, np.ndarray] = {}
     for kind, values, positions in (("evaluated", of_evaluated, rare), ("others", a[others] / n, rare_others)):
@@ -188,7 +166,11 @@ def _influence_of_concepts(
 ) -> dict[str, np.ndarray]:
     """Return the arrays of the checkpoint: the rare points, `a` at them and at the sample, and the logarithm."""
     m = store.manifest.problem.n_points
-    rare = {"rare_evaluated": _outliers(_disagreement(store)) if m > SAMPLE else np.empty(0, int)}
+    rare = {
+        "rare_evaluated": _outliers(sum(engine.labels.spread(_disagreement), np.zeros(m)))
+        if m > SAMPLE
+        else np.empty(0, int)
+    }
     rare["rare_others"] = np.empty(0, int)
 
     def choose_rows(shares: np.ndarray) -> np.ndarray:

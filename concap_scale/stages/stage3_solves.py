@@ -16,10 +16,16 @@ from concap_scale.progress import OnProgress, Progress, count_progress
 from concap_scale.settings import EXACT_UP_TO, Request
 from concap_scale.spectrum.extrapolation import FEWEST_TO_EXTRAPOLATE, PART_TOL, column_parts
 from concap_scale.spectrum.interface import Estimate, Step
-from concap_scale.stages.costs import Forecast, Rates, StagePlan
+from concap_scale.stages.costs import Forecast, StagePlan
 from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.stages.stage3_classes import class_views, solve_classes
-from concap_scale.stages.stage3_costs import basis_block_bytes, expected_passes, fit_solver, solve_seconds
+from concap_scale.stages.stage3_costs import (
+    basis_block_bytes,
+    decoding_seconds,
+    expected_passes,
+    fit_solver,
+    project_solve,
+)
 from concap_scale.stages.stage3_engine import Engine, describe_value
 from concap_scale.stages.stage3_records import RESULT, Matrix, SolverRecords, stored_answer, stored_entropy
 from concap_scale.stages.stage3_sampling import SAMPLE, Influence, load_influence, solve_influence
@@ -28,7 +34,6 @@ from concap_scale.store.run import RunStore
 
 FEWEST_FOR_CONTEXT = 16  # With fewer points, a spread or a finding can be chance.
 CLASS_SECONDS = 0.0005  # of handling one small class
-INFLUENCE_SECONDS = 2e-8  # for each label of a point whose influence is found, on a core of the assumed speed
 Shapes = Mapping[int, tuple[int, int]]  # These are the numbers of concepts and of points in each class.
 
 
@@ -85,6 +90,8 @@ def plan_solves(manifest: Manifest, forecast: Forecast, request: Request, route:
     solves = Counter(solves_of(manifest, request, classes))  # Solves that cost the same are equal.
     seconds = sum(count * solve.seconds(forecast, route) for solve, count in solves.items())
 
+    if route == "tiles" and len(solves) > 1:  # The first part has to decode the labels.
+        seconds += forecast.codec_seconds / forecast.budget.topology.workers
     need, fit, _ = fit_solver(problem, manifest.blocks, forecast.budget, request, route)
     disk, files = need.disk, 10 + 25 * solves.total()
     if request.solver_for(n) != "exact":
@@ -92,7 +99,8 @@ def plan_solves(manifest: Manifest, forecast: Forecast, request: Request, route:
         files += 12 * (expected_passes(problem, request) + 4) * with_steps
         if with_steps < solves.total():  # The steps of the others are on the disk for a while.
             disk += 5 * basis_block_bytes(n)
-    return StagePlan(**vars(fit), remaining=1.0, disk=disk, files=files, seconds=seconds)
+    interval = project_solve(forecast, request, route).longest_step
+    return StagePlan(**vars(fit), remaining=1.0, disk=disk, files=files, seconds=seconds, checkpoint_seconds=interval)
 
 
 @dataclass(frozen=True)
@@ -175,7 +183,7 @@ class WholeMatrix(EntropySolve):
         on_progress(Progress("spectrum", max(1, found.passes), max(1, found.passes), describe_value(found)))
 
     def seconds(self, forecast: Forecast, route: str) -> float:
-        return solve_seconds(forecast, self.request, route)
+        return project_solve(forecast, self.request, route).seconds
 
 
 class Part(EntropySolve):
@@ -198,7 +206,8 @@ class Part(EntropySolve):
         on_progress(Progress(self.event, done + 1, total))
 
     def seconds(self, forecast: Forecast, route: str) -> float:
-        return solve_seconds(forecast.resized(*self.shape), self.request, "implicit", forecast.codec_seconds)
+        decoding = decoding_seconds(forecast, self.request)
+        return project_solve(forecast.resized(*self.shape), self.request, "implicit", decoding).seconds
 
 
 class SomePoints(Part):
@@ -258,7 +267,7 @@ class SmallClasses(Solve):
         store.spectrum(self.key).save(RESULT, {"targets": np.array(self.targets, np.int64), "bits": bits})
 
     def seconds(self, forecast: Forecast, route: str) -> float:
-        each = solve_seconds(forecast.resized(*self.shape), replace(self.request, solver="exact"), "implicit")
+        each = project_solve(forecast.resized(*self.shape), replace(self.request, solver="exact"), "implicit").seconds
         return forecast.codec_seconds / forecast.budget.topology.workers + len(self.targets) * (each + CLASS_SECONDS)
 
     def answers(self, store: RunStore) -> dict[int, Estimate]:
@@ -276,9 +285,10 @@ class SamplingError(Solve):
         solve_influence(engine, store, self.key, on_progress)
 
     def seconds(self, forecast: Forecast, route: str) -> float:
-        (n, m), topology = self.shape, forecast.budget.topology
-        sums = n * min(m, SAMPLE) * INFLUENCE_SECONDS * forecast.rates.host_flop / Rates.host_flop
-        return forecast.codec_seconds / topology.workers + sums / topology.slots
+        n, m = self.shape
+        # The sums of 96 vectors by class take about as long as a pass, which sums 64 and hands them back.
+        sums = n * min(m, SAMPLE) * forecast.rates.implicit
+        return (decoding_seconds(forecast, self.request) + sums) / forecast.budget.topology.workers
 
     def answer(self, store: RunStore) -> Influence | None:
         return load_influence(store.spectrum(self.key))

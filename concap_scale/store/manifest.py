@@ -81,6 +81,9 @@ class Problem:
     kernel: str | None = None  # on embeddings, whose rows are stored as `matrix_dtype`
     bandwidth: float | None = None
     layer_parts: tuple[tuple[int, int], ...] = ((0, 0),)  # which of the layer's tensors, each with its batch axis
+    forward_flops: int = 0  # of the model at one point, or 0 if they were not counted
+    backward_flops: int = 0  # likewise, for one output
+    operations: int = 0  # in one backward pass, each of which is a launch on a GPU
     n_test_points: int = 0  # set only for a plan, since test data may join a run or be replaced
 
     @classmethod
@@ -133,6 +136,8 @@ class Blocks:
     tile: int  # rows and columns of the similarity matrix in a chunk
     point_shard: int = 0  # of `points` in a file: a multiple of `points`, or 0 for one chunk
     concept_shard: int = 0  # of concepts in a file: a multiple of `batch`, or 0 for one chunk
+    copies: int = 1  # of each point in a call of the model, each of which takes another output
+    outputs: int = MAX_CLASSES  # whose slopes are taken at a time
 
 
 @dataclass(frozen=True)

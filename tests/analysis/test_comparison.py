@@ -12,7 +12,8 @@ from concap_scale import analysis
 from concap_scale.analysis.comparison import measure_stress, place_on_plane
 from concap_scale.analysis.given_runs import paired_error
 from concap_scale.stages import open_store
-from concap_scale.stages.stage2_operators import Implicit, Tiled
+from concap_scale.stages.stage2_operators import Tiled
+from concap_scale.stages.stage2_stripes import Implicit
 from testkit import naive
 
 LANCZOS = {"solver": "lanczos", "tol": 0.004, "workers": 1}

@@ -22,7 +22,8 @@ from concap_scale.cluster.pool import Pool
 from concap_scale.settings import Resources
 from concap_scale.stages import open_store
 from concap_scale.stages.jobs import Allowance, Job
-from concap_scale.stages.stage2_operators import Implicit
+from concap_scale.stages.stage2_operators import Crew
+from concap_scale.stages.stage2_stripes import Implicit, Stripes
 from concap_scale.stages.stage2_tiles import LabelView
 from testkit import naive
 from tests.cluster.support import (
@@ -222,7 +223,11 @@ def test_a_prefetched_product_is_computed_once_and_an_unwanted_one_is_dropped(cl
 
     view = LabelView(open_store(alone["implicit"].path))
     first, second = np.random.default_rng(0).normal(size=(2, 1024, 3)).astype(np.float32)
-    with Pool(Resources(client=cluster.client)) as pool, Implicit(view, pool, Allowance(at_once=2), tmp_path) as rho:
+    with (
+        Pool(Resources(client=cluster.client)) as pool,
+        Crew(Stripes(view.store, Allowance(at_once=2)), pool, tmp_path) as crew,
+        Implicit(view, crew) as rho,
+    ):
         expected = rho.multiply(first), rho.multiply(second)
         before = tasks_done()
         rho.prefetch(first)

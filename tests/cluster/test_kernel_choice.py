@@ -18,8 +18,9 @@ from concap_scale.settings import Resources
 from concap_scale.stages import jobs as tasks
 from concap_scale.stages import open_store
 from concap_scale.stages.costs import Budget
-from concap_scale.stages.stage2_operators import MultiplyStripes, Share
+from concap_scale.stages.stage2_stripes import Stripes
 from concap_scale.stages.stage2_tiles import LabelView
+from concap_scale.store.arrays import ChunkedArray
 from concap_scale.store.manifest import Problem
 from testkit import naive
 from tests.cluster.support import ROUTES
@@ -128,16 +129,15 @@ def test_a_stripe_is_read_once_while_the_device_and_the_host_together_hold_it(al
     view, backend = LabelView(open_store(alone["implicit"].path)), TorchBackend("cpu")
     np.save(tmp_path / "vectors.npy", vectors := np.eye(1024, 2, dtype=np.float32))
     expected = naive.counts(view.read(slice(None), slice(None))) @ vectors
-    stripe_bytes, reads, read = 1024 * 256 // 2, set(), LabelView.read
-    monkeypatch.setattr(LabelView, "read", lambda *where: reads.add(where[2].start) or read(*where))
+    stripe_bytes, reads, read = 1024 * 256 // 2, set(), ChunkedArray.read
+    monkeypatch.setattr(ChunkedArray, "read", lambda *where: reads.add(where[2].start) or read(*where))
     monkeypatch.setattr(tasks, "get_backend", lambda *_: backend)
-    monkeypatch.setattr(backend, "cache_bytes", lambda _: stripe_bytes)
+    monkeypatch.setattr(tasks, "device_cache_bytes", lambda *_: stripe_bytes)
 
     for on_host, read_again in (3, 0), (1, 2):
-        job = MultiplyStripes(view, tasks.Allowance("cuda", cache_bytes=on_host * stripe_bytes))
-        job.device_bytes_per_task = 0
+        job = Stripes(view.store, tasks.Allowance("cuda", cache_bytes=on_host * stripe_bytes, per_worker=3))
         with job.running():
             for n_reads in 4, read_again:
                 reads.clear()
-                np.testing.assert_array_equal(job(Share(tmp_path / "vectors.npy", 0, 1)), expected)
+                np.testing.assert_array_equal(job.multiply(range(4), tmp_path / "vectors.npy"), expected)
                 assert len(reads) == n_reads

@@ -14,6 +14,7 @@ from concap_scale.kernels import ScaledRows, Tile
 from concap_scale.kernels.cuda import CudaBackend
 from concap_scale.kernels.cuda.device import CupyDevice
 from concap_scale.kernels.selftest import SelfTestError
+from concap_scale.stages.jobs import device_cache_bytes
 from testkit import naive
 from testkit.cuda_emulator import EmulatedDevice, kernels, plain
 
@@ -211,13 +212,22 @@ def test_only_the_result_waits_for_the_device(job):
     assert device.launched[device.launched.index("download") :] == ["download"]
 
 
-@pytest.mark.parametrize(
-    ("capacity", "device_memory", "cache"), [(80, None, 70), (80, 40, 32), (24, 40, 16), (8, None, 4)]
-)
-def test_the_cache_leaves_working_room(capacity, device_memory, cache):
-    cuda = CudaBackend(device_memory and device_memory * GIB, device=EmulatedDevice(capacity * GIB))
+@pytest.mark.parametrize(("capacity", "limit", "cache"), [(80, None, 62), (80, 40, 28), (20, 40, 11), (4, None, 0)])
+def test_the_cache_leaves_working_room(capacity, limit, cache):
+    cuda = CudaBackend(limit and limit * GIB, device=EmulatedDevice(capacity * GIB))
     kept = cuda.put(LABELS)
-    assert kept.nbytes and cuda.cache_bytes(host_bytes=0) == cache * GIB
+    assert kept.nbytes and device_cache_bytes(cuda.usable_bytes(), held=4 * GIB) == cache * GIB
+
+
+def test_slabs_keep_their_size_when_other_tasks_have_taken_the_limit():
+    device = EmulatedDevice(16 * GIB)
+    cuda, labels, launches = CudaBackend(4 << 20, device=device), np.zeros((2048, 64), np.uint8), []
+    for of_others in 0, 5 << 20:
+        held = device.empty((of_others,), np.uint8)
+        device.launched.clear()
+        cuda.pack_stripe([labels], labels.shape, 10)
+        launches.append(len(device.launched))
+    assert held.nbytes and launches == [1, 1]
 
 
 def test_a_download_goes_on_without_pinned_memory(monkeypatch):

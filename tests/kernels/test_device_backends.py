@@ -206,7 +206,7 @@ def test_a_full_size_tile_is_exact_by_every_route(backend):
 
 @pytest.mark.parametrize("kind", ON_A_GPU, indirect=True)
 def test_a_stripe_of_more_than_2_to_the_32_codes(backend):
-    if backend.cache_bytes(0) < 6 << 30:
+    if backend.usable_bytes() < 12 << 30:
         pytest.skip("needs 6 GiB on the device")
     piece, repeats = random_labels(0, (1024, 4100), 17), 1024
     stripe = backend.pack_stripe([piece] * repeats, (1024 * repeats, 4100), 17)

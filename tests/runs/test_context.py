@@ -77,7 +77,6 @@ def test_probes_give_the_dense_error_after_every_solver_and_from_a_sample_of_the
     assert 0 < abs(error() / dense - 1) < 0.02
     assert error(solver="randomized", rank=8) == pytest.approx(dense, rel=0.02)
     monkeypatch.setattr(sampling, "SAMPLE", 350)
-    monkeypatch.setattr(sampling, "TABLE_BYTES", 50_000)
     assert error(solver="lanczos") == pytest.approx(dense, rel=0.1)
 
 

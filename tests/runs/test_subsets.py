@@ -8,8 +8,7 @@ from concap_scale.spectrum.extrapolation import column_parts, extrapolate
 from concap_scale.stages import open_store, stage3_solves
 from concap_scale.stages import stage3_classes as classes
 from concap_scale.stages.jobs import Allowance
-from concap_scale.stages.stage2_operators import MultiplyStripes, Share
-from concap_scale.stages.stage2_tiles import LabelView
+from concap_scale.stages.stage2_stripes import Stripes
 from concap_scale.store.arrays import ChunkedArray
 from testkit import naive
 from tests.runs.test_inputs import network
@@ -62,9 +61,11 @@ def test_a_product_with_scattered_rows_and_columns_decodes_each_chunk_once(tmp_p
     rows, columns = (np.sort(rng.permutation(120)[:70]) for _ in range(2))
     vectors, read, reads = rng.random((70, 32), np.float32), ChunkedArray.read_chunk, []
     monkeypatch.setattr(ChunkedArray, "read_chunk", lambda self, at: reads.append(at) or read(self, at))
-    np.save(tmp_path / "vectors.npy", vectors)
-    job = MultiplyStripes(LabelView(store, rows, columns), Allowance(cache_bytes=0))
+    files = [tmp_path / f"{name}.npy" for name in ("vectors", "rows", "columns")]
+    for file, array in zip(files, (vectors, rows, columns), strict=True):
+        np.save(file, array)
+    job = Stripes(store, Allowance(cache_bytes=0))
     with job.running():
-        product = job(Share(tmp_path / "vectors.npy", 0, 1))
+        product = job.multiply(range(job.n_blocks), files[0], tuple(files[1:]))
     np.testing.assert_allclose(product, naive.counts(LABELS[np.ix_(rows, columns)]) @ vectors, rtol=1e-5)
     assert len(reads) == len(set(reads)) == 8 * 4

@@ -59,7 +59,7 @@ def test_sound_labels_raise_no_doubt(label, points, kind):
         for parameter in module.parameters():
             parameter.copy_(parameter.sign() * (parameter.abs() > 0.15))
     labels, checks = label(module, points, **({"eval_points": 9} if kind == "fewer points" else {}))
-    assert checks[:, guard.CHECKED].sum() >= guard.FEWEST * N / BLOCKS.batch
+    assert checks[:, guard.CHECKED].sum() >= min(guard.FEWEST_LABELS, 8 * min(labels.shape[1], BLOCKS.points))
     assert guard.share_differing(checks) == 0
     assert doubts(checks) == []
     if kind == "ties":

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from concap_scale.kernels import get_backend
 from concap_scale.kernels.cpu import labelling, products, quantising
-from concap_scale.stages.stage1_labels import centre_of, relative_to_first_output, scattered
+from concap_scale.stages.stage1_labels import centre_of, relative_to_first_output, scattered, score_at
 
 cpu = get_backend("cpu")
 
@@ -28,7 +28,7 @@ def route(request, monkeypatch):
 def labels_of(weights, bias, points):
     centre = centre_of(points[scattered(len(points), 31)])
     blocks = [cpu.pack_points(block - centre) for block in np.array_split(points, 2)]
-    return cpu.label(*relative_to_first_output(weights, bias, centre), blocks)
+    return cpu.label(*relative_to_first_output(weights, bias, score_at(weights, bias, centre)), blocks)
 
 
 def scores_of(weights, bias, points):

@@ -22,9 +22,6 @@ class CpuBackend:
     def describe(self) -> str:
         return "CPU, bit planes and look-up tables in Numba"
 
-    def cache_bytes(self, host_bytes: int) -> int:
-        return host_bytes
-
     def release(self) -> None:
         self.labeller = Labeller()  # The next stage has other concepts, and chooses afresh.
         gc.collect(1)
@@ -73,6 +70,12 @@ class CpuBackend:
     def multiply_stripes(self, stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
         return lookup_tables.multiply(stripes, vectors)
 
+    def unpack_stripe(self, stripe: Packed, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return lookup_tables.unpack(stripe, rows, columns)
+
+    def sum_by_class(self, stripes: Iterable[Packed], vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return lookup_tables.sum_by_class(stripes, vectors, weights)
+
 
 def create(device: str, device_memory: int | None) -> CpuBackend:
     return CpuBackend()
@@ -105,6 +108,8 @@ def costs(device: str) -> Costs:
         trial_rows=512,
         flop=1 / 125e9 if has("avx2") else 1 / 80e9,  # by the screen, or by SGEMM
         model_flop=1 / 40e9,
+        launch=15e-6,
+        weight_byte=1 / 5e9,
         tiled=2.3e-9,
         codec=0.9e-9,
         count=lambda n_classes: 1.9e-12 * label_bits(n_classes),

@@ -72,25 +72,86 @@ def _pack(labels: np.ndarray, n_classes: int, size: int, codes: np.ndarray, firs
                 store(codes, (sweep * n_rows + first_row + start + row) * TABLES, eight)
 
 
-def multiply(stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
-    n_rows, width = vectors.shape
-    n_panels = ceil_div(width, LANES)
-    panels = aligned_zeros((n_panels, n_rows, LANES), np.float32)
+def unpack(stripe: Packed, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return the labels at some rows and columns of a stripe."""
+    codes, size = stripe.data, points_per_code(stripe.n_classes)
+    if rows.max() >= stripe.n_rows or columns.max() >= stripe.n_points or min(rows.min(), columns.min()) < 0:
+        raise ValueError(f"some of the labels lie outside a stripe of {stripe.n_rows} x {stripe.n_points}")
+    n_entries = stripe.n_classes**size
+    digits = (np.arange(n_entries) // stripe.n_classes ** np.arange(size)[:, None] % stripe.n_classes).ravel()
+    digit, code = np.divmod(columns, len(codes) * TABLES)
+    starts = code // TABLES * stripe.n_rows * TABLES + code % TABLES
+    labels = np.empty((len(rows), len(columns)), codes.dtype)
+    of_rows, of_columns, tables = (at.astype(np.uint64) for at in (rows * TABLES, starts, digit * n_entries))
+    _unpack(codes.ravel(), digits.astype(codes.dtype), of_rows, of_columns, tables, labels)
+    return labels
+
+
+@kernel
+def _unpack(
+    codes: np.ndarray, digits: np.ndarray, rows: np.ndarray, columns: np.ndarray, tables: np.ndarray, out: np.ndarray
+) -> None:
+    """Look up each label. A row and a column add up to its code's place, and the column picks a table of `digits`."""
+    for i in range(len(rows)):
+        row = rows[i]
+        for j in range(len(columns)):
+            out[i, j] = digits[tables[j] + codes[row + columns[j]]]
+
+
+def _cut_into_panels(vectors: np.ndarray) -> np.ndarray:
+    """Return (panels, N, LANES) float32 columns, padded with zeros."""
+    panels = aligned_zeros((ceil_div(vectors.shape[1], LANES), len(vectors), LANES), np.float32)
     for p, panel in enumerate(panels):
         columns = vectors[:, p * LANES : (p + 1) * LANES]
         panel[:, : columns.shape[1]] = columns
-    product = aligned_zeros((n_rows, n_panels * LANES), np.float64)
+    return panels
+
+
+def _make_tables(stripe: Packed, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return room for the sums by code and the sums by point of as many sweeps as are taken at once."""
+    if stripe.n_rows != n_rows:
+        raise ValueError(f"cannot multiply {stripe.n_rows} rows of labels by {n_rows} rows")
+    size, sweeps = points_per_code(stripe.n_classes), sweeps_at_once(n_rows, stripe.n_classes)
+    tables = aligned_zeros((sweeps, TABLES, stripe.n_classes**size, LANES), np.float32)
+    return tables, aligned_zeros((sweeps, TABLES, size, stripe.n_classes, LANES), np.float64)
+
+
+def multiply(stripes: Iterable[Packed], vectors: np.ndarray) -> np.ndarray:
+    (n_rows, width), panels = vectors.shape, _cut_into_panels(vectors)
+    product = aligned_zeros((n_rows, len(panels) * LANES), np.float64)
     recent = aligned_zeros((n_rows, LANES), np.float32)
     for stripe in stripes:
-        if stripe.n_rows != n_rows:
-            raise ValueError(f"cannot multiply {stripe.n_rows} rows of labels by {n_rows} rows")
-        size = points_per_code(stripe.n_classes)
-        sweeps = sweeps_at_once(n_rows, stripe.n_classes)
-        tables = aligned_zeros((sweeps, TABLES, stripe.n_classes**size, LANES), np.float32)
-        by_point = aligned_zeros((sweeps, TABLES, size, stripe.n_classes, LANES), np.float64)
+        tables, by_point = _make_tables(stripe, n_rows)
         for p, panel in enumerate(panels):
             _multiply(stripe.data, stripe.n_points, panel, tables, by_point, recent, product, p)
     return product[:, :width]
+
+
+def sum_by_class(stripes: Iterable[Packed], vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    panels, of_panels, found = _cut_into_panels(vectors), _cut_into_panels(weights[None])[:, 0], []
+    for stripe in stripes:
+        tables, by_point = _make_tables(stripe, len(vectors))
+        totals = np.zeros((len(stripe.data), *by_point.shape[1:3]))
+        for first in range(0, len(totals), len(tables)):
+            group = stripe.data[first : first + len(tables)]
+            for panel, of_panel in zip(panels, of_panels, strict=True):
+                _sum_by_point(group, panel, tables[0], by_point)
+                sums = by_point[: len(group)]
+                totals[first : first + len(group)] += np.einsum("...cl,...cl->...l", sums, sums) @ of_panel
+        found.append(totals.transpose(2, 0, 1).ravel()[: stripe.n_points])
+    return np.concatenate(found)
+
+
+@kernel
+def _sum_by_point(group: np.ndarray, panel: np.ndarray, table: np.ndarray, by_point: np.ndarray) -> None:
+    """Write `E^T V` for some sweeps into `by_point`."""
+    _clear(by_point)
+    _clear(table)
+    for start in range(0, len(panel), FLUSH_ROWS):
+        for s in range(len(group)):
+            _scatter(group[s, start : start + FLUSH_ROWS], panel[start:], table)
+            for t in range(TABLES):
+                _fold(table[t], by_point[s, t])
 
 
 @kernel
@@ -107,13 +168,7 @@ def _multiply(
     sweeps, n_rows, _ = codes.shape
     for first in range(0, sweeps, len(tables)):
         group = codes[first : first + len(tables)]
-        _clear(by_point)
-        _clear(tables[0])
-        for start in range(0, n_rows, FLUSH_ROWS):
-            for s in range(len(group)):
-                _scatter(group[s, start : start + FLUSH_ROWS], panel[start:], tables[0])
-                for t in range(TABLES):
-                    _fold(tables[0, t], by_point[s, t])
+        _sum_by_point(group, panel, tables[0], by_point)
         for s in range(len(group)):
             for t in range(TABLES):
                 # The last codes of a stripe have digits that stand for no point.

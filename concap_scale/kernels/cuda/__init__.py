@@ -9,7 +9,8 @@ and f agree, which is one small matrix product. `gather` hands every row its due
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -99,41 +100,54 @@ def points_per_code(n_classes: int) -> int:
     return max([1] + [size for size in range(2, 8) if max(n_classes, 2) ** size <= WINDOW])
 
 
+def _list_digits(n_classes: int) -> np.ndarray:
+    """Return at `[k, e]` digit k of entry e."""
+    n_digits = points_per_code(n_classes)
+    return np.arange(n_classes**n_digits) // n_classes ** np.arange(n_digits)[:, None] % n_classes
+
+
 @functools.cache
 def _count_shared_digits(n_classes: int) -> np.ndarray:
     """Return at `[k, e, f]` the number of digits up to and including digit k on which entries e and f agree."""
-    n_digits = points_per_code(n_classes)
-    digits = np.arange(n_classes**n_digits) // n_classes ** np.arange(n_digits)[:, None] % n_classes
+    digits = _list_digits(n_classes)
     return np.cumsum(digits[:, :, None] == digits[:, None, :], axis=0, dtype=np.float64)
 
 
-def _add_stripe(work: CudaWorkspace, product: Array, stripe: Packed, vectors: Array, agree: Array | None) -> None:
+def _scatter_slabs(
+    work: CudaWorkspace, stripe: Packed, vectors: Array, use: Callable[[int, Array, Array], None]
+) -> None:
+    """Call `use` for each slab of a stripe, with its start, its codes and the (entries, codes, width) sums."""
     n_rows, width = vectors.shape
-    n_digits = points_per_code(stripe.n_classes)
-    n_entries = stripe.n_classes**n_digits
+    n_entries = stripe.n_classes ** points_per_code(stripe.n_classes)
     segments = min(SEGMENTS, ceil_div(n_rows, FLUSH_ROWS))
-    launch = work.device.launch
 
     def step(start: int, stop: int) -> None:
         codes, n_codes = work.device.upload(stripe.data[start:stop]), stop - start
         sums = work.xp.zeros((segments, n_entries, n_codes, width), np.float64)
-        grid: tuple[int, ...]
         grid = width // LANES * ceil_div(n_entries, WINDOW), ceil_div(n_codes, SCATTER_WARPS), segments
         sizes = n_codes, n_rows, n_entries, width
-        launch("scatter", codes.dtype, grid, (LANES, SCATTER_WARPS), codes, vectors, sums, *sizes)
-
-        dues = sums = sums.sum(axis=0)
-        if agree is not None:
-            dues = (agree[-1] @ sums.reshape(n_entries, -1)).reshape(sums.shape)
-            if stop * n_digits > stripe.n_points:  # The last code has digits that stand for no point.
-                dues[:, -1] = agree[stripe.n_points % n_digits - 1] @ sums[:, -1]
-        table = dues.astype(np.float32, order="C")
-
-        grid = ceil_div(n_rows, GROUP * GATHER_WARPS), width // LANES
-        launch("gather", codes.dtype, grid, (LANES, GATHER_WARPS), codes, table, product, n_codes, n_rows, width)
+        work.device.launch("scatter", codes.dtype, grid, (LANES, SCATTER_WARPS), codes, vectors, sums, *sizes)
+        sums = sums.sum(axis=0)
+        use(start, codes, sums)
 
     uploaded = stripe.data[:1].nbytes if type(stripe.data) is np.ndarray else 0  # The stripe may be on the host.
     work.in_slabs(step, len(stripe.data), 8 * (segments + 2) * n_entries * width + uploaded, most=MAX_CODES)
+
+
+def _add_stripe(work: CudaWorkspace, product: Array, stripe: Packed, vectors: Array, agree: Array | None) -> None:
+    (n_rows, width), n_digits = vectors.shape, points_per_code(stripe.n_classes)
+
+    def gather(start: int, codes: Array, sums: Any) -> None:
+        dues = sums
+        if agree is not None:
+            dues = (agree[-1] @ sums.reshape(len(sums), -1)).reshape(sums.shape)
+            if (start + len(codes)) * n_digits > stripe.n_points:  # The last code has digits that stand for no point.
+                dues[:, -1] = agree[stripe.n_points % n_digits - 1] @ sums[:, -1]
+        table = dues.astype(np.float32, order="C")
+        grid, sizes = (ceil_div(n_rows, GROUP * GATHER_WARPS), width // LANES), (len(codes), n_rows, width)
+        work.device.launch("gather", codes.dtype, grid, (LANES, GATHER_WARPS), codes, table, product, *sizes)
+
+    _scatter_slabs(work, stripe, vectors, gather)
 
 
 class CudaBackend(DeviceBackend[CudaWorkspace]):
@@ -177,9 +191,38 @@ class CudaBackend(DeviceBackend[CudaWorkspace]):
         work.launch_each("encode", codes.dtype, len(codes) * len(labels), labels, codes, *sizes)
 
     @staticmethod
-    def _multiply_codes(work: CudaWorkspace, stripes: Iterable[Packed], vectors: np.ndarray) -> Array:
+    def _decode(work: CudaWorkspace, codes: Array, n_classes: int, rows: Array, columns: Array) -> Array:
+        labels = work.xp.empty((len(rows), len(columns)), codes.dtype)
+        sizes = *labels.shape, n_classes, points_per_code(n_classes), codes.shape[1]
+        work.launch_each("decode", codes.dtype, len(rows) * len(columns), codes, rows, columns, labels, *sizes)
+        return labels
+
+    @staticmethod
+    def _upload_vectors(work: CudaWorkspace, vectors: np.ndarray) -> Array:
         # Padded rows have entry 0, to which their zeros add nothing.
-        panels = work.upload("the vectors", pad_to_multiples(vectors, (GROUP, LANES)))
+        return work.upload("the vectors", pad_to_multiples(vectors, (GROUP, LANES)))
+
+    @staticmethod
+    def _square_sums(work: CudaWorkspace, stripe: Packed, vectors: Array) -> Array:
+        n_digits, width = points_per_code(stripe.n_classes), vectors.shape[1]
+        squares: Any = work.zeros("the sums", (len(stripe.data), n_digits, width), np.float64)
+        has_label = None  # At `[k, c, e]`, it says whether digit k of entry e is c.
+        if n_digits > 1:
+            classes = np.arange(stripe.n_classes)[:, None]
+            has_label = work.upload("a table", (_list_digits(stripe.n_classes)[:, None] == classes).astype(float))
+
+        def square(start: int, codes: Array, sums: Any) -> None:
+            by_entry = sums.reshape(len(sums), -1)
+            for digit in range(n_digits):
+                by_class = by_entry if has_label is None else has_label[digit] @ by_entry
+                squares[start : start + len(codes), digit] = (by_class * by_class).sum(axis=0).reshape(-1, width)
+
+        _scatter_slabs(work, stripe, vectors, square)
+        return squares.reshape(-1, width)
+
+    @staticmethod
+    def _multiply_codes(work: CudaWorkspace, stripes: Iterable[Packed], vectors: np.ndarray) -> Array:
+        panels = CudaBackend._upload_vectors(work, vectors)
         product = work.zeros("the product", panels.shape, np.float64)
         agreements: dict[int, Array] = {}
         for stripe in stripes:
@@ -197,19 +240,22 @@ def costs(device: str) -> Costs:
     """Return the costs. The assumed speeds are those of an H100, at 40 TFLOP/s in float32 and 900 TOP/s in int8."""
     return Costs(
         chunk_bytes=128 * MIB,
-        activation_bytes=2048 * MIB,
+        activation_bytes=8192 * MIB,
         model_rows=1024,
         batch_rows=1024,
         tile_rows=4096,
         trial_rows=2048,
         flop=1 / 40e12,
-        model_flop=1 / 5e12,
+        model_flop=1 / 20e12,  # A model also has operations that are bound by memory.
+        launch=10e-6,
+        weight_byte=1 / 2e12,
         tiled=5e-12,
         codec=1.7e-9,  # measured on a host thread, by the benchmark part `host`
         count=lambda n_classes: 2 * min(n_classes, 128) / 900e12,
         implicit=lambda n_concepts, n_classes: 1e-10,
         start_seconds=10,
         process_bytes=1500 * 10**6,
-        device_cache_bytes=40 * 10**9,
+        device_bytes=80 * 10**9,
         labels_per_code=points_per_code,
+        labels_in_place=True,
     )

@@ -15,6 +15,18 @@ extern "C" __global__ void encode(const label_t* __restrict__ labels, label_t* _
     codes[code * n_rows + first_row + row] = label_t(entry);
 }
 
+// The inverse: `labels` (height, width) at some rows and points of `codes`. One thread per label.
+extern "C" __global__ void decode(const label_t* __restrict__ codes, const int* __restrict__ rows,
+                                  const int* __restrict__ points, label_t* __restrict__ labels, i64 height, i64 width,
+                                  i64 n_classes, i64 n_digits, i64 n_rows) {
+    if (thread_number() >= height * width) return;
+    const i64 row = rows[thread_number() / width], point = points[thread_number() % width];
+
+    unsigned entry = codes[point / n_digits * n_rows + row];
+    for (i64 digit = point % n_digits; digit > 0; --digit) entry /= unsigned(n_classes);
+    labels[thread_number()] = label_t(entry % unsigned(n_classes));
+}
+
 // Adds each row of `vectors` to the entry that its code names, in `sums` (segments, n_entries, n_codes, width).
 // A warp takes one code, LANES columns, WINDOW entries and, of the runs of FLUSH_ROWS rows, every gridDim.z-th.
 extern "C" __global__ void __launch_bounds__(LANES * SCATTER_WARPS)

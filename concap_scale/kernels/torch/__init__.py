@@ -108,7 +108,7 @@ def _field_shifts(n_classes: int, like: Tensor) -> Tensor:
     return torch.arange(0, 8, _field_bits(n_classes), device=like.device).to(like.dtype)
 
 
-def _decode(codes: Tensor, n_classes: int) -> Tensor:
+def _split_codes(codes: Tensor, n_classes: int) -> Tensor:
     """Return the (points, N) labels of some codes."""
     codes = _widen(codes)
     fields = (codes[:, None, :] >> _field_shifts(n_classes, codes)[:, None]) & ((1 << _field_bits(n_classes)) - 1)
@@ -129,6 +129,58 @@ def _sum_by_label(labels: Tensor, vectors: Tensor, n_classes: int, n_runs: int) 
     return by_run.sum(dim=1, dtype=torch.float64).flatten(end_dim=1).float()
 
 
+def _sum_slabs(
+    work: TorchWorkspace, stripe: Packed, vectors: Tensor, use: Callable[[int, Tensor, Tensor], None]
+) -> None:
+    """Call `use` for each slab of a stripe, with its first point, its (points, N) labels and their `E^T V`."""
+    size, n_runs = points_per_code(stripe.n_classes), _n_runs(stripe.n_rows)
+
+    def step(start: int, stop: int) -> None:
+        labels = _split_codes(work.device.upload(stripe.data[start:stop]), stripe.n_classes)
+        labels = labels[: stripe.n_points - start * size]
+        use(start * size, labels, _sum_by_label(labels, vectors, stripe.n_classes, n_runs))
+
+    bytes_per_point = 40 * len(vectors) + 12 * (n_runs + 1) * stripe.n_classes * vectors.shape[1]
+    work.in_slabs(step, len(stripe.data), size * bytes_per_point, most=FLUSH_POINTS // size)
+
+
+class Leaders:
+    """A running first argmax for B concepts at M points. Class 0, with its (B,) `offsets`, leads at the start."""
+
+    def __init__(self, work: TorchWorkspace, offsets: Array, n_points: int, n_classes: int) -> None:
+        self._work, self._n_classes = work, n_classes
+        self._scores = work.zeros("the best scores", (len(offsets), n_points), np.float32)
+        self._scores += work.upload("the offsets", offsets)[:, None]
+        self._classes = work.zeros("the labels", self._scores.shape, np.uint8 if n_classes <= 256 else np.int32)
+
+    def challenge(self, first_class: int, slopes: Array, offsets: Array, blocks: Iterable[Array]) -> None:
+        """Score more classes, with (B, k, D) `slopes` and (B, k) `offsets`, on consecutive blocks of all the points."""
+        work, (n_concepts, n_slopes, n_features) = self._work, slopes.shape
+        constants, first = work.upload("the offsets", offsets), 0
+
+        def step(points: Tensor, columns: slice, start: int, stop: int) -> None:
+            with work.full_precision:
+                scores = work.device.upload(slopes[start:stop]) @ points.T
+            top, winner = scores.add_(constants[start:stop, :, None]).max(dim=1)  # It takes the first of equals.
+            best, classes = self._scores[start:stop, columns], self._classes[start:stop, columns]
+            is_ahead = top > best
+            leaders = torch.where(is_ahead, winner.add_(first_class), classes), torch.where(is_ahead, top, best)
+            classes[:], best[:] = leaders
+
+        for block in blocks:
+            columns = slice(first, first + len(block))
+            each = functools.partial(step, work.upload("a block of points", block), columns)
+            work.in_slabs(each, n_concepts, bytes_each=4 * n_slopes * (len(block) + n_features) + 32 * len(block))
+            first = columns.stop
+
+    def download(self) -> np.ndarray:
+        return self._work.device.download(self.labels())
+
+    def labels(self) -> Tensor:
+        dtype = getattr(torch, label_dtype(self._n_classes).name)
+        return self._work.allocate("the labels", lambda: self._classes.to(dtype))
+
+
 class TorchBackend(DeviceBackend[TorchWorkspace]):
     """The `Backend` on `device`, which is "cpu" or "cuda"."""
 
@@ -140,34 +192,33 @@ class TorchBackend(DeviceBackend[TorchWorkspace]):
 
     def __init__(self, device: str = "cpu", device_memory: int | None = None) -> None:
         memory = TorchDevice(device)
-        self._on_cpu = not memory.is_gpu
-        if self._on_cpu:  # Most processors are many times slower at int8 and float16 products.
+        if not memory.is_gpu:  # Most processors are many times slower at int8 and float16 products.
             self.one_hot_routes, self.max_room, device_memory = ("float32",), CPU_ROOM, None
         super().__init__(memory, device_memory)
-
-    def cache_bytes(self, host_bytes: int) -> int:
-        return host_bytes if self._on_cpu else super().cache_bytes(host_bytes)
 
     def _workspace(self) -> TorchWorkspace:
         follow_thread_limit()
         return super()._workspace()
 
+    def climb(self, slopes: Tensor, points: Tensor, centre: Array) -> np.ndarray:
+        """Return the (B, k) products of each concept's (k, D) slopes with its own point less `centre`."""
+        work = self._workspace()
+        resident, steps = work.upload("the slopes", slopes), work.upload("some points", points) - cast(Tensor, centre)
+        with work.full_precision:
+            return work.device.download(torch.bmm(resident, steps[:, :, None]))[:, :, 0]
+
+    def start_labels(self, offsets: np.ndarray, n_points: int, n_classes: int) -> Leaders:
+        """Begin to label concepts whose slopes come a few classes at a time, and may be on the device already."""
+        return Leaders(self._workspace(), offsets, n_points, n_classes)
+
     @staticmethod
     def _label_block(work: TorchWorkspace, rows: Array, offsets: Array, points: Array) -> Tensor:
         (n_concepts, n_classes), (n_points, n_features) = offsets.shape, points.shape
-        n_slopes = n_classes - 1
-        labels = work.zeros("a block of labels", (n_concepts, n_points), label_dtype(n_classes))
-
-        def step(start: int, stop: int) -> None:
-            with work.full_precision:
-                scores = work.device.upload(rows[start * n_slopes : stop * n_slopes]) @ cast(Tensor, points).T
-            scores = scores.reshape(stop - start, n_slopes, n_points).add_(offsets[start:stop, 1:, None])
-            best, winner = scores.max(dim=1)  # It takes the first of equals, and the next line does too.
-            labels[start:stop] = (winner + 1) * (best > offsets[start:stop, :1])
-
-        if n_points and n_slopes:
-            work.in_slabs(step, n_concepts, bytes_each=4 * n_slopes * (n_points + n_features) + 32 * n_points)
-        return labels
+        leaders = Leaders(work, offsets[:, 0], n_points, n_classes)
+        if n_points and n_classes > 1:
+            slopes = cast(Tensor, rows).reshape(n_concepts, n_classes - 1, n_features)
+            leaders.challenge(1, slopes, offsets[:, 1:], [points])
+        return leaders.labels()
 
     @staticmethod
     def _padded_rows(n_rows: int) -> int:
@@ -183,23 +234,37 @@ class TorchBackend(DeviceBackend[TorchWorkspace]):
         codes[:, first_row : first_row + len(rows)] = rows.T
 
     @staticmethod
+    def _decode(work: TorchWorkspace, codes: Array, n_classes: int, rows: Array, columns: Array) -> Tensor:
+        labels = _split_codes(cast(Tensor, codes), n_classes).index_select(0, cast(Tensor, columns))
+        return labels.index_select(1, cast(Tensor, rows)).T.contiguous().to(codes.dtype)
+
+    @staticmethod
+    def _upload_vectors(work: TorchWorkspace, vectors: np.ndarray) -> Tensor:
+        # Padding adds zeros to class 0.
+        return work.upload("the vectors", pad_to_multiples(vectors, (_n_runs(len(vectors)), 1)))
+
+    @staticmethod
+    def _square_sums(work: TorchWorkspace, stripe: Packed, vectors: Array) -> Tensor:
+        squares = work.zeros("the sums", (stripe.n_points, vectors.shape[1]), np.float64)
+
+        def square(first: int, labels: Tensor, table: Tensor) -> None:
+            by_class = table.double().square_().unflatten(0, (len(labels), -1))
+            squares[first : first + len(labels)] = by_class.sum(dim=1)
+
+        _sum_slabs(work, stripe, cast(Tensor, vectors), square)
+        return squares
+
+    @staticmethod
     def _multiply_codes(work: TorchWorkspace, stripes: Iterable[Packed], vectors: np.ndarray) -> Tensor:
-        n_runs = _n_runs(len(vectors))
-        resident = work.upload("the vectors", pad_to_multiples(vectors, (n_runs, 1)))  # Padding adds zeros to class 0.
+        resident = TorchBackend._upload_vectors(work, vectors)
         product = work.zeros("the product", resident.shape, np.float64)
 
-        def step(stripe: Packed, start: int, stop: int) -> None:
-            labels = _decode(work.device.upload(stripe.data[start:stop]), stripe.n_classes)
-            labels = labels[: stripe.n_points - start * points_per_code(stripe.n_classes)]
-            table = _sum_by_label(labels, resident, stripe.n_classes, n_runs)
-            firsts = torch.arange(0, len(table), stripe.n_classes, device=labels.device)
+        def gather(first: int, labels: Tensor, table: Tensor) -> None:
+            firsts = torch.arange(0, len(table), len(table) // len(labels), device=labels.device)
             product.add_(embedding_bag((labels.T + firsts).contiguous(), table, mode="sum"))
 
         for stripe in stripes:
-            size = points_per_code(stripe.n_classes)
-            bytes_per_point = 40 * len(resident) + 12 * (n_runs + 1) * stripe.n_classes * vectors.shape[1]
-            most = FLUSH_POINTS // size
-            work.in_slabs(functools.partial(step, stripe), len(stripe.data), size * bytes_per_point, most=most)
+            _sum_slabs(work, stripe, resident, gather)
         return product
 
 
@@ -227,4 +292,5 @@ def costs(device: str) -> Costs:
         table_bytes=lambda n_concepts, n_classes: CPU_ROOM,
         labels_per_code=points_per_code,
         labels_with_torch=True,
+        labels_in_place=True,
     )

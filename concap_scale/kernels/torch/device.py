@@ -39,7 +39,7 @@ class TorchDevice:
 
     def upload(self, array: Array) -> Tensor:
         if isinstance(array, Tensor):
-            return array.contiguous()
+            return array.contiguous().to(self.where)
         tensor = torch.from_numpy(np.require(np.asarray(array), requirements=["C", "W"]))
         staged = self._pinned_like(tensor)
         if staged is None:
