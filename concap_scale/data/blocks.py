@@ -32,7 +32,8 @@ class Computed:
     shape: tuple[int, ...]
     dtype: np.dtype
     rows: Callable[[int, int], np.ndarray]
-    file_per_row: bool = False  # Reading through a gap between rows then costs more than it saves.
+    # If each row is a file, this is the memory that it takes to decode. Several threads may then read at once.
+    decoding_bytes: np.ndarray | None = None
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return np.ascontiguousarray(self.rows(*clip_rows(start, stop, self.shape[0])), self.dtype)
@@ -58,7 +59,8 @@ def read_blocks(dataset: Dataset) -> Iterator[tuple[int, np.ndarray]]:
 
 def gather(dataset: Dataset, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the rows at increasing `indices` in blocks, each after its position in `indices`."""
-    step = 1 if getattr(dataset, "file_per_row", False) else rows_per_block(dataset.shape)
+    is_of_files = getattr(dataset, "decoding_bytes", None) is not None  # A file in a gap must not be decoded.
+    step = 1 if is_of_files else rows_per_block(dataset.shape)
     at = 0
     while at < len(indices):
         first = int(indices[at])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import numpy as np
 
 from concap_scale.data.blocks import Dataset
+from concap_scale.data.decoding import Decoder
 from concap_scale.errors import ConcapError, InputError, whole_number
 from concap_scale.remarks import note, refuse
 
@@ -101,6 +102,7 @@ class ReadOptions:
     selection: Selection = field(default_factory=Selection)  # applied by readers for which every row costs work
     separate_targets: bool = False  # the classes come from elsewhere, or are not needed
     like: "Contents | None" = None  # for evaluation and test data: the training data, whose columns it must have
+    decoder: Decoder = field(default_factory=Decoder)
 
     @property
     def skips_targets(self) -> bool:

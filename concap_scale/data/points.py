@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import xxhash
@@ -12,6 +13,7 @@ import xxhash
 from concap_scale.data.blocks import Dataset, clip_rows, gather, rows_per_block, take_rows
 from concap_scale.data.columns import PAIRS_ADVICE, Columns, as_tuple, match_columns
 from concap_scale.data.contents import Contents, Encoder, ModelTraits, ReadOptions, Selection, account_for, list_names
+from concap_scale.data.decoding import Decoder, KeptRows
 from concap_scale.data.named import choose_input, keep_vectors
 from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.data.sources import open_contents
@@ -21,6 +23,8 @@ from concap_scale.data.value_checks import ValueChecks
 from concap_scale.errors import InputError
 from concap_scale.remarks import doubt, note
 from concap_scale.tables import human_bytes
+
+T = TypeVar("T")
 
 _ALL_ROWS = Selection()
 _AS_STORED = Preprocessing()
@@ -60,11 +64,12 @@ class Points:
     dtype = np.dtype(np.float32)
 
     def __init__(
-        self, contents: Contents, selection: Selection, preprocessing: Preprocessing, key: str | None, name: str
+        self, contents: Contents, options: ReadOptions, preprocessing: Preprocessing, key: str | None, name: str
     ) -> None:
         self.key, self._preprocessing, self._name = key, preprocessing, name
+        self._decoder, self._kept = options.decoder, KeptRows()
         # No array as long as the data is made here, so that a plan can refuse a job of any size.
-        self._selection = selection if contents.indices is None else _ALL_ROWS
+        self._selection = options.selection if contents.indices is None else _ALL_ROWS
         self._n_points = self._selection.count(contents.data.shape[0])
         self.classes: Classes | None = None
         self._checksums: dict[str | None, np.ndarray] = {}  # `scan` finds one for each row of each input.
@@ -73,6 +78,7 @@ class Points:
     def _set_contents(self, contents: Contents) -> None:
         self.contents = contents
         self._source = contents.data if self.key is None else contents.inputs[self.key]
+        self._decoding_bytes: np.ndarray | None = getattr(self._source, "decoding_bytes", None)
         self._others = {name: array for name, array in contents.inputs.items() if name != self.key}
         self.named = {name: (array.shape[1:], array.dtype.name) for name, array in self._others.items()}
         self.source_shape, self.source_dtype = (self._n_points, *self._source.shape[1:]), self._source.dtype
@@ -117,16 +123,21 @@ class Points:
         return self._rows[start:stop]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        rows = self._find_rows(start, stop)
-        points = np.empty((len(rows), *self.shape[1:]), np.float32)
-        for at, stored in self._read_stored(rows):
-            self._require_unchanged(self.key, start + at, stored)
-            points[at : at + len(stored)] = self._preprocessing.apply(stored)
-        return points
+        return self._read_array(start, stop, self._preprocessing.apply, self.shape, self.dtype)
 
     def read_source(self, start: int, stop: int) -> np.ndarray:
         """Return the rows that `read` gives, as they are stored and before preprocessing."""
-        return self._require_unchanged(self.key, start, take_rows(self._source, self._find_rows(start, stop)))
+        return self._read_array(start, stop, np.asarray, self.source_shape, self.source_dtype)
+
+    def _read_array(
+        self, start: int, stop: int, change: Callable[[np.ndarray], np.ndarray], shape: tuple[int, ...], dtype: np.dtype
+    ) -> np.ndarray:
+        rows = np.empty((len(self._find_rows(start, stop)), *shape[1:]), dtype)
+        for at, stored, changed in self._read_stored(start, stop, change):
+            self._require_unchanged(self.key, start + at, stored)
+            rows[at : at + len(stored)] = changed
+            del changed  # It would be held while the next block is made.
+        return rows
 
     def read_named(self, start: int, stop: int) -> dict[str, np.ndarray]:
         """Return the same rows of each input in `named`, in its own dtype."""
@@ -158,24 +169,29 @@ class Points:
 
         NaN and infinity are refused. So are a fill value, and a column that float32 cannot resolve.
         `on_rows` is called after each block with the number of rows in it.
+        Decoded images are kept for the next read, if the decoder has room for them.
         """
         digest = xxhash.xxh3_128(f"{len(self._rows)}x{math.prod(self._source.shape[1:])}".encode())
         checks = ValueChecks(self._source.shape[1:], self._source.dtype, self.contents.columns, self._name)
         checksums = np.empty(self._n_points, np.uint32)
-        for at, stored in self._read_stored(self._rows):
+        n_bytes = math.prod(self.source_shape) * self.source_dtype.itemsize
+        kept = KeptRows() if self._decoding_bytes is None else self._decoder.start_keeping(n_bytes)
+        for at, stored, stays_finite in self._read_stored(0, self._n_points, self._stays_finite):
+            kept.append(stored)
             checksums[at : at + len(stored)] = _checksums_of(stored)
             self._require_finite(stored, at, self.key, checks, _FILL_IN)
             with np.errstate(over="ignore"):
                 values = stored.astype("<f4")
             self._require_finite(values, at, self.key, checks, ", in float32. Bring the values into its range.")
-            ending = " after preprocessing. Check --scale, --shift, --mean and --std."
-            self._require_finite(self._preprocessing.apply(values), at, self.key, None, ending)
+            if not stays_finite:
+                ending = " after preprocessing. Check --scale, --shift, --mean and --std."
+                self._require_finite(self._preprocessing.apply(values), at, self.key, None, ending)
             checks.add(stored, values, self.indices[at : at + len(stored)])
             values += 0  # -0.0 becomes 0.0
             digest.update(values.data)
             if on_rows is not None:
                 on_rows(len(stored))
-        self._checksums[self.key] = checksums
+        self._checksums[self.key], self._kept = checksums, kept
         if self.key is not None or not self.named:
             checks.report()
         if self.contents.inputs:
@@ -201,12 +217,32 @@ class Points:
         self._checksums[name] = checksums
         checks.report()
 
-    def _read_stored(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Yield the stored rows as `gather` does, in blocks that are small both before and after resizing."""
-        step = rows_per_block(self.shape)
+    def _stays_finite(self, stored: np.ndarray) -> bool:
+        return bool(np.isfinite(self._preprocessing.apply(stored)).all())
+
+    def _read_stored(
+        self, start: int, stop: int, work: Callable[[np.ndarray], T]
+    ) -> Iterator[tuple[int, np.ndarray, T]]:
+        """Yield blocks of stored rows, each between its position after `start` and what `work` makes of it.
+
+        A block is small both before and after resizing. An image file is a block of its own, and is decoded and
+        worked on by one of the decoder's threads.
+        """
+        rows, step = self._find_rows(start, stop), rows_per_block(self.shape)
+
+        def read_image(at: int) -> tuple[int, np.ndarray, T]:
+            stored = np.empty((1, *self.source_shape[1:]), self.source_dtype)
+            if not self._kept.take(start + at, stored):
+                stored = self._source.read(rows[at], rows[at] + 1)
+            return at, stored, work(stored)
+
+        if self._decoding_bytes is not None:  # A row is also held in float32, as it is stored and as a point.
+            yield from self._decoder.map(read_image, self._decoding_bytes[rows] + 8 * math.prod(self.shape[1:]))
+            return
         for at, block in gather(self._source, rows):
-            for start in range(0, len(block), step):
-                yield at + start, block[start : start + step]
+            for first in range(0, len(block), step):
+                stored = block[first : first + step]
+                yield at + first, stored, work(stored)
 
     def _require_finite(
         self, block: np.ndarray, at: int, key: str | None, checks: ValueChecks | None, end: str
@@ -244,6 +280,7 @@ def open_points(
     encoding: str | None = None,
     as_embeddings: bool = False,
     memory: float = math.inf,
+    decoder: Decoder | None = None,
 ) -> Iterator[Points]:
     """Open the selected rows of `data`.
 
@@ -267,6 +304,7 @@ def open_points(
         encoding: That of text tables. By default it is UTF-8, UTF-16 or Windows-1252.
         as_embeddings: Whether each row is one vector, so that there are no further inputs and no targets.
         memory: The budget in bytes. Targets are held whole, so more of them than it has room for are refused.
+        decoder: The threads and the disk for image files. By default there is one thread, and nothing is kept.
     """
     if len(as_tuple(text_column)) > 2:
         raise InputError("--text-column is given more than twice. A tokenizer takes one text, or a pair.")
@@ -290,6 +328,7 @@ def open_points(
             selection=selection,
             separate_targets=targets is not None or (like is not None and not is_test),
             like=like.contents if like else None,
+            decoder=decoder or Decoder(),
         )
         contents = open_contents(data, options)
         if like is not None:
@@ -304,7 +343,7 @@ def open_points(
                 "Options such as --scale and --resize apply to the input that tangents are taken at, and none of "
                 f"{list_names(contents.inputs)} is that input. Leave them out, or name one with --input-key."
             )
-        points = Points(contents, selection, preprocessing, key, name)
+        points = Points(contents, options, preprocessing, key, name)
         with ExitStack() as while_reading:
             found = contents.targets
             if targets is not None:

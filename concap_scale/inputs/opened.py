@@ -13,6 +13,7 @@ import numpy as np
 from concap_scale.borrowed import generators_kept
 from concap_scale.data.columns import find_suspect_columns
 from concap_scale.data.contents import ModelTraits
+from concap_scale.data.decoding import Decoder
 from concap_scale.data.points import Points, spread_rows
 from concap_scale.errors import Doubt, InputError
 from concap_scale.inputs.arrays import ConceptsSource, EmbeddingsSource, LabelsSource, MatrixSource
@@ -64,6 +65,8 @@ class OpenInputs(ExitStack):
         self.inputs, self.on_progress, self._memory = inputs, on_progress, memory
         self.enter_context(generators_kept())
         self.remarks = self.enter_context(collecting_remarks(accepted))
+        self.decoder = Decoder()
+        self.callback(self.decoder.drop_kept)
         self._loaded: Model | None = None
         self._checked: ModelInfo | None = None
         self.resumed: Manifest | None = None  # that of the run, if the inputs come from its record
@@ -81,7 +84,7 @@ class OpenInputs(ExitStack):
         inputs = self._available("data", "eval_data", "targets", "labels", "matrix", "concepts", "embeddings")
         with about("data"):
             if inputs.kind == "model":
-                return PointsSource(inputs, self, lambda: self._traits, self._memory)
+                return PointsSource(inputs, self, lambda: self._traits, self._memory, self.decoder)
             return WITHOUT_A_MODEL[inputs.kind](inputs, self)
 
     @functools.cached_property

@@ -12,6 +12,7 @@ import numpy as np
 
 from concap_scale import factories
 from concap_scale.data.contents import Encoder, ModelTraits, Selection
+from concap_scale.data.decoding import Decoder
 from concap_scale.data.points import Points, open_points
 from concap_scale.data.preprocessing import Preprocessing
 from concap_scale.data.targets import has_class
@@ -69,11 +70,16 @@ def _n_tokens(points: Points) -> int | None:
 
 class PointsSource(Source):
     def __init__(
-        self, inputs: Inputs, stack: ExitStack, model: Callable[[], ModelTraits] = ModelTraits, memory: float = math.inf
+        self,
+        inputs: Inputs,
+        stack: ExitStack,
+        model: Callable[[], ModelTraits] = ModelTraits,
+        memory: float = math.inf,
+        decoder: Decoder | None = None,
     ) -> None:
         super().__init__()
         self._inputs, self._stack, self._model, self._memory = inputs, stack, model, memory
-        self._encoder = _encoder(inputs)
+        self._encoder, self._decoder = _encoder(inputs), decoder
         self.points = self._open(inputs.data, inputs.targets, selection=inputs.selection)
         self.others = None if inputs.eval_data is None else self._open_evaluation_data()
         self.classes = self.points.classes
@@ -115,6 +121,7 @@ class PointsSource(Source):
             "encoder": self._encoder,
             "model": self._model,
             "memory": self._memory,
+            "decoder": self._decoder,
         }
         return self._stack.enter_context(open_points(data, targets, like=like, **options, **changes))
 

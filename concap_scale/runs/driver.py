@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from concap_scale.cluster.node import Topology, memory_limit
+from concap_scale.cluster.node import Topology, available_cores, memory_limit
 from concap_scale.cluster.pool import Pool
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.files import Folder, make_folder
 from concap_scale.inputs.opened import OpenInputs
 from concap_scale.kernels import LARGE_MODEL_BYTES
 from concap_scale.options import Options
-from concap_scale.planning.advice import refuse_unless_it_fits
+from concap_scale.planning.advice import Disk, refuse_unless_it_fits
 from concap_scale.planning.calibration import Calibrate
 from concap_scale.planning.plan import Plan, Planner, choose_blocks
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.remarks import Topic, warn
 from concap_scale.runs.control import ControlRecord, fitted_options, is_answered
-from concap_scale.runs.folders import explaining_disk_errors, restrict_to_readers_of
+from concap_scale.runs.folders import explaining_disk_errors, is_in_ram, restrict_to_readers_of
 from concap_scale.runs.load_result import load_result
 from concap_scale.runs.pipeline import Pipeline
 from concap_scale.runs.result import Result
@@ -62,6 +62,7 @@ class Driver(contextlib.ExitStack):
         memory = resources.memory or memory_limit()
         self.opened = self.enter_context(OpenInputs(inputs, on_progress or ignore, memory, request.accept))
         self._pool = self.enter_context(Pool(resources, topology))
+        self.opened.decoder.count_threads = self._count_cores
         self._is_elsewhere = topology is not None
         self._is_resumed = True  # until `open` or `forecast` is called
 
@@ -74,6 +75,12 @@ class Driver(contextlib.ExitStack):
     def _budget(self) -> Budget:
         return Budget(self._pool.topology, self.resources.device_memory)
 
+    def _count_cores(self) -> int:
+        """Count the cores that this process may use. On a GPU or a cluster, --workers counts something else."""
+        if self.resources.external or self._pool.topology.device != "cpu":
+            return available_cores()
+        return min(self._pool.topology.workers, available_cores())
+
     def open(self, out: Folder) -> Store:
         """Return the run at `out` if it was made from these inputs, or else a new one. Nothing is written yet."""
         opened, existing = self.opened, find_store(out)
@@ -84,7 +91,11 @@ class Driver(contextlib.ExitStack):
         path, problem = Path(out).expanduser().absolute(), opened.problem()
         # Refuse on the headers alone, before spending a pass over the values.
         planner = self._planner(problem, choose_blocks(problem, self._budget), opened.n_test_points)
-        refuse_unless_it_fits(planner.plan(), path)
+        plan, disk = planner.plan(), Disk.of(path)
+        refuse_unless_it_fits(plan, path)
+        # Decoded images may wait for stage 0 in half of the space that the run leaves, since others use the disk too.
+        opened.decoder.folder = disk.folder
+        opened.decoder.room = 0 if is_in_ram(disk.folder) else (disk.free_bytes - plan.disk) // 2
         if problem.n_concepts * math.prod(problem.sample_shape) > QUICKLY_SCANNED_VALUES:
             opened.remarks.settle()
         problem = opened.scanned_problem()
@@ -214,7 +225,13 @@ class Driver(contextlib.ExitStack):
             for stage in plan.stages.keys() & store.stages.keys():
                 store.begin(stage)
             self._pool.expect(plan.working_seconds)
-            yield Pipeline(store, plan, self.opened, self._pool, control, on_progress)
+            pipeline = Pipeline(store, plan, self.opened, self._pool, control, on_progress)
+            if self.opened.decoder.kept:
+                try:
+                    pipeline.copy_inputs()
+                except OSError:  # A quota may not hold the images twice. The blocks that are left decode them again.
+                    self.opened.decoder.drop_kept()
+            yield pipeline
 
     def _copy_late_targets(self, store: Store) -> None:
         """Copy targets that join a run before its manifest names them, so that a stop leaves it needing no input."""
@@ -251,6 +268,8 @@ class Driver(contextlib.ExitStack):
         solving = plan.stages["spectrum"]
         saved = store.spectrum(self._request.key(planner.problem.n_concepts)).stored_bytes()
         plan = replace(plan, stages=plan.stages | {"spectrum": replace(solving, disk=max(0, solving.disk - saved))})
+        if not Disk.of(store.path).holds(plan):
+            self.opened.decoder.drop_kept()
         refuse_unless_it_fits(plan, store.path)
         return plan
 

@@ -19,7 +19,7 @@ from concap_scale.store.lease import is_vacant
 from concap_scale.store.metadata import Damaged, read_document
 
 
-def _in_ram(folder: Path) -> bool:
+def is_in_ram(folder: Path) -> bool:
     mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
     return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
 
@@ -27,7 +27,7 @@ def _in_ram(folder: Path) -> bool:
 def scratch_root() -> Path:
     """Return the temporary folder, unless that is held in memory, as /tmp is on many systems."""
     folders = [Path(tempfile.gettempdir()), Path("/var/tmp"), Path.home(), Path.cwd()]
-    return next((folder for folder in folders if os.access(folder, os.W_OK) and not _in_ram(folder)), folders[0])
+    return next((folder for folder in folders if os.access(folder, os.W_OK) and not is_in_ram(folder)), folders[0])
 
 
 @contextlib.contextmanager

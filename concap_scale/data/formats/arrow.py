@@ -6,6 +6,7 @@ The selected rows are copied to temporary files, as plain features, named arrays
 import io
 import json
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -402,15 +403,16 @@ def _read_images(table: ArrowTable, columns: list[ColumnReader], indices: np.nda
     if others:
         names = list_names(c.name for c in columns)
         raise InputError(f"There are several columns of images in {table.name}: {names}. Keep one with --drop-column.")
-    spool, ends = Spool(options.stack), [0]
+    spool, ends, seeking = Spool(options.stack), [0], threading.Lock()
     for batch, rows in table.read_rows([column.name], indices, 1):
         (cell,) = column.read_arrow(batch, rows).to_pylist()
         spool.write(cell["bytes"] or Path(cell["path"]).read_bytes())
         ends.append(spool.file.tell())
 
     def open_file(at: int) -> io.BytesIO:
-        spool.file.seek(ends[at])
-        return io.BytesIO(spool.file.read(ends[at + 1] - ends[at]))
+        with seeking:
+            spool.file.seek(ends[at])
+            return io.BytesIO(spool.file.read(ends[at + 1] - ends[at]))
 
     places = [f"row {row:,} of {table.name}" for row in indices]
     mode = table.find_features("Image", "mode").get(column.name)

@@ -1,8 +1,10 @@
 """Image files, from a folder or a table's column, decoded by Pillow as they are read."""
 
 import functools
+import itertools
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING
@@ -24,6 +26,8 @@ _DEEP_MODES = ("F", "I", "I;16", "I;16B", "I;16L", "I;16N")
 _GREY_MODES = ("1", "L", "LA", *_DEEP_MODES)
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PALM", "PDF", "WMF")  # Pillow only writes or recognises these.
 _ORIENTATION_TAG = 274
+_HEADERS_PER_TASK, _HEADER_BYTES = 64, 1 << 20
+_BYTES_PER_PIXEL = 18  # The copies of an image take about this much while it is decoded and resized.
 
 
 @functools.cache
@@ -42,6 +46,9 @@ def has_colour(image: "Image") -> bool:
 
 
 def to_rgb(image: "Image") -> "Image":
+    image.load()
+    if image.mode == "RGB":
+        return image
     return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")  # a palette may carry transparency
 
 
@@ -64,36 +71,58 @@ def open_image_files(
     """Open images upright and in `mode`, or as the model's processor encodes them. Grey ones are RGB if any is.
 
     Images that differ in size are resized as they are read, since they have no common shape before.
+    `open_file` is called from several threads at once.
     """
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, TiffImagePlugin
 
-    processor = options.image_processor
+    Image.init()  # Pillow would load its plugins when it first needs one, and a second thread could then miss them.
+    processor, encoding = options.image_processor, threading.Lock()
     turned, animated, reduced = set(), set(), set()
 
     @contextmanager
-    def open_image(at: int) -> Iterator[Image.Image]:
-        """Open an image. Only its header is read, unless it must be turned or converted."""
+    def open_stored(at: int) -> Iterator["ImageFile"]:
         # Given a path, Pillow would map an uncompressed TIFF with its width and height already turned.
         with reading(names[at]), open_file(at) as file, Image.open(file) as stored:
+            yield stored
+
+    def read_header(at: int) -> tuple[int, int, str]:
+        """Return the height, width and mode that `open_image` will give."""
+        with open_stored(at) as stored:
             if _loses_depth(stored) or (processor is not None and stored.mode in _DEEP_MODES):
                 reduced.add(at)
             if getattr(stored, "is_animated", False) and stored.format != "MPO":  # A photo's other frames are previews.
                 animated.add(at)
-            image: Image.Image = stored
-            if Image.Image.getexif(stored).get(_ORIENTATION_TAG) in range(2, 9):  # PNG's own method decodes the pixels.
+            orientation = Image.Image.getexif(stored).get(_ORIENTATION_TAG)  # PNG's own method decodes the pixels.
+            if orientation in range(2, 9):
                 turned.add(at)
-                image = ImageOps.exif_transpose(stored)
+            width, height = stored.size
+            if isinstance(stored, TiffImagePlugin.TiffImageFile):  # Some versions of Pillow have turned its size.
+                width, height = stored.tag_v2[TiffImagePlugin.IMAGEWIDTH], stored.tag_v2[TiffImagePlugin.IMAGELENGTH]
+            if orientation in range(5, 9):
+                width, height = height, width
+            return height, width, mode or stored.mode
+
+    def read_headers(task: int) -> list[tuple[int, int, str]]:
+        return [read_header(at) for at in range(starts[task], min(starts[task] + _HEADERS_PER_TASK, len(names)))]
+
+    @contextmanager
+    def open_image(at: int) -> Iterator[Image.Image]:
+        with open_stored(at) as stored:
+            image = ImageOps.exif_transpose(stored) if at in turned else stored
             yield image if mode in (None, image.mode) else image.convert(mode)
 
     sizes: dict[tuple[int, ...], str] = {}
     depths: dict[bool, str] = {}
     colour, are_floats = options.rgb, False
-    for at, name in enumerate(names):
-        with open_image(at) as image:
-            sizes.setdefault((image.height, image.width), name)
-            depths.setdefault(image.mode in _DEEP_MODES, name)
-            colour |= has_colour(image)
-            are_floats |= image.mode == "F"
+    decoding_bytes = np.zeros(len(names), np.int64)
+    starts = range(0, len(names), _HEADERS_PER_TASK)
+    headers = options.decoder.map(read_headers, np.full(len(starts), _HEADER_BYTES))
+    for at, (height, width, image_mode) in enumerate(itertools.chain.from_iterable(headers)):
+        sizes.setdefault((height, width), names[at])
+        depths.setdefault(image_mode in _DEEP_MODES, names[at])
+        colour |= image_mode not in _GREY_MODES
+        are_floats |= image_mode == "F"
+        decoding_bytes[at] = _BYTES_PER_PIXEL * height * width
     if turned:
         note(
             f"{len(turned):,} of the images are turned upright by their EXIF orientation, such as {names[min(turned)]}."
@@ -115,10 +144,12 @@ def open_image_files(
 
         def encode(at: int) -> dict[str, np.ndarray]:
             with open_image(at) as image:
-                return processor.encode_images([to_rgb(image)])
+                rgb = to_rgb(image)
+                with encoding:  # A processor need not be thread-safe.
+                    return processor.encode_images([rgb])
 
         def open_input(key: str) -> Dataset:
-            return _stack_files(names, lambda at: encode(at)[key][0])
+            return _stack_files(names, lambda at: encode(at)[key][0], decoding_bytes)
 
         return make_contents({key: open_input(key) for key in encode(0)}, options, where, encoded=True)
 
@@ -135,12 +166,14 @@ def open_image_files(
     def decode(at: int) -> np.ndarray:
         with open_image(at) as image:
             values = read_pixels(image, colour=colour)
-        return values if size is None else resize_images(values.astype(np.float32, order="C"), size)
+        if size is None:
+            return values
+        return np.stack([resize_images(plane.astype(np.float32, order="C"), size) for plane in values])
 
-    return Contents(_stack_files(names, decode), are_pixels=not are_floats)
+    return Contents(_stack_files(names, decode, decoding_bytes), are_pixels=not are_floats)
 
 
-def _stack_files(names: Sequence[str], decode: Callable[[int], np.ndarray]) -> Dataset:
+def _stack_files(names: Sequence[str], decode: Callable[[int], np.ndarray], decoding_bytes: np.ndarray) -> Dataset:
     """Return a Dataset whose rows are the files, each decoded when it is read."""
     first = decode(0)
 
@@ -156,7 +189,7 @@ def _stack_files(names: Sequence[str], decode: Callable[[int], np.ndarray]) -> D
             block[at - start] = values
         return block
 
-    return Computed((len(names), *first.shape), first.dtype, read_rows, file_per_row=True)
+    return Computed((len(names), *first.shape), first.dtype, read_rows, decoding_bytes)
 
 
 def _loses_depth(image: "ImageFile") -> bool:
