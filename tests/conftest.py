@@ -1,8 +1,24 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
+from testkit import libraries
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+libraries.remember_searches()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import stays to the end, so the garbage collector need not walk it over and over."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
