@@ -52,7 +52,8 @@ def test_small_runs_match_the_dense_reference_and_are_not_written_to(trained):
     before = snapshot(*trained.paths)
     found = analysis.compare([trained.paths[0], cs.open_run(trained.paths[1]), trained.results[2]], workers=1)
     assert snapshot(*trained.paths) == before
-    expected = np.array([[naive_divergence(a, b) for b in trained.labels] for a in trained.labels])
+    counts = [naive.counts(labels) for labels in trained.labels]
+    expected = np.array([[dense_divergence(a, b) for b in counts] for a in counts])
     assert squareform(expected, checks=False).min() > 0.01
     np.testing.assert_allclose(found.divergence, expected, atol=1e-9)
     np.testing.assert_allclose(found.capacity, [naive.capacity(labels) for labels in trained.labels], atol=1e-9)

@@ -74,13 +74,25 @@ def test_the_value_does_not_depend_on_how_the_model_was_saved_to_pad(text, tmp_p
     assert bits(f"hf:{tmp_path}", TEXTS, max_length=14) == naive_bits(module, module.transformer.wte, text[2])
 
 
+def padded(tokenizer, side):
+    tokens = tokenizer(TEXTS, padding=True, padding_side=side, return_tensors="np")
+    return {key: tokens[key] for key in ("input_ids", "attention_mask")}
+
+
+@pytest.fixture(scope="module")
+def decoder(text, tmp_path_factory):
+    """A GPT-2, and its value on the texts when they are padded on the right and masked."""
+    module = saved(tmp_path_factory.mktemp("decoder"), gpt2(pad_token_id=0), text[2])
+    with warnings.catch_warnings(action="error", category=ConcapWarning):
+        return module, bits(module, padded(text[2], "right"))
+
+
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("form", ["masked", "another id", "no mask", "one array", "eval_data", "inputs_embeds"])
-def test_any_padding_gives_the_value_of_the_texts(text, tmp_path, side, form):
-    module = saved(tmp_path, gpt2(pad_token_id=0), text[2])
-    usual, tokens = (text[2](TEXTS, padding=True, padding_side=own, return_tensors="np") for own in ("right", side))
+def test_any_padding_gives_the_value_of_the_texts(text, decoder, side, form):
+    module, expected = decoder
+    usual, tokens = padded(text[2], "right"), padded(text[2], side)
     ids, mask = tokens["input_ids"], tokens["attention_mask"]
-    usual = {key: usual[key] for key in ("input_ids", "attention_mask")}
     data, options = {
         "masked": ({"input_ids": ids, "attention_mask": mask}, {}),
         "another id": ({"input_ids": np.where(mask, ids, 4), "attention_mask": mask}, {}),
@@ -93,7 +105,7 @@ def test_any_padding_gives_the_value_of_the_texts(text, tmp_path, side, form):
         with pytest.raises(InputError, match="when its padding is removed"):
             bits(module, data)
     else:
-        assert bits(module, data, **options) == pytest.approx(bits(module, usual), abs=1e-9)
+        assert bits(module, data, **options) == pytest.approx(expected, abs=1e-9)
 
 
 def test_padding_with_an_id_that_nothing_names_is_refused(text):

@@ -47,12 +47,16 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("solver", "route"), ITERATIVE)
-@pytest.mark.parametrize("name", CASES)
-def test_closed_forms_and_degenerate_cases(name, solver, route):
-    make, expected = CASES[name]
+@pytest.fixture(scope="module", params=CASES)
+def case(request):
+    make, expected = CASES[request.param]
     labels = make()
-    expected = naive.capacity(labels) if expected is None else expected
+    return labels, naive.capacity(labels) if expected is None else expected
+
+
+@pytest.mark.parametrize(("solver", "route"), ITERATIVE)
+def test_closed_forms_and_degenerate_cases(case, solver, route):
+    labels, expected = case
     result = cs.entropy(labels=labels, solver=solver, similarity=route, rank=16)
     assert result.converged
     assert result.bits == pytest.approx(expected, abs=1e-3)
