@@ -12,6 +12,7 @@ from concap_scale.stages import stage3_sampling as sampling
 from tests.refusals.support import Applied, X, measure, perceptron, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::concap_scale.ConcapWarning")
+N = 900
 
 
 @pytest.mark.parametrize("change", [{"limit": 48}, {"eval_points": 48}, {"layer": "2"}, {"outputs": [0, 1]}])
@@ -55,10 +56,10 @@ def binary_error(share, count, slope=1):
 
 @pytest.fixture
 def points(monkeypatch):
-    """2,000 points for a sample of 100. The second coordinate marks five of them."""
+    """Too many points for a dense influence, and a sample of 100. The second coordinate marks five of them."""
     monkeypatch.setattr(sampling, "SAMPLE", 100)
-    points = np.random.default_rng(0).standard_normal((2000, 2), np.float32).clip(-4, 4)
-    points[np.random.default_rng(1).permutation(2000)[:5], 1] = 6
+    points = np.random.default_rng(0).standard_normal((N, 2), np.float32).clip(-4, 4)
+    points[np.random.default_rng(1).permutation(N)[:5], 1] = 6
     return points
 
 
@@ -66,7 +67,7 @@ def points(monkeypatch):
 def test_rare_concepts(points, options):
     opposed = Applied(lambda _, x: torch.where(x[:, 1:] > 5, -x[:, :1], x[:, :1]))
     result = measure(opposed, points, context=True, **options)
-    assert result.sampling_error == pytest.approx(binary_error(5 / 2000, 2000), rel=0.03)
+    assert result.sampling_error == pytest.approx(binary_error(5 / N, N), rel=0.03)
 
 
 def test_rare_evaluation_points(points):
@@ -74,7 +75,7 @@ def test_rare_evaluation_points(points):
     halves = Applied(lambda _, x: torch.where(x[:, :1] > 0, 5 - x[:, 1:], 5 + 0 * x[:, 1:]))
     concepts = np.c_[np.tile([-1, 1], 50), np.zeros(100)]
     result = measure(halves, concepts, eval_data=points, context=True)
-    assert result.sampling_error == pytest.approx(binary_error(5 / 2000, 2000, slope=0.5), rel=0.03)
+    assert result.sampling_error == pytest.approx(binary_error(5 / N, N, slope=0.5), rel=0.03)
 
 
 def test_rare_concepts_cancel_in_a_paired_error_only_if_both_runs_have_them(points, tmp_path):
@@ -83,4 +84,4 @@ def test_rare_concepts_cancel_in_a_paired_error_only_if_both_runs_have_them(poin
         opposed = Applied(lambda _, x, least=least: torch.where(x[:, 1:] > least, -x[:, :1], x[:, :1]))
         runs.append(measure(opposed, points, tmp_path / name, eval_data=X[:, :2], context=True))
     errors = cs.analysis.compare(runs, against="bits").paired_error[0]
-    assert errors == pytest.approx([0, 0, binary_error(5 / 2000, 2000)], rel=0.03, abs=1e-6)
+    assert errors == pytest.approx([0, 0, binary_error(5 / N, N)], rel=0.03, abs=1e-6)
