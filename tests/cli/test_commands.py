@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -136,9 +137,15 @@ def test_the_demo_runs_from_a_wheel_and_random_labels_need_more_concepts(tmp_pat
         shipped = set(wheel.namelist())
     files = [path for path in root.glob("concap_scale/**/*") if path.is_file() and "__pycache__" not in path.parts]
     assert {path.relative_to(root).as_posix() for path in files} <= shipped
+    # Compiling every kernel would take longer than the demo, so only those of one file are left for it to compile.
+    for compiled in root.glob("concap_scale/**/*.nbc"):
+        if ".bitplanes." not in compiled.name:
+            copy = tmp_path / compiled.relative_to(root)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copy(compiled, copy)
     demo = process(tmp_path, "demo --json")
     true, random = json.loads(demo.stdout).values()
-    assert list((tmp_path / "concap_scale").rglob("*.nbc")) or "NUMBA_CACHE_DIR" in os.environ
+    assert list((tmp_path / "concap_scale").rglob("*.bitplanes.*.nbc")) or "NUMBA_CACHE_DIR" in os.environ
     assert min(true["accuracy"], random["accuracy"]) > 0.99
     assert random["interval"][0] > true["interval"][1] + 3
 
