@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Two processes share the cores, so idle BLAS and OpenMP threads must sleep instead of spinning.
 SLEEPING := OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=PASSIVE
-PYTEST := -m pytest -n 2 --dist loadfile
+# By default xdist starts the files with the fewest tests last, and those of SLURM and of several hosts are long.
+PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 # These take a model and its data to a stored result, by way of the command, Dask, HDF5 and a report.
 # Of the two that are left out, one builds a wheel, and one reads a file in a way that torch 2.10 does not offer.
 QUICK := tests/runs/test_capacity.py tests/cli/test_commands.py tests/cluster/test_no_hangs.py \
