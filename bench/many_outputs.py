@@ -10,6 +10,7 @@ from torch import nn
 
 import concap_scale as cs
 from bench.harness import WORK
+from testkit.resnets import resnet
 
 OUTPUTS = 1000
 RUN = WORK / "many_outputs.zarr"
@@ -71,13 +72,13 @@ def compare(module, jacobian_of, shape, n_points, n_evaluated, n_plain):
 
 
 def measure():
-    from testkit.resnets import resnet
 
     WORK.mkdir(exist_ok=True)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     with threadpool_limits(1):
         return {
-            "perceptron": compare(perceptron(), by_jacrev, (8192,), 128, 512, n_plain=16),
-            "resnet": compare(resnet(18), output_by_output, (3, 64, 64), 8, 512, n_plain=2),
+            "perceptron": compare(perceptron(), by_jacrev, (8192,), 128, 2000, n_plain=16),
+            "perceptron_on_few_points": compare(perceptron(), by_jacrev, (8192,), 128, 500, n_plain=16),
+            "resnet": compare(resnet(18), output_by_output, (3, 64, 64), 8, 2000, n_plain=2),
         }

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import concap_scale as cs
-from bench.harness import CORES, WORK, best_seconds, concap, disk_bytes
+from bench.harness import CLASSES, CORES, WORK, best_seconds, concap, disk_bytes
 from bench.networks import load_images
 from concap_scale.models import open_model
 from concap_scale.runs.control import read_control
@@ -44,18 +44,22 @@ def floor_seconds(network):
 
 def measure(network):
     shutil.rmtree(RUN, ignore_errors=True)
-    flags = [*network.flags(), "--memory", "3GB", "--device", "cpu", "--out", RUN]
+    flags = [*network.flags(), "--targets", CLASSES, "--memory", "3GB", "--device", "cpu", "--out", RUN]
     before, plan = floor_seconds(network), concap("plan", *flags)
     run, after = concap("run", *flags), floor_seconds(network)
     floor = {name: (max if name == "sgemm_gflops" else min)(before[name], after[name]) for name in before}
-    context = read_control(RUN)["seconds"]["context"]
+    timers = read_control(RUN)["seconds"]
+    context, targets = timers["context"], timers["targets"] + timers["subsets"]
+    without_targets = run["seconds"] - targets
     return {
         "run": run,
         "context_seconds": context,
-        "context_adds": context / (run["seconds"] - context),
+        "context_adds": context / (without_targets - context),
+        "targets_seconds": targets,
+        "targets_add": targets / without_targets,
         "stage_seconds": {stage.name: stage.seconds for stage in cs.open_run(RUN).stages()},
         "disk_bytes": disk_bytes(RUN),
         "plan": plan,
         "floor": floor,
-        "ratio_to_floor": run["seconds"] / (floor["backward"] + floor["labelling"]),
+        "ratio_to_floor": without_targets / (floor["backward"] + floor["labelling"]),
     }

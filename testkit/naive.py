@@ -9,6 +9,12 @@ def counts(a, b=None):
     return np.array([((a if b is None else b) == row).sum(axis=1) for row in a])
 
 
+def sum_by_class(labels, vectors, weights):
+    """For each point, the weighted squares of the sums of the vectors of the concepts that give it one class."""
+    sums = [[vectors[column == c].sum(axis=0, dtype=float) for c in np.unique(column)] for column in labels.T]
+    return np.array([(np.square(of_point) @ weights).sum() for of_point in sums])
+
+
 def gaussian_kernel(rows):
     rows = np.asarray(rows, float)
     return np.array([np.exp(-((rows - row) ** 2).sum(axis=1) / 2) for row in rows])

@@ -36,7 +36,7 @@ def with_a_spectrum(backend, card):
 
 
 def rehearse(model, data, out, *, n_classes, card_bytes=80 * 10**9, memory=16 * 10**9, **options):
-    """Return the plan, and for each stage its counts, its host's core-seconds and the device's peak."""
+    """Return the plan, and each stage's counts, device peak and host's core-seconds, which leave out the launches."""
     card, stages, plans = Card(card_bytes, n_classes), defaultdict(Counter), []
     topology = replace(gpu_topology(1, memory), device_memory=card_bytes)
     timed, read_chunk, lost = pipeline.Pipeline._timed, ChunkedArray.read_chunk, Guard.lost

@@ -6,6 +6,7 @@ from torch import nn
 SIZES = {
     18: {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]},
     50: {"layer_type": "bottleneck", "depths": [3, 4, 6, 3], "hidden_sizes": [256, 512, 1024, 2048]},
+    "thin 50": {"layer_type": "bottleneck", "depths": [3, 4, 6, 3], "hidden_sizes": [4] * 4, "embedding_size": 4},
 }
 
 
@@ -18,8 +19,8 @@ class Logits(nn.Module):
         return self.classifier(images).logits
 
 
-def resnet(depth):
+def resnet(size):
     from transformers import ResNetConfig, ResNetForImageClassification
 
     torch.manual_seed(0)
-    return Logits(ResNetForImageClassification(ResNetConfig(num_labels=1000, **SIZES[depth]))).eval()
+    return Logits(ResNetForImageClassification(ResNetConfig(num_labels=1000, **SIZES[size]))).eval()

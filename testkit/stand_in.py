@@ -1,4 +1,4 @@
-"""A GPU that does no arithmetic. It keeps the shapes of its arrays, and counts their bytes, the traffic and the launches.
+"""A GPU that does no arithmetic. It keeps the shapes of its arrays, and counts their bytes, traffic and launches.
 
 So the GPU route can be rehearsed at full size on a CPU. CuPy's arrays are `Ghost`s, and torch's are meta tensors. What
 comes back from the device is made up. Each copy in either direction costs the host one pass over its bytes.
@@ -22,7 +22,7 @@ from concap_scale.cluster.in_process import Resident
 from concap_scale.kernels import selftest
 from concap_scale.kernels.cuda import CudaBackend
 from concap_scale.kernels.torch import TorchBackend
-from concap_scale.kernels.torch.device import TorchDevice
+from concap_scale.kernels.torch.device import TorchDevice, TorchWorkspace
 from concap_scale.models import Model, Network
 from concap_scale.models.copies import Placement
 from concap_scale.stages import jobs
@@ -37,7 +37,7 @@ class Card:
 
     def __init__(self, capacity, n_classes=2):
         self.capacity, self.used, self.peak, self.counts = capacity, 0, 0, Counter()
-        self._n_classes, self._lock = n_classes, threading.RLock()
+        self._n_classes, self._lock, self._thread = n_classes, threading.RLock(), threading.local()
 
     def add(self, **amounts):
         with self._lock:
@@ -61,10 +61,15 @@ class Card:
 
     @contextlib.contextmanager
     def own_time(self):
-        start = time.thread_time()
+        """Book this thread's time in the block to the stand-in, once, however the blocks are nested."""
+        if getattr(self._thread, "is_inside", False):
+            yield
+            return
+        self._thread.is_inside, start = True, time.thread_time()
         try:
             yield
         finally:
+            self._thread.is_inside = False
             self.add(seconds=time.thread_time() - start)
 
     def send(self, array):
@@ -203,15 +208,11 @@ class MetaBooks(TorchDispatchMode):
         first = args[0][0] if isinstance(args[0], list) and args[0] else args[0]
         if not (getattr(first, "is_meta", False) or kwargs.get("device") == META):
             return operation(*args, **kwargs)
-        start = time.thread_time()
-        if operation.is_view:
-            results = operation(*args, **kwargs)
-        elif operation._schema.is_mutable:
-            results = args[0]
-        else:
-            results = self._new_results(operation, args, kwargs)
-        self._card.add(launches=not operation.is_view, seconds=time.thread_time() - start)
-        return results
+        with self._card.own_time():
+            if operation.is_view:
+                return operation(*args, **kwargs)
+            self._card.add(launches=1)
+            return args[0] if operation._schema.is_mutable else self._new_results(operation, args, kwargs)
 
     def _new_results(self, operation, args, kwargs):
         key = operation, _outline([*args, *kwargs.values()])
@@ -270,6 +271,9 @@ def standing_in(card, device_memory=None):
         mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),  # It refuses meta tensors.
         mock.patch.object(Resident, "run", run_with_books),
         mock.patch.object(Network, "_to_tensor", send),
+        # These two only queue torch's operations, and getting each of those to `MetaBooks` is slower than a launch.
+        mock.patch.object(Network, "_take_tangents", card.own_time()(Network._take_tangents)),
+        mock.patch.object(TorchWorkspace, "in_slabs", card.own_time()(TorchWorkspace.in_slabs)),
         mock.patch.object(ModelJob, "_checked", lambda self, network: network),
     ):
         yield by_cupy

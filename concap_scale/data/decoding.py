@@ -15,7 +15,9 @@ import numpy as np
 
 T = TypeVar("T")
 
-_BYTES_AT_ONCE = 40 << 20
+_LEAST_AT_ONCE = 40 << 20  # bytes of the items that are under way, however small the budget
+_SHARE_AT_ONCE = 1 / 40  # of a larger budget
+_ITEMS_PER_THREAD = 4
 _LEAST_BYTES = 1 << 18  # A smaller item is mostly work for Python itself, which threads would only slow down.
 
 
@@ -57,6 +59,7 @@ class Decoder:
     """The threads that a call may decode images on, and the `room` in bytes that it may keep them in, in `folder`."""
 
     count_threads: Callable[[], int] = lambda: 1
+    memory: float = 0  # the call's budget
     folder: Path | None = None
     room: int = 0
     kept: list[KeptRows] = field(default_factory=list)
@@ -64,16 +67,18 @@ class Decoder:
     def map(self, work: Callable[[int], T], work_bytes: np.ndarray) -> Iterator[T]:
         """Yield `work(0)`, `work(1)` and so on, in order, so that the first error is that of the first bad item.
 
-        Item k takes `work_bytes[k]` of memory. Items start ahead of their turn only while they fit in a fixed bound.
+        Item k takes `work_bytes[k]` of memory. Items start ahead of their turn only while they fit in their bound.
         """
         n_threads = min(self.count_threads(), len(work_bytes))
         if n_threads < 2 or work_bytes.mean() < _LEAST_BYTES:
             yield from map(work, range(len(work_bytes)))
             return
+        bound = max(_LEAST_AT_ONCE, _SHARE_AT_ONCE * self.memory)
+        sizes = work_bytes.clip(bound / (_ITEMS_PER_THREAD * n_threads))
         started: deque[Future[T]] = deque()
         with ThreadPoolExecutor(n_threads, "concap-decode") as threads:
             for at in range(len(work_bytes)):
-                while started and work_bytes[at - len(started) : at + 1].clip(_LEAST_BYTES).sum() > _BYTES_AT_ONCE:
+                while started and sizes[at - len(started) : at + 1].sum() > bound:
                     yield started.popleft().result()
                 started.append(threads.submit(copy_context().run, work, at))  # Remarks are found by the context.
             while started:

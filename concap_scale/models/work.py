@@ -36,7 +36,7 @@ _FORMULAS: dict[object, Callable[..., int]] = {
 }
 
 
-class _Counter(TorchDispatchMode):
+class WorkCounter(TorchDispatchMode):
     """Counts the flops and the operations of its block. Torch's own counter takes two seconds to import a compiler."""
 
     flops = operations = 0
@@ -59,9 +59,9 @@ def count_work(network: Network, rows: Rows) -> tuple[int, int, int]:
     All three are 0 if the model does not run under the counter.
     """
     with suppress(*MODEL_FAILURES), _one_counter, network.running(gradients=True):
-        with _Counter() as forward:
+        with WorkCounter() as forward:
             logits, features = network.evaluate(rows)
-        with _Counter() as backward:
+        with WorkCounter() as backward:
             network.gradient(logits, features, torch.ones_like(logits), keep=False)
         return forward.flops // count(rows), backward.flops // count(rows), backward.operations
     return 0, 0, 0

@@ -60,7 +60,7 @@ class Driver(contextlib.ExitStack):
         memory = resources.memory or memory_limit()
         self.opened = self.enter_context(OpenInputs(inputs, on_progress or ignore, memory, request.accept))
         self._pool = self.enter_context(Pool(resources, topology))
-        self.opened.decoder.count_threads = self._count_cores
+        self.opened.decoder.count_threads, self.opened.decoder.memory = self._count_cores, memory
         self._is_elsewhere = topology is not None
         self._is_resumed = True  # until `open` or `forecast` is called
 

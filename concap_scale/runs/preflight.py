@@ -42,7 +42,8 @@ class CheckWorker(ModelJob):
             )
         rows = self.store.model_rows(slice(0, 2))
         try:
-            self.network().tangents(rows)  # a device may have a layer's forward pass and not its backward pass
+            # A device may have a layer's forward pass and not its backward pass.
+            self.network().tangents(rows, outputs=slice(1))
         except (Damaged, MemoryError):
             raise
         except torch.OutOfMemoryError as error:

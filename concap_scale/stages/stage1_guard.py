@@ -36,7 +36,7 @@ class Effort(NamedTuple):
 
 # In float64 a label costs five to ten times what it does in the kernel. The check runs on the host, so on a GPU it
 # costs far more, and each concept that it takes must cross the bus.
-EFFORT = {"cpu": Effort(1024, 16), "cuda": Effort(16_384, 100)}
+EFFORT = {"cpu": Effort(1024, 16), "cuda": Effort(16_384, 256)}
 
 
 def score_in_float64(weights: np.ndarray, bias: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -54,6 +54,21 @@ def test_implicit_product_equals_the_dense_one(n_classes, n, m, width, seed):
     np.testing.assert_allclose(cpu.multiply_stripes(stripes, vectors), expected, atol=2e-6 * abs(expected).max())
 
 
+@pytest.mark.parametrize("n_classes", CLASSES)
+@given(n=st.integers(1, 90), m=st.integers(1, 170), width=st.integers(1, 70), seed=st.integers(0, 99))
+def test_a_stripe_gives_back_its_labels_and_their_sums_by_class(n_classes, n, m, width, seed):
+    rng, labels = np.random.default_rng(seed), random_labels(seed, (n, m), n_classes)
+    stripes = [cpu.pack_stripe([part], part.shape, n_classes) for part in (labels, labels[:, :3])]
+    rows, columns = (np.unique(rng.integers(size, size=size)) for size in (n, m))
+    np.testing.assert_array_equal(cpu.unpack_stripe(stripes[0], rows, columns), labels[np.ix_(rows, columns)])
+    with pytest.raises(ValueError, match="outside"):
+        cpu.unpack_stripe(stripes[0], rows + n, columns)
+
+    vectors, weights = rng.normal(size=(n, width)).astype(np.float32), rng.random(width)
+    expected = naive.sum_by_class(np.hstack([labels, labels[:, :3]]), vectors, weights)
+    np.testing.assert_allclose(cpu.sum_by_class(iter(stripes), vectors, weights), expected, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize(("n_classes", "m"), [(2, 700), (10, 1100), (300, 70)])
 def test_implicit_product_holds_over_several_blocks_of_rows(n_classes, m):
     labels, vectors = random_labels(0, (9001, m), n_classes), np.random.default_rng(0).normal(size=(9001, 33))

@@ -139,6 +139,22 @@ def test_implicit_product_equals_the_dense_one(backend, n_classes, n, m, width, 
     np.testing.assert_allclose(backend.multiply_stripes(stripes, vectors), expected, atol=2e-6 * abs(expected).max())
 
 
+@pytest.mark.parametrize("n_classes", CLASSES)
+@few_examples
+@given(n=st.integers(1, 90), m=st.integers(1, 170), width=st.integers(1, 70), seed=st.integers(0, 99))
+def test_a_stripe_gives_back_its_labels_and_their_sums_by_class(backend, n_classes, n, m, width, seed):
+    rng, labels = np.random.default_rng(seed), random_labels(seed, (n, m), n_classes)
+    stripes = [backend.pack_stripe([part], part.shape, n_classes) for part in (labels, labels[:, :3])]
+    rows, columns = (np.unique(rng.integers(size, size=size)) for size in (n, m))
+    np.testing.assert_array_equal(backend.unpack_stripe(stripes[0], rows, columns), labels[np.ix_(rows, columns)])
+    with pytest.raises(ValueError, match="outside"):
+        backend.unpack_stripe(stripes[0], rows + n, columns)
+
+    vectors, weights = rng.normal(size=(n, width)).astype(np.float32), rng.random(width)
+    expected = naive.sum_by_class(np.hstack([labels, labels[:, :3]]), vectors, weights)
+    np.testing.assert_allclose(backend.sum_by_class(iter(stripes), vectors, weights), expected, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("shape", [(200_000, 3), (3, 20_000)])
 def test_long_sums_keep_their_precision(backend, shape):
     vectors = np.full((shape[0], 1), 0.1, np.float32)
@@ -207,7 +223,7 @@ def test_a_full_size_tile_is_exact_by_every_route(backend):
 @pytest.mark.parametrize("kind", ON_A_GPU, indirect=True)
 def test_a_stripe_of_more_than_2_to_the_32_codes(backend):
     if backend.usable_bytes() < 12 << 30:
-        pytest.skip("needs 6 GiB on the device")
+        pytest.skip("needs 12 GiB on the device")
     piece, repeats = random_labels(0, (1024, 4100), 17), 1024
     stripe = backend.pack_stripe([piece] * repeats, (1024 * repeats, 4100), 17)
     product = backend.multiply_stripes([stripe], np.ones((stripe.n_rows, 1), np.float32))

@@ -8,6 +8,13 @@ import pytest
 from scipy.spatial.distance import cdist, pdist
 
 import concap_scale as cs
+from concap_scale.cluster.node import Topology
+from concap_scale.planning.plan import Planner, choose_blocks
+from concap_scale.settings import Request
+from concap_scale.stages import stage3_costs
+from concap_scale.stages.costs import Budget
+from concap_scale.stages.stage2_kernels import Embedded
+from concap_scale.store.manifest import Problem
 from testkit import naive
 from tests.store.runs import FAST
 
@@ -50,6 +57,30 @@ def test_cosine_is_exact(rows):
     result = cs.entropy(embeddings=rows, kernel="cosine", **FAST)
     assert result.bits == pytest.approx(cosine_bits(rows / rows.max()), abs=1e-9)
     assert result.solver == "exact"
+
+
+@pytest.mark.parametrize("kernels", ["numba", "torch"])
+def test_wide_rows_under_the_cosine_kernel_are_solved_without_their_matrix(monkeypatch, kernels):
+    monkeypatch.setattr(stage3_costs, "EXACT_COSINE_UP_TO", 100)
+    monkeypatch.setattr(stage3_costs, "EXACT_UP_TO", 100)
+    monkeypatch.setattr(Embedded, "dense", None)
+    rows = np.tanh(ROWS @ np.random.default_rng(0).normal(size=(6, 1000)))
+    result = cs.entropy(embeddings=rows, solver="lanczos", tol=0.002, kernels=kernels, **FAST)
+    assert result.solver == "lanczos"
+    assert result.bits == pytest.approx(cosine_bits(rows), abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "asked", "solver"),
+    [(20_000, 50_000, "auto", "lanczos"), (10**6, 4096, "auto", "exact"), (10**6, 768, "lanczos", "exact")],
+)
+def test_the_cosine_kernel_fits_2_gb_at_any_width(n, d, asked, solver):
+    problem = Problem("embeddings", n, n, n_features=d, matrix_dtype="float32", kernel="cosine")
+    budget = Budget(Topology("cpu", 1, 2 * 10**9), resident=0)
+    request = stage3_costs.request_for(problem, Request(solver=asked))
+    plan = Planner(problem, choose_blocks(problem, budget), budget, request).plan()
+    assert plan.solver == solver
+    assert plan.least_memory <= 2 * 10**9
 
 
 def test_the_published_example_of_the_vendi_score():

@@ -56,7 +56,7 @@ def network():
 
 
 def on_threads(room=0, folder=None):
-    return Decoder(lambda: 4, folder, room)
+    return Decoder(lambda: 4, folder=folder, room=room)
 
 
 def open_nameless_files(folder):
@@ -190,6 +190,12 @@ def test_items_start_early_only_within_the_memory_bound():
     for at in on_threads().map(lambda at: started.append(at) or at, np.array([20 << 20] * 6 + [1 << 30] * 3)):
         time.sleep(0.005)
         assert max(started) <= (at + 1 if at < 5 else at)
+
+
+def test_a_larger_budget_keeps_every_thread_busy_with_large_images():
+    together = threading.Barrier(4, timeout=30)
+    decoder = Decoder(lambda: 4, memory=10**10)
+    assert sorted(decoder.map(lambda _: together.wait(), np.array([50 << 20] * 4))) == [0, 1, 2, 3]
 
 
 def test_the_kept_pixels_are_private_and_gone_after_the_copy(tmp_path, copying, decodes):

@@ -187,17 +187,42 @@ def test_too_few_inodes_are_refused_and_a_million_points_need_few():
 
 def imagenet(**changes):
     sizes = {"parameter_bytes": 10**8, "activation_bytes": 10**8, "scaling": Scaling("uint8", 1, 0, None, None)}
+    sizes |= {"forward_flops": 8 * GB, "backward_flops": 8 * GB, "operations": 180}
     problem = Problem("model", 1_281_167, 1_281_167, sample_shape=(3, 224, 224), has_targets=True)
     problem = problem.with_outputs(1000, 3 * 224 * 224, **sizes | changes)
     budget = Budget(gpu_topology(8, 8 * MEMORY_PER_GPU))
     return Planner(problem, choose_blocks(problem, budget), budget, Request()).plan()
 
 
-def test_imagenet_makes_few_files_and_its_plan_says_that_the_sample_is_beyond_the_checks():
+def test_imagenet_is_planned_by_its_flops_and_the_plan_says_that_the_sample_is_beyond_the_checks():
     whole, sampled = imagenet(), imagenet(n_points=8000, keep_concepts=False)
-    assert max(whole.files, sampled.files) < 30_000
+    at_the_peak_rate = 1_281_167 * 999 * (8 * GB + 2 * 8000 * 150_528) / 8 / 67e12
+    assert at_the_peak_rate < sampled.seconds < 4 * at_the_peak_rate
+    assert imagenet(n_points=8000, keep_concepts=False, operations=1800).seconds > 1.1 * sampled.seconds
+    assert sampled.blocks.model * sampled.blocks.copies >= 32
+    assert sampled.files < 150_000
     assert whole.notes == []
     assert "1 in 160, beyond the range that was checked" in sampled.notes[0]
+
+
+@given(
+    n=st.integers(4000, 3_000_000),
+    m=st.integers(100, 3_000_000),
+    outputs=st.sampled_from([1, 10, 1000]),
+    flops=st.sampled_from([10**6, 10**9]),
+    gpus=st.sampled_from([0, 1, 8]),
+    keep_concepts=st.booleans(),
+    layer=st.sampled_from([None, "middle"]),
+    route=st.sampled_from(["implicit", "tiles"]),
+)
+def test_every_stage_has_a_checkpoint_in_five_minutes(n, m, outputs, flops, gpus, keep_concepts, layer, route):
+    sizes = {"forward_flops": flops, "backward_flops": flops, "operations": 50, "activation_bytes": flops // 100}
+    problem = Problem("model", n, min(n, m), sample_shape=(784,), keep_concepts=keep_concepts, layer=layer, **sizes)
+    problem = problem.with_outputs(outputs, 784)
+    budget = Budget(gpu_topology(gpus, 256 * GB) if gpus else Topology("cpu", 16, 256 * GB))
+    plan = Planner(problem, choose_blocks(problem, budget), budget, Request(similarity=route)).plan()
+    assert max(stage.checkpoint_seconds for stage in plan.stages.values()) <= 300
+    assert plan.blocks.band % plan.blocks.batch == plan.blocks.batch % plan.blocks.model == 0
 
 
 @pytest.mark.parametrize(
@@ -205,14 +230,15 @@ def test_imagenet_makes_few_files_and_its_plan_says_that_the_sample_is_beyond_th
     [
         (10**6, 10**16, [], []),
         (10**6, 10**13, [], ["keep_concepts"]),
-        (6, 10**12, [], ["eval_points", "keep_concepts", "tol"]),
-        (6, 10**12, ["tol"], ["eval_points", "keep_concepts"]),
-        (6, 10**11, [], ["eval_points", "keep_concepts", "samples", "tol"]),
+        (30, 10**12, [], ["eval_points", "keep_concepts", "tol"]),
+        (30, 10**12, ["tol"], ["eval_points", "keep_concepts"]),
+        (6, 10**12, [], ["eval_points", "keep_concepts", "samples", "tol"]),
+        (30, 10**11, [], ["eval_points", "keep_concepts", "samples", "tol"]),
         (0.1, 10**12, ["limit"], ["eval_points", "keep_concepts", "limit", "tol"]),
     ],
 )
 def test_a_time_limit_gives_up_no_more_than_it_must(hours, free, given, changed):
-    with mock.patch.object(Disk, "of", return_value=Disk(Path(), free, 60_000)):
+    with mock.patch.object(Disk, "of", return_value=Disk(Path(), free, 10**8)):
         found = fit_to_time(imagenet(), Path("absent"), 3600 * hours, given)
         assert sorted(name for name, value in found.changes.items() if value is not None) == changed
         assert find_refusal(found.plan, Path("absent")) is None

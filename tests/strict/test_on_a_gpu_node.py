@@ -103,6 +103,13 @@ def test_a_convolutional_network_by_the_implicit_route():
     assert_runs_on_the_gpu(module, module, images, similarity="implicit", solver="lanczos", keep_concepts=False)
 
 
+def test_a_concept_that_is_larger_than_the_gpu_is_labelled_there_in_groups():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(600, 8, bias=False), nn.ReLU(), nn.Linear(8, 600, bias=False))
+    with memory(free=10**6):  # A concept takes 1.44 MB.
+        assert_runs_on_the_gpu(module, module, torch.randn(6, 600), keep_concepts=False)
+
+
 def test_forward_may_name_its_device():
     on_cpu = Recurrent(lambda state: state)
     for place in (
@@ -142,8 +149,8 @@ def test_under_a_default_device():
 def test_a_model_that_needs_the_cpu_runs_there_unless_the_gpu_was_named():
     module = Recurrent(lambda state: state.cpu())
     with pytest.warns(cs.ConcapWarning, match="runs on the CPU"):
-        found = cs.capacity(module, POINTS)
-    assert_same(found.bits, cs.capacity(module, POINTS, device="cpu").bits)
+        found, in_place = (cs.capacity(module, POINTS, keep_concepts=keep) for keep in (True, False))
+    assert_same([found.bits, in_place.bits], [cs.capacity(module, POINTS, device="cpu").bits] * 2)
     assert any("runs on the CPU" in note for note in found.notes)
     with pytest.raises(cs.InputError, match="Use --device cpu"):
         cs.capacity(module, POINTS, "run", device="cuda")
