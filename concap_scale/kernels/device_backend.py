@@ -228,9 +228,10 @@ class DeviceBackend(abc.ABC, Generic[W]):
     def unpack_stripe(self, stripe: Packed, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         if rows.max() >= stripe.n_rows or columns.max() >= stripe.n_points or min(rows.min(), columns.min()) < 0:
             raise ValueError(f"some of the labels lie outside a stripe of {stripe.n_rows} x {stripe.n_points}")
-        work, first = self._workspace(), int(rows[0])
-        codes = work.upload("a part of a stripe", stripe.data[:, first : int(rows[-1]) + 1])
-        places = [work.upload("some positions", at.astype(np.int32)) for at in (rows - first, columns)]
+        work, codes = self._workspace(), stripe.data
+        if type(codes) is np.ndarray:  # The stripe is kept on the host, so only these rows go up.
+            codes, rows = work.upload("a part of a stripe", codes.take(rows, axis=1)), np.arange(len(rows))
+        places = [work.upload("some positions", at.astype(np.int32)) for at in (rows, columns)]
         labels = work.allocate("a block of labels", lambda: self._decode(work, codes, stripe.n_classes, *places))
         return work.device.download(labels)
 

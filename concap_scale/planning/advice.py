@@ -50,6 +50,10 @@ def fits_memory(plan: Plan) -> bool:
     return plan.least_memory <= plan.topology.memory
 
 
+def fits_device(plan: Plan) -> bool:
+    return plan.least_device_memory <= (plan.budget.device_bytes or math.inf)
+
+
 def _shortfalls(plan: Plan, disk: Disk) -> Iterator[str]:
     if not fits_memory(plan):
         yield (
@@ -180,8 +184,8 @@ class Advice:
 
 def find_refusal(plan: Plan, out: Path) -> DoesNotFit | None:
     """Say why a plan does not fit in memory or on the disk of `out`, with options that together make it fit."""
-    on_gpu = plan.budget.device_bytes
-    if on_gpu and plan.least_device_memory > on_gpu:
+    if not fits_device(plan):
+        on_gpu = plan.budget.device_bytes or 0
         return DoesNotFit(
             f"The {plan.hungriest_on_device} stage needs {human_bytes(plan.least_device_memory)} on each GPU, and "
             f"{human_bytes(on_gpu)} may be used there. Use a larger GPU or a higher --device-memory, or --device cpu."
@@ -269,7 +273,8 @@ def fit_to_time(plan: Plan, out: Path, seconds: float, given: Container[str]) ->
     def fitting(advice: Advice, share: float = HEADROOM) -> Advice | None:
         room = Disk(disk.folder, int(share * disk.free_bytes), disk.free_inodes)
         for form in _cheaper_forms(advice, given):
-            if form.plan.seconds <= share * seconds and room.holds(form.plan) and fits_memory(form.plan):
+            has_room = room.holds(form.plan) and fits_memory(form.plan) and fits_device(form.plan)
+            if has_room and form.plan.seconds <= share * seconds:
                 return form
         return None
 

@@ -85,7 +85,10 @@ class Budget:
 
     @property
     def _counted_device_bytes(self) -> int:
-        return self.costs.device_bytes and (self.device_bytes or self.costs.device_bytes)
+        """The memory of one GPU, as it is known or assumed. It is 0 on the CPU."""
+        if not self.costs.device_bytes:
+            return 0
+        return self.device_bytes or self.costs.device_bytes
 
     def allowance(self) -> Allowance:
         return Allowance(self.topology.device, self.device_memory, kernels=self.topology.kernels)

@@ -91,7 +91,7 @@ class Stripes(SharedJob):
         packed = self.pack(number, rows, columns)
         with self._lock:
             for key in [key for key in self._cache if isinstance(key, int)]:  # The first have served this part already.
-                if max(self._room) < self.allowance.at_once * packed.nbytes:
+                if max(self._room) < packed.nbytes:
                     self._forget(key)
         return packed
 

@@ -40,16 +40,22 @@ def _gather_classes(
     job: Stripes, numbers: range, classes: list[tuple[np.ndarray, np.ndarray]]
 ) -> list[tuple[int, np.ndarray]]:
     """Return the labels of each class's rows on its own columns, in pieces. Each comes after its class's place."""
-    all_rows, all_columns = (np.sort(np.concatenate(axis)) for axis in zip(*classes, strict=True))
-    rows_of = [np.searchsorted(all_rows, rows) for rows, _ in classes]
-    class_of = np.empty(job.spans[-1].stop, int)
-    for place, (_, columns) in enumerate(classes):
-        class_of[columns] = place
+    class_of_row, class_of_column = (np.full(size, -1) for size in job.store.array("labels").shape)
+    for place, (rows, columns) in enumerate(classes):
+        class_of_row[rows], class_of_column[columns] = place, place
+    all_columns = np.flatnonzero(class_of_column >= 0)
 
     def gather(number: int) -> list[tuple[int, np.ndarray]]:
-        labels = np.concatenate(list(job.read(number, all_rows, all_columns)))
-        members = _members(class_of[within(all_columns, job.spans[number])])
-        return [(place, labels[np.ix_(rows_of[place], columns)]) for place, columns in members.items()]
+        members = _members(class_of_column[within(all_columns, job.spans[number])])
+        wanted = np.zeros((len(classes), max(map(len, members.values()))), int)  # each class's columns, padded
+        for place, columns in members.items():
+            wanted[place, : len(columns)] = columns
+        rows, picked, done = np.flatnonzero(np.isin(class_of_row, list(members))), [], 0
+        for labels in job.read(number, rows, all_columns):
+            picked.append(np.take_along_axis(labels, wanted[class_of_row[rows[done : done + len(labels)]]], axis=1))
+            done += len(labels)
+        own = np.concatenate(picked)
+        return [(place, own[at, : len(members[place])]) for place, at in _members(class_of_row[rows]).items()]
 
     return [piece for pieces in job.load_ahead(gather, job.holding(all_columns, numbers)) for piece in pieces]
 

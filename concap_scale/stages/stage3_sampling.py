@@ -7,11 +7,13 @@ the variance, and a sample would have too many of them or none.
 import functools
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from concap_scale.kernels import Packed, label_dtype
 from concap_scale.progress import OnProgress, count_progress
+from concap_scale.stages.stage2_operators import write_array
 from concap_scale.stages.stage2_stripes import Stripes
 from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.stages.stage3_engine import Engine
@@ -84,9 +86,8 @@ class Influence:
         return math.sqrt(self.evaluated.variance + self.others.variance)
 
 
-def _influence_of_points(job: Stripes, numbers: range, records: Records, columns: np.ndarray) -> np.ndarray:
-    """Return `b` at those of the ascending `columns` that lie in some stripes, and 0 at the others."""
-    logarithm = {name: array.read() for name, array in records.arrays(LOGARITHM)}
+def _sum_squares(job: Stripes, numbers: range, columns: np.ndarray, vectors: Path, weights: np.ndarray) -> np.ndarray:
+    """Return `Backend.sum_by_class` at those of the ascending `columns` that lie in some stripes, and 0 elsewhere."""
     problem, wanted = job.store.manifest.problem, job.holding(columns, numbers)
     n, rows = problem.n_concepts, np.arange(problem.n_concepts)
 
@@ -98,11 +99,12 @@ def _influence_of_points(job: Stripes, numbers: range, records: Records, columns
         places = [np.searchsorted(np.sort(column), column) for column in labels.T]
         return job.backend.pack_stripe([np.array(places, label_dtype(n)).T], labels.shape, n)
 
-    b = np.zeros(len(columns))
+    squares = np.zeros(len(columns))
     if wanted:
-        squares = job.backend.sum_by_class(job.load_ahead(pack, wanted), logarithm["vectors"], logarithm["weights"])
-        b[np.isin(columns // job.store.manifest.blocks.stripe, wanted)] = logarithm["level"] + squares / n
-    return b
+        are_here = np.isin(columns // job.store.manifest.blocks.stripe, wanted)
+        # The file is mapped, so that the threads of a process share it.
+        squares[are_here] = job.backend.sum_by_class(job.load_ahead(pack, wanted), np.load(vectors, "r"), weights)
+    return squares
 
 
 def _sample(count: int) -> np.ndarray:
@@ -145,10 +147,14 @@ def solve_influence(engine: Engine, store: RunStore, key: str, on_progress: OnPr
         records.save(LOGARITHM, saved)
     rare, rare_others, a = saved["rare_evaluated"], saved["rare_others"], np.zeros(n)
     a[saved["rows"]] = saved["a"]
-    del saved
+    vectors = write_array(engine.hold(), saved.pop("vectors"))
     columns, b = np.union1d(_sample(m), rare), np.zeros(m)
     advance = count_progress(on_progress, "influence", len(columns))
-    b[columns] = sum(engine.labels.spread(functools.partial(_influence_of_points, records=records, columns=columns)))
+    try:
+        work = functools.partial(_sum_squares, columns=columns, vectors=vectors, weights=saved["weights"])
+        b[columns] = saved["level"] + sum(engine.labels.spread(work)) / n
+    finally:
+        vectors.unlink(missing_ok=True)
     advance(len(columns))
     of_evaluated = b / m + (a[evaluated] / n if len(evaluated) else 0)
     arrays: dict[str, np.ndarray] = {}

@@ -81,7 +81,7 @@ def test_four_gpus_get_the_threads_that_the_cores_can_run(monkeypatch, cores, th
     assert on_a_node(monkeypatch, 4, "cupy dask_cuda", cores).threads_per_worker == threads
 
 
-@pytest.mark.parametrize(("has", "allowed", "rows"), [(80e9, None, 128), (16e9, None, 64), (80e9, 2e9, 8)])
+@pytest.mark.parametrize(("has", "allowed", "rows"), [(80e9, None, 512), (12e9, None, 256), (80e9, 2e9, 64)])
 def test_the_models_batch_is_sized_from_the_device(has, allowed, rows):
     topology = replace(node.gpu_topology(1, 10**11), device_memory=has)
     problem = Problem("model", 10**5, 10**5, sample_shape=(784,)).with_outputs(10, 784, activation_bytes=10**7)

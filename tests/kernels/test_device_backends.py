@@ -146,7 +146,8 @@ def test_a_stripe_gives_back_its_labels_and_their_sums_by_class(backend, n_class
     rng, labels = np.random.default_rng(seed), random_labels(seed, (n, m), n_classes)
     stripes = [backend.pack_stripe([part], part.shape, n_classes) for part in (labels, labels[:, :3])]
     rows, columns = (np.unique(rng.integers(size, size=size)) for size in (n, m))
-    np.testing.assert_array_equal(backend.unpack_stripe(stripes[0], rows, columns), labels[np.ix_(rows, columns)])
+    for stripe in stripes[0], backend.to_host(stripes[0]):
+        np.testing.assert_array_equal(backend.unpack_stripe(stripe, rows, columns), labels[np.ix_(rows, columns)])
     with pytest.raises(ValueError, match="outside"):
         backend.unpack_stripe(stripes[0], rows + n, columns)
 

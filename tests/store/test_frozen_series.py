@@ -28,7 +28,10 @@ def in_a_copy(tmp_path, monkeypatch):
 def assert_as_then(results, documents):
     for result, document in zip(results, documents, strict=True):
         now = {name: getattr(result, name) for name in NUMBERS}
-        assert now == pytest.approx({name: document[name] for name in NUMBERS}, abs=1e-9)
+        then = {name: document[name] for name in NUMBERS}
+        # A sampling error that is found again rests on float32 sums, whose order is the kernel's own.
+        assert now.pop("sampling_error") == pytest.approx(then.pop("sampling_error"), rel=1e-6)
+        assert now == pytest.approx(then, abs=1e-9)
 
 
 @pytest.mark.parametrize("name", ["finished", "sampled"])

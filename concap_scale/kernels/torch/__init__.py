@@ -235,8 +235,9 @@ class TorchBackend(DeviceBackend[TorchWorkspace]):
 
     @staticmethod
     def _decode(work: TorchWorkspace, codes: Array, n_classes: int, rows: Array, columns: Array) -> Tensor:
-        labels = _split_codes(cast(Tensor, codes), n_classes).index_select(0, cast(Tensor, columns))
-        return labels.index_select(1, cast(Tensor, rows)).T.contiguous().to(codes.dtype)
+        indexable = cast(Tensor, codes).view(torch.int16 if codes.itemsize > 1 else torch.uint8)
+        of_rows = indexable.index_select(1, cast(Tensor, rows)).view(codes.dtype)
+        return _split_codes(of_rows, n_classes).index_select(0, cast(Tensor, columns)).T.contiguous().to(codes.dtype)
 
     @staticmethod
     def _upload_vectors(work: TorchWorkspace, vectors: np.ndarray) -> Tensor:
