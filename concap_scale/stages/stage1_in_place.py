@@ -20,19 +20,19 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from concap_scale.kernels.torch import TorchBackend
-    from concap_scale.models import Tangents
+    from concap_scale.models import Rows, Tangents
 
 
 class TangentsInPlace:
-    """The tangents at some `rows`, on the device. They are relative to class 0, which therefore has no slope.
+    """The tangents at the `points` of some `rows`, on the device. They are relative to class 0, which has no slope.
 
     Only the latest group of classes is kept. If there are several, the guard has them made again.
     """
 
-    def __init__(self, job: ModelJob, rows: slice) -> None:
+    def __init__(self, job: ModelJob, rows: slice, points: "Rows") -> None:
         problem, blocks = job.store.manifest.problem, job.store.manifest.blocks
         self._job, self._backend, self._rows = job, cast("TorchBackend", job.backend), rows
-        self._points = job.store.model_rows(rows)
+        self._points = points
         self._groups = [slice(some.start + 1, some.stop + 1) for some in spans(problem.n_classes - 1, blocks.outputs)]
         self._latest: dict[int, Tangents[Tensor]] = {}
         self.logits = self._take(self._groups[0]).logits

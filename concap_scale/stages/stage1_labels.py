@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,16 +24,17 @@ from concap_scale.stages.stage1_tangents import (
     join,
     model_seconds,
     offsets_of,
+    part_of,
     point_chunk_bytes,
     slope_bytes,
     with_model,
 )
 from concap_scale.store.arrays import ArraySpec
 from concap_scale.store.layout import EVAL, StageLayout, blocks_over
-from concap_scale.store.manifest import Problem, spans
+from concap_scale.store.manifest import Problem, spans, spans_of
 
 if TYPE_CHECKING:
-    from concap_scale.models import Model
+    from concap_scale.models import Model, Rows
 
 CONSTANT = LOST + 1  # the last column of a record of checks, after the guard's own
 CHECK_COLUMNS = CONSTANT + 1
@@ -210,9 +211,8 @@ class LabelBands(ModelJob):
             return checks
         with store.block("labels", block):
             labels, predictions = [], []
-            for part in spans(len(checks), self._batch_rows):
-                rows = slice(band.start + part.start, band.start + part.stop)
-                batch = self._label(rows)
+            for rows, label in self._cut(band):
+                batch, part = label(), slice(rows.start - band.start, rows.stop - band.start)
                 labels.append(batch.labels)
                 predictions.append(batch.predicted)
                 checks[part, :CONSTANT] = self._check(batch, rows)
@@ -225,9 +225,10 @@ class LabelBands(ModelJob):
                 store.array("label_checks").write(checks, band)
         return checks
 
-    @property
-    def _batch_rows(self) -> int:
-        return self.store.manifest.blocks.batch
+    def _cut(self, band: slice) -> Iterator[tuple[slice, Callable[[], Batch]]]:
+        """Yield the rows of each batch of a band, with the call that labels them."""
+        for rows in spans_of(band, self.store.manifest.blocks.batch):
+            yield rows, functools.partial(self._label, rows)
 
     def _label(self, rows: slice) -> Batch:
         weights, bias, predicted = self._concepts(rows)
@@ -301,16 +302,20 @@ class LabelBands(ModelJob):
 class LabelInPlace(LabelBands):
     """Labels tangents on the device that made them, by the torch backend. See `TangentsInPlace`."""
 
-    @property
-    def _batch_rows(self) -> int:
-        return self.store.manifest.blocks.model
+    def _cut(self, band: slice) -> Iterator[tuple[slice, Callable[[], Batch]]]:
+        blocks = self.store.manifest.blocks
+        for read in spans_of(band, max(blocks.points, blocks.model)):  # A chunk may hold the points of many batches.
+            points = self.store.model_rows(read)
+            for rows in spans_of(read, blocks.model):
+                own = part_of(points, slice(rows.start - read.start, rows.stop - read.start))
+                yield rows, functools.partial(self._label_in_place, rows, own)
 
     @functools.cached_property
     def _centre_on_device(self) -> Array:
         return self.backend.put(self._centre)
 
-    def _label(self, rows: slice) -> Batch:
-        tangents = TangentsInPlace(self, rows)
+    def _label_in_place(self, rows: slice, points: "Rows") -> Batch:
+        tangents = TangentsInPlace(self, rows, points)
         labels, climb = tangents.label(self._centre_on_device, self._evaluation_points)
         at_centre = with_rival(tangents.logits).astype(float) - climb
         return Batch(labels, classes_of(tangents.logits), at_centre, climb, tangents.definition)

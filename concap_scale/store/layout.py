@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from concap_scale.store.arrays import ArraySpec
-from concap_scale.store.manifest import Manifest, spans
+from concap_scale.store.manifest import Manifest, spans_of
 
 Region = tuple[slice, ...]
 EVAL = "eval_"  # This begins the names of the stages and arrays that hold separate evaluation data.
@@ -63,11 +63,7 @@ class StageLayout(ABC):
         return (self.rows(block),)
 
     def parts(self, block: int) -> list[slice]:
-        rows = self.rows(block)
-        return [
-            slice(rows.start + part.start, rows.start + part.stop)
-            for part in spans(rows.stop - rows.start, self.part_rows)
-        ]
+        return spans_of(self.rows(block), self.part_rows)
 
     def blocks_made_from(self, earlier: "StageLayout", blocks: set[int]) -> set[int]:
         """Return the blocks of this stage that read these blocks of an earlier one. By default that is all of them."""

@@ -36,7 +36,12 @@ SEALED = (
 
 def spans(length: int, size: int) -> list[slice]:
     """Cut `range(length)` into consecutive pieces of `size`. The last may be shorter."""
-    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+    return spans_of(slice(0, length), size)
+
+
+def spans_of(whole: slice, size: int) -> list[slice]:
+    """Cut a span into consecutive pieces of `size`."""
+    return [slice(start, min(start + size, whole.stop)) for start in range(whole.start, whole.stop, size)]
 
 
 class NamedInput(NamedTuple):
