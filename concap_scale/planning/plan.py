@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 
 from concap_scale.cluster.node import Topology
 from concap_scale.kernels import label_dtype
+from concap_scale.kernels.workspace import MAX_ROOM
 from concap_scale.settings import Request
 from concap_scale.spectrum.extrapolation import beyond_checked_range
 from concap_scale.stages import stages_of, stages_on
@@ -18,7 +19,7 @@ from concap_scale.store.manifest import MAX_CLASSES, Blocks, Manifest, Problem
 SHARD_BYTES = 256 << 20
 FEWEST_SHARDS = 512  # before chunks are put together, since a shard is one task's work, and what a kill loses
 MOST_SLOWDOWN = 1.5  # of a stage, for the sake of its checkpoints
-MOST_SLOPE_BYTES = 1 << 30  # that one task holds on a GPU
+MOST_BLOCKS = 1 << 16  # of a stage, for the same sake. Each leaves up to seven files and folders.
 UNKNOWN_CARD = 16 << 30  # Blocks are chosen for this if the GPU is not known, since they cannot change afterwards.
 MOST_SHARDS = 2048  # of one array; beyond that they grow past SHARD_BYTES
 
@@ -164,16 +165,16 @@ def choose_blocks(problem: Problem, budget: Budget) -> Blocks:
 
 
 def _fit_checkpoints(like: Stage, budget: Budget, blocks: Blocks) -> Blocks:
-    """Halve a stage's blocks until they end often enough, unless that would make the stage much slower.
+    """Halve a stage's blocks until they end often enough, unless they would be too many, or much slower in all.
 
-    It would if most of a block's time went to reading the evaluation points, which even the smallest block must do.
+    They would be slower if most of their time went to reading the evaluation points, which every block must do.
     """
     problem, chosen, first_seconds = like.problem, blocks, 0.0
     while True:
         stage = type(like)(Manifest(problem, blocks, {}))
         plan = stage.plan(Forecast.assumed(problem, blocks, budget), 1.0)
         first_seconds = first_seconds or plan.seconds
-        if plan.seconds > MOST_SLOWDOWN * first_seconds:
+        if plan.seconds > MOST_SLOWDOWN * first_seconds or stage.n_blocks > MOST_BLOCKS:
             return chosen
         chosen = blocks
         if plan.checkpoint_seconds <= CHECKPOINT_SECONDS or stage.block_rows == 1:
@@ -195,12 +196,12 @@ def _fit_passes(blocks: Blocks, problem: Problem, budget: Budget) -> Blocks:
     for_activations, for_slopes = budget.topology.memory / 15, budget.topology.memory / 24
     if costs.device_bytes:  # The threads take turns at the network, and each holds its own slopes and labels.
         free = max(0, _card_bytes(budget) - problem.parameter_bytes)
-        for_activations, for_slopes = free / 3, min(MOST_SLOPE_BYTES, free / 24)
+        for_activations, for_slopes = free / 3, min(MAX_ROOM, free / 24)
     pass_rows = min(costs.activation_bytes, for_activations) / max(1, problem.activation_bytes)
     n_slopes = for_slopes / (4 * max(1, problem.n_features))
     model = _size(blocks.batch, costs.model_rows, pass_rows, n_slopes / max(1, n_outputs))
     if costs.labels_in_place and not problem.keep_concepts:
-        model = _size(model, for_slopes / (LEADER_BYTES * problem.n_points))
+        model = _size(model, min(MAX_ROOM, for_slopes) / (LEADER_BYTES * problem.n_points))
     outputs = MAX_CLASSES if n_slopes >= n_outputs else _size(n_slopes)
     # Each copy of a point adds to the forward pass, and saves passes. Their sum is least at this number.
     times = ModelTimes.of(problem, costs)

@@ -87,7 +87,13 @@ class Labels(Stage):
         return True  # A band that has only lost its marker may also come out otherwise, at a near-tie.
 
     def _is_in_place(self, costs: Costs) -> bool:
-        return self.uses_model and costs.labels_in_place
+        """Say whether tangents are labelled where they are made. A run's blocks may have been sized for the host."""
+        has_room = self.blocks.model == 1 or self._leader_bytes <= MAX_ROOM
+        return self.uses_model and costs.labels_in_place and has_room
+
+    @property
+    def _leader_bytes(self) -> int:
+        return LEADER_BYTES * self.blocks.model * self.problem.n_points
 
     def need(self, costs: Costs) -> Need:
         problem, blocks, band = self.problem, self.blocks, self.band_bytes
@@ -97,12 +103,11 @@ class Labels(Stage):
         per_task = band + max(band, of_batch) + 3 * points
         per_task += costs.labelling_bytes(min(n, blocks.points), problem.n_outputs)
         if self._is_in_place(costs):
-            leaders = LEADER_BYTES * blocks.model * m
-            per_task += 0 if costs.device_bytes else leaders
-            on_device = slope_bytes(problem, blocks) + leaders
+            per_task += 0 if costs.device_bytes else self._leader_bytes
+            on_device = slope_bytes(problem, blocks) + self._leader_bytes
         else:
             per_task += 3 * batch_bytes(problem, blocks)
-            on_device = min(MAX_ROOM, batch_bytes(problem, blocks)) + of_batch
+            on_device = min(MAX_ROOM, batch_bytes(problem, blocks)) + min(MAX_ROOM, of_batch)
         # The evaluation points are kept in float32, and on a CPU in 8 bits too.
         cacheable = (4 if costs.device_bytes else 5) * m * problem.n_features
         need = Need(per_task, cacheable=cacheable, disk=packed_label_bytes(problem), device_per_task=on_device + points)

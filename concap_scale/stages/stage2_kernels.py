@@ -98,38 +98,46 @@ class SecondMoments(KernelTiles):
 
 
 class Embedded(Distributed):
-    """The matrix of a kernel on embeddings.
+    """The matrix of the Gaussian kernel on embeddings."""
 
-    Under the cosine kernel, one that `is_exact` is the smaller of `X X^T` and `X^T X`. The two have the same
-    eigenvalues, zeros apart, so one pass over the rows finds them all.
-    """
+    multiplying: type[MultiplyTiles] = MultiplyGaussian
 
     def __init__(self, store: RunStore, pool: Pool, allowance: Allowance, exchange: Path, *, is_exact: bool) -> None:
         problem = store.manifest.problem
-        job = (MultiplyDirections if problem.kernel == "cosine" else MultiplyGaussian)(store, allowance)
         size = problem.matrix_size if is_exact else problem.n_concepts
-        super().__init__(Crew(job, pool, exchange), size, problem.n_concepts)
+        super().__init__(Crew(self.multiplying(store, allowance), pool, exchange), size, problem.n_concepts)
         self.enter_context(self._crew)
         self._store = store
 
+    def dense(self) -> np.ndarray:
+        job = KernelTiles(self._store, self._crew.job.allowance)
+        tiles = upper_tiles(self.size, self._store.manifest.blocks.tile)
+        with self._install(job) as installed:
+            return self._assemble(installed.map(tiles, job.allowance.at_once))
+
+
+class Cosines(Embedded):
+    """The matrix of the cosine kernel.
+
+    One that `is_exact` is the smaller of `X X^T` and `X^T X`. The two have the same eigenvalues, zeros apart, so one
+    pass over the rows finds them all.
+    """
+
+    multiplying = MultiplyDirections
+
     def prefetch(self, vectors: np.ndarray) -> None:
-        if self._store.manifest.problem.kernel != "cosine":
-            super().prefetch(vectors)
+        """Start nothing, since the workers multiply other vectors than these."""
 
     def multiply(self, vectors: np.ndarray) -> np.ndarray:
-        problem = self._store.manifest.problem
-        if problem.kernel != "cosine":
-            return super().multiply(vectors)
         # One product gives `[0, X^T V] / N`, and the next `[X X^T V, 0] / N^2`.
-        halfway = super().multiply(np.pad(vectors, [(0, problem.n_features), (0, 0)]))
+        halfway = super().multiply(np.pad(vectors, [(0, self._store.manifest.problem.n_features), (0, 0)]))
         return self.size * super().multiply(halfway.astype(np.float32))[: self.size]
 
     def dense(self) -> np.ndarray:
-        store, allowance = self._store, self._crew.job.allowance
-        n, tile = store.manifest.problem.n_concepts, store.manifest.blocks.tile
+        n, tile = self._store.manifest.problem.n_concepts, self._store.manifest.blocks.tile
         if self.size == n:
-            with self._install(KernelTiles(store, allowance)) as job:
-                return self._assemble(job.map(upper_tiles(n, tile), allowance.at_once))
-        with self._install(SecondMoments(store, allowance)) as job:
-            total = functools.reduce(np.add, (part for _, part in job.map(spans(n, tile), allowance.at_once)))
+            return super().dense()
+        job = SecondMoments(self._store, self._crew.job.allowance)
+        with self._install(job) as installed:
+            total = functools.reduce(np.add, (part for _, part in installed.map(spans(n, tile), job.allowance.at_once)))
         return total / n

@@ -119,14 +119,17 @@ class Distributed(contextlib.ExitStack):
             self._drop_pass()
 
     def _multiply_in_rounds(self, vectors: np.ndarray, checkpoint: Checkpoint) -> np.ndarray:
-        digest = np.frombuffer(xxhash.xxh3_128_digest(np.ascontiguousarray(vectors).data), np.uint8)
+        # Both routes share a solve's checkpoints, and a sum over some stripes is no sum over as many tiles.
+        hashed = xxhash.xxh3_128(type(self._crew.job).__name__.encode())
+        hashed.update(np.ascontiguousarray(vectors).data)
+        digest = np.frombuffer(hashed.digest(), np.uint8)
         saved, total, done = checkpoint.load(PARTIAL), np.zeros(vectors.shape), 0
-        if saved is not None and np.array_equal(saved["vectors"], digest):
+        if saved is not None and np.array_equal(saved["digest"], digest):
             total, done = saved["sum"], int(saved["blocks"][0])
         for blocks in self._rounds:
             if blocks.stop > done:
                 total = sum(self._start_pass(vectors, slice(max(done, blocks.start), blocks.stop)), total)
-                checkpoint.save(PARTIAL, {"vectors": digest, "sum": total, "blocks": np.array([blocks.stop])})
+                checkpoint.save(PARTIAL, {"digest": digest, "sum": total, "blocks": np.array([blocks.stop])})
         checkpoint.drop(PARTIAL)
         return total
 
@@ -204,11 +207,14 @@ class MultiplyTiles(SharedJob):
         return self.backend.put(tile.astype(np.float32) if tile.dtype.kind == "f" else tile)
 
 
-class SquareTiles(MultiplyTiles):
-    def __call__(self, block: int) -> float:  # type: ignore[override]
-        rows, columns = self.blocks[block]
-        tile = read_tile(self.store, rows, columns)
-        return float(np.einsum("ij,ij->", tile, tile, dtype=float)) * (1 if rows == columns else 2)
+class SquareTiles(Job):
+    def __init__(self, store: RunStore, allowance: Allowance) -> None:
+        super().__init__(allowance)
+        self._store = store
+
+    def __call__(self, tile: tuple[slice, slice]) -> float:
+        values = read_tile(self._store, *tile)
+        return float(np.einsum("ij,ij->", values, values, dtype=float)) * (1 if tile[0] == tile[1] else 2)
 
 
 class Tiled(Distributed):
@@ -228,9 +234,10 @@ class Tiled(Distributed):
 
     def sum_of_squares(self) -> float:
         job = SquareTiles(self._store, self._crew.job.allowance)
+        tiles = upper_tiles(self.size, self._store.manifest.blocks.tile)
         with self._crew.pool.install(job, self._crew.exchange) as installed:
-            squares = dict(installed.map(range(job.n_blocks), job.allowance.at_once))
-        return sum(squares[block] for block in sorted(squares)) / self._trace**2
+            squares = [square for _, square in installed.map(tiles, job.allowance.at_once)]
+        return math.fsum(squares) / self._trace**2  # That sum is the same in any order.
 
 
 class Mixture:

@@ -8,13 +8,13 @@ import numpy as np
 
 from concap_scale import spectrum
 from concap_scale.data.targets import has_class
-from concap_scale.kernels import get_backend
+from concap_scale.kernels import get_backend, label_dtype
 from concap_scale.stages.stage2_stripes import Stripes, within
 from concap_scale.stages.stage2_tiles import LabelView
 from concap_scale.stages.stage3_engine import Engine
 from concap_scale.store.run import RunStore
 
-GATHERED_BYTES = 64 << 20  # of labels in the driver at a time
+LEAST_ROOM = 64 << 20  # for the gathered labels, however tight the budget
 
 
 def _members(targets: np.ndarray) -> dict[int, np.ndarray]:
@@ -77,12 +77,22 @@ class _InMemory:
         return backend.count([(packed, packed)]) / self.labels.size
 
 
+def gathering_room(basis_bytes: int) -> int:
+    """Return the bytes for gathered labels. They take the place of the solver's basis, which is idle meanwhile."""
+    return max(LEAST_ROOM, basis_bytes)
+
+
+def gathered_bytes(shape: tuple[int, int], n_classes: int) -> int:
+    """Return what a class's labels take while they arrive in pieces and are joined."""
+    return 2 * shape[0] * shape[1] * label_dtype(n_classes).itemsize
+
+
 def _groups(views: list[LabelView], room: int) -> Iterator[list[LabelView]]:
     """Put the classes in as few groups as fit in `room` bytes. Each group costs one sweep."""
     group: list[LabelView] = []
     used = 0
     for view in views:
-        size = 2 * view.shape[0] * view.shape[1]
+        size = gathered_bytes(view.shape, view.n_classes)
         if group and used + size > room:
             yield group
             group, used = [], 0
@@ -93,8 +103,9 @@ def _groups(views: list[LabelView], room: int) -> Iterator[list[LabelView]]:
 
 def solve_classes(engine: Engine, views: list[LabelView], on_class: Callable[[int], None]) -> np.ndarray:
     """Return a row for each class: its capacity and the ends of its interval. `on_class` is told of each."""
+    assert engine.shared is not None
     found = []
-    for group in _groups(views, GATHERED_BYTES):
+    for group in _groups(views, gathering_room(engine.shared[1].basis_cache_bytes)):
         classes = [(view.positions(0), view.positions(1)) for view in group]
         pieces: list[list[np.ndarray]] = [[] for _ in group]  # The order of the points changes no count.
         for of_worker in engine.labels.spread(functools.partial(_gather_classes, classes=classes)):

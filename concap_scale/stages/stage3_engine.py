@@ -21,7 +21,7 @@ from concap_scale.spectrum.estimate import OnStep, first_batch
 from concap_scale.spectrum.interface import is_plain_lanczos
 from concap_scale.spectrum.per_point import DENSE_UP_TO, Logarithm, exact_influence, probed_influence, shares_of_space
 from concap_scale.stages.costs import Budget
-from concap_scale.stages.stage2_kernels import Embedded
+from concap_scale.stages.stage2_kernels import Cosines, Embedded
 from concap_scale.stages.stage2_operators import Crew, Distributed, Mixture, Tiled
 from concap_scale.stages.stage2_stripes import Implicit, Stripes
 from concap_scale.stages.stage2_tiles import LabelView
@@ -201,7 +201,8 @@ class Engine:
                 operator: Distributed
                 if store.manifest.problem.kind == "embeddings":
                     is_exact = request.solver_for(matrix.size) == "exact"
-                    operator = Embedded(store, self.pool, allowance, staging, is_exact=is_exact)
+                    kind = Cosines if store.manifest.problem.kernel == "cosine" else Embedded
+                    operator = kind(store, self.pool, allowance, staging, is_exact=is_exact)
                 elif route == "tiles":
                     operator = Tiled(store, self.pool, allowance, staging)
                 elif self.shared:

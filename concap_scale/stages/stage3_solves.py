@@ -18,7 +18,7 @@ from concap_scale.spectrum.extrapolation import FEWEST_TO_EXTRAPOLATE, PART_TOL,
 from concap_scale.spectrum.interface import Estimate, Step
 from concap_scale.stages.costs import Forecast, StagePlan
 from concap_scale.stages.stage2_tiles import LabelView
-from concap_scale.stages.stage3_classes import class_views, solve_classes
+from concap_scale.stages.stage3_classes import class_views, gathered_bytes, gathering_room, solve_classes
 from concap_scale.stages.stage3_costs import (
     basis_block_bytes,
     decoding_seconds,
@@ -268,7 +268,11 @@ class SmallClasses(Solve):
 
     def seconds(self, forecast: Forecast, route: str) -> float:
         each = project_solve(forecast.resized(*self.shape), replace(self.request, solver="exact"), "implicit").seconds
-        return forecast.codec_seconds / forecast.budget.topology.workers + len(self.targets) * (each + CLASS_SECONDS)
+        *_, basis_bytes = fit_solver(forecast.problem, forecast.blocks, forecast.budget, self.request, "implicit")
+        in_all = len(self.targets) * gathered_bytes(self.shape, forecast.problem.n_classes)
+        sweeps = math.ceil(in_all / gathering_room(basis_bytes))
+        gathering = forecast.codec_seconds + (sweeps - 1) * decoding_seconds(forecast, self.request)
+        return gathering / forecast.budget.topology.workers + len(self.targets) * (each + CLASS_SECONDS)
 
     def answers(self, store: RunStore) -> dict[int, Estimate]:
         arrays = store.spectrum(self.key).load(RESULT)

@@ -20,7 +20,7 @@ from concap_scale.cluster.node import Topology, gpu_topology
 from concap_scale.option_checks import check_seconds
 from concap_scale.options import as_arguments
 from concap_scale.planning.advice import Disk, find_refusal, fit_to_time, refuse_unless_it_fits
-from concap_scale.planning.plan import Planner, choose_blocks
+from concap_scale.planning.plan import MOST_BLOCKS, Planner, choose_blocks
 from concap_scale.runs.driver import Driver
 from concap_scale.settings import Request, Resources
 from concap_scale.stages.costs import Budget, Rates
@@ -200,7 +200,7 @@ def test_imagenet_is_planned_by_its_flops_and_the_plan_says_that_the_sample_is_b
     assert at_the_peak_rate < sampled.seconds < 4 * at_the_peak_rate
     assert imagenet(n_points=8000, keep_concepts=False, operations=1800).seconds > 1.1 * sampled.seconds
     assert sampled.blocks.model * sampled.blocks.copies >= 32
-    assert sampled.files < 150_000
+    assert sampled.files < 150_000 and whole.files < 500_000
     assert whole.notes == []
     assert "1 in 160, beyond the range that was checked" in sampled.notes[0]
 
@@ -221,7 +221,8 @@ def test_every_stage_has_a_checkpoint_in_five_minutes(n, m, outputs, flops, gpus
     problem = problem.with_outputs(outputs, 784)
     budget = Budget(gpu_topology(gpus, 256 * GB) if gpus else Topology("cpu", 16, 256 * GB))
     plan = Planner(problem, choose_blocks(problem, budget), budget, Request(similarity=route)).plan()
-    assert max(stage.checkpoint_seconds for stage in plan.stages.values()) <= 300
+    for stage in plan.stages.values():  # Only a stage of months may have too many blocks to be split further.
+        assert stage.checkpoint_seconds <= 300 or stage.seconds * stage.allowance.at_once > 300 * MOST_BLOCKS / 2
     assert plan.blocks.band % plan.blocks.batch == plan.blocks.batch % plan.blocks.model == 0
 
 

@@ -31,6 +31,14 @@ def test_many_classes_cost_one_sweep_and_one_record(tmp_path, monkeypatch):
     assert {path.name for path in (run / "spectrum").iterdir()} == {"exact", "exact-classes", "zarr.json"}
 
 
+def test_small_classes_are_gathered_in_as_few_groups_as_the_budget_allows(tmp_path, monkeypatch):
+    groups, rooms = classes._groups, []
+    monkeypatch.setattr(classes, "LEAST_ROOM", 100)
+    monkeypatch.setattr(classes, "_groups", lambda views, room: rooms.append(room) or groups(views, room))
+    assert_per_class_is_right(cs.entropy(labels=LABELS, targets=TARGETS, solver="lanczos", **runs.FAST))
+    assert rooms[0] >= LABELS.nbytes
+
+
 def test_large_classes_are_solved_by_themselves_and_a_tight_budget_takes_more_sweeps(tmp_path, monkeypatch):
     groups = classes._groups
     monkeypatch.setattr(stage3_solves, "EXACT_UP_TO", 39)

@@ -81,7 +81,8 @@ def test_the_sampling_error_ignores_classes_that_no_concept_gives():
     assert padded.sampling_error == pytest.approx(few.sampling_error, rel=1e-5)
 
 
-def test_a_long_pass_is_resumed_from_its_last_round(tmp_path, monkeypatch):
+@pytest.mark.parametrize("route", ["implicit", "tiles"])
+def test_a_long_pass_is_resumed_from_its_last_round_on_the_same_route_only(tmp_path, monkeypatch, route):
     options = {"labels": naive.smooth_labels(700, 1024), "solver": "lanczos", "similarity": "implicit", "tol": 0.05}
     expected = cs.resume(runs.create(tmp_path / "at once", BLOCKS, **options))
     run, multiply, stripes = runs.create(tmp_path / "run", BLOCKS, **options), Stripes.multiply, []
@@ -97,6 +98,6 @@ def test_a_long_pass_is_resumed_from_its_last_round(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         cs.resume(run)
     assert runs.faults(run) == []
-    assert cs.resume(run).bits == pytest.approx(expected.bits, abs=1e-7)
-    assert stripes[:10] == [0, 1, 2, 3, 0, 1, 2, 2, 3, 0]
+    assert cs.resume(run, similarity=route).bits == pytest.approx(expected.bits, abs=1e-5)
+    assert stripes[:10] == [0, 1, 2, 3, 0, 1, 2] + ([2, 3, 0] if route == "implicit" else [])
     assert "product" not in open_store(run).spectrum("lanczos-seed0").names()

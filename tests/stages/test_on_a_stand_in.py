@@ -16,7 +16,7 @@ from concap_scale.planning.plan import Planner, choose_blocks
 from concap_scale.settings import Request
 from concap_scale.stages.costs import Budget
 from concap_scale.stages.stage2_stripes import Stripes
-from concap_scale.store.manifest import Manifest, Problem
+from concap_scale.store.manifest import Blocks, Manifest, Problem
 from testkit.rehearsal import rehearse
 from testkit.stand_in import Card, standing_in
 
@@ -60,6 +60,13 @@ def test_a_stage_that_the_card_cannot_hold_is_refused_beforehand(tmp_path):
     budget = budget_of(GIB)
     plan = Planner(MILLION, choose_blocks(MILLION, budget), budget, Request(tol=0.01)).plan()
     assert str(find_refusal(plan, tmp_path)).startswith("The spectrum stage needs 2.")
+
+
+def test_a_run_whose_blocks_were_sized_for_the_host_still_fits_a_small_card():
+    problem = Problem("model", 5 * 10**6, 5 * 10**6, 10, 10, 784, (784,), keep_concepts=False)
+    blocks = Blocks(points=1024, model=1024, batch=1024, band=1024, stripe=256, tile=4096)
+    plan = Planner(problem, blocks, budget_of(16 * GIB), Request()).plan()
+    assert plan.stages["labels"].least_device_memory < 2 * GIB
 
 
 @pytest.mark.parametrize("card_bytes", [80 * GIB, 40 << 20], ids=["whole concepts", "groups of outputs"])
