@@ -1,4 +1,4 @@
-"""python -m bench [PART...]: measure, write bench/results/PART.json, and draw the plots from those files."""
+"""python -m bench [PART...]: measure, and write bench/results/PART.json."""
 
 import argparse
 import importlib
@@ -30,7 +30,7 @@ MASKS = {"avx2": ONLY_AVX2, "no-vnni": WITHOUT_VNNI}
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}, or plots; all by default")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; all by default")
     parser.add_argument("--model", help="for 1 x 28 x 28 inputs in [-1, 1]; by default a 2CONV is trained")
     parser.add_argument("--weights")
     for mask, text in (("avx2", "use nothing newer than AVX2"), ("no-vnni", "use AVX-512 without VNNI")):
@@ -40,7 +40,7 @@ def main():
     options = parser.parse_args()
     if options.mask and not MASKS[options.mask].items() <= os.environ.items():
         os.execve(sys.executable, sys.orig_argv, os.environ | MASKS[options.mask])
-    if unknown := set(options.parts) - {*PARTS, "plots"}:
+    if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
 
     def network():
@@ -48,12 +48,9 @@ def main():
 
         return harness.Network(options.model, options.weights) if options.model else networks.trained(networks.conv)
 
-    for part in options.parts or [*PARTS, "plots"]:
+    for part in options.parts or PARTS:
         print(f"== {part}", file=sys.stderr)
         module = importlib.import_module(f"bench.{part}")
-        if part == "plots":
-            module.draw()
-            continue
         if reason := getattr(module, "unavailable", lambda: None)():
             print(f"skipped: {reason}", file=sys.stderr)
             continue

@@ -20,6 +20,7 @@ __all__ = [
     "StageStatus",
     "Tracker",
     "analysis",
+    "bench",
     "capacity",
     "divergence",
     "entropy",
@@ -34,12 +35,14 @@ _HOMES = {
     **dict.fromkeys(("Run", "StageStatus"), "runs.run"),
     **dict.fromkeys(("Estimate", "Spectrum"), "spectrum"),
     **dict.fromkeys(("Tracker", "divergence"), "analysis"),
+    "bench": "benchmark",
 }
 
 if TYPE_CHECKING:
     from concap_scale import analysis
     from concap_scale.analysis import Tracker, divergence
     from concap_scale.api import capacity, entropy, open_run, resume
+    from concap_scale.benchmark import bench
     from concap_scale.runs.result import ClassCapacity, Result
     from concap_scale.runs.run import Run, StageStatus
     from concap_scale.spectrum import Estimate, Spectrum

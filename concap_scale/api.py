@@ -112,7 +112,7 @@ def resume(
 ) -> Result | Any:
     """Continue a run, or solve it again. Options that are left out keep the values that the run last had.
 
-    It also continues a profile, a history or an experiment, and then returns what their own call does.
+    It also continues a profile, a history, an experiment or a benchmark, and returns what their own call does.
 
     Args:
         run: The folder that was `out` when the run was started. An experiment's is the one with its tables.
@@ -141,11 +141,13 @@ def _continuation(kind: SeriesKind) -> Callable[..., object]:
         return continue_experiment
     from concap_scale.analysis.profiles import measure_layers
     from concap_scale.analysis.tracking import finish_step, measure_checkpoints
+    from concap_scale.benchmark import measure_sizes
 
     functions: dict[str, Callable[..., object]] = {
         "layers": measure_layers,
         "checkpoints": measure_checkpoints,
         "tracker": finish_step,
+        "bench": measure_sizes,
     }
     return functions[kind]
 

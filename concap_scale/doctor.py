@@ -37,7 +37,7 @@ def _name_cupy(major: int) -> str:
     return f"cupy-cuda{major}x"
 
 
-def _find_versions() -> dict[str, str]:
+def find_versions() -> dict[str, str]:
     """Return the version of each relevant package that is installed. Conda's CuPy is named plain `cupy`."""
     found = {}
     for name in (*REPORTED, "cupy", *map(_name_cupy, CUDA_MAJORS)):
@@ -165,7 +165,7 @@ def _find_torch_cuda() -> int | None:
 def diagnose() -> Diagnosis:
     cpu = local_topology(Resources(device="cpu"))
     found, cuda = [node.describe_gpu(name) for name in node.visible_gpus()], node.driver_cuda()
-    versions, usable = _find_versions(), find_usable_majors(cuda, found)
+    versions, usable = find_versions(), find_usable_majors(cuda, found)
     topologies, problems = [Topology("cpu", 1, cpu.memory)], []
     kernels = node.gpu_kernels("auto") if found else None
     if found and not usable:

@@ -16,6 +16,8 @@ from concap_scale.analysis.history import Histories, History, group_histories
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.profiles import LayerProfile
 from concap_scale.analysis.sweeps import Sweep
+from concap_scale.benchmark.figure import benchmark_curves
+from concap_scale.benchmark.results import Benchmark
 from concap_scale.errors import InputError
 from concap_scale.figures import (
     CAPACITY,
@@ -222,6 +224,8 @@ def draw_result(found: object) -> Figure:
             return training_curves(found)
         case LayerProfile():
             return layer_profile(found)
+        case Benchmark():
+            return benchmark_curves(found)
         case Patterns():
             return pattern_entropies(found)
     raise InputError(f"There is no figure of a {type(found).__name__}. Leave out --plot.")

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from concap_scale.cli import analysis, doctor, experiments, planning, runs, submit, weightspace
+from concap_scale.cli import analysis, bench, doctor, experiments, planning, runs, submit, weightspace
 from concap_scale.cli.output import INTERRUPTED, STOPPED, complain
 from concap_scale.cli.watchdog import killed_if_slow_to_stop
 from concap_scale.errors import ConcapError, ConcapWarning, InputError, Stopped
@@ -26,7 +26,7 @@ _PAPERS = "Reproduce the papers"
 _JOBS: dict[str, list[Callable[..., None]]] = {
     "Get started": [experiments.demo, doctor.doctor],
     "Measure": [runs.run, runs.entropy, analysis.layers, analysis.track],
-    "Plan and manage runs": [planning.plan, submit.submit, runs.status, runs.resume, runs.verify],
+    "Plan and manage runs": [planning.plan, submit.submit, runs.status, runs.resume, runs.verify, bench.bench],
     "Analyse finished runs": [analysis.compare, analysis.sweep, analysis.examples, analysis.patterns, analysis.report],
     _PAPERS: [experiments.experiment],
 }

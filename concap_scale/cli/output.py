@@ -21,10 +21,13 @@ from concap_scale.tables import Table, duration
 
 if TYPE_CHECKING:
     from concap_scale.analysis import Comparison, ExampleScores, History, LayerProfile, Patterns, Sweep
+    from concap_scale.benchmark.results import Benchmark
     from concap_scale.experiments.results import ExperimentResult
     from concap_scale.runs.result import Result
 
-    Found = Result | History | LayerProfile | ExperimentResult | Comparison | Sweep | Patterns | ExampleScores
+    Found = (
+        Result | History | LayerProfile | ExperimentResult | Comparison | Sweep | Patterns | ExampleScores | Benchmark
+    )
 
 NOT_CONVERGED, STOPPED, INTERRUPTED = 3, 75, 130
 LOG_SECONDS = 30  # A log file gets a line of progress this often.
@@ -106,9 +109,12 @@ def present(
 
         plots.save_figure(plots.draw_result(found), plot)
     if with_notes:
-        for note in found.notes:
+        for note in getattr(found, "notes", ()):
             complain(note, "note")
     exit_unless(getattr(found, "converged", True))
+    if not getattr(found, "passed", True):
+        complain("The GPU does not give the CPU's answer by every route. Run `concap doctor`.")
+        raise typer.Exit(1)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ from concap_scale.options import (
     ResourceOptions,
     ResumeOptions,
 )
-from concap_scale.tables import duration
+from concap_scale.tables import duration, human_bytes
 
 
 @with_flags(CapacityOptions)
@@ -73,6 +73,11 @@ def status(run: RunFolder, json: Json = False) -> None:
     print(f"{found['run']}: {found['state']}" + (f" ({found['driver']})" if found["driver"] else "") + "\n")
     rows = [(s["name"], f"{s['done']:,} of {s['total'] or '?'}", duration(s["seconds"])) for s in found["stages"]]
     print_table([("stage", "done", "time"), *rows])
+    for title, key in ("peak memory", "peak_bytes"), ("peak GPU memory", "peak_device_bytes"):
+        if found.get(key):
+            print(
+                f"\n{title}: {human_bytes(found[key])}, where the plan had {human_bytes(found[f'planned_{key}'] or 0)}"
+            )
     if found["result"]:
         print(f"\n{opened.result}")
 

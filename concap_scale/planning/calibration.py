@@ -21,7 +21,7 @@ TRIAL_PASSES = 10  # of the model, backward
 TRIAL_BLOCKS = 3  # of points: a run prepares its slopes once for many
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def quickest_seconds(work: Callable[[], object]) -> float:
     """Return the time of the quickest of a few calls. The first may only compile and allocate."""
     times: list[float] = []
     while len(times) < 2 or (sum(times) < 0.3 and len(times) < 4):
@@ -56,11 +56,11 @@ class Calibrate(Job):
 
         return Rates(
             flop=self._flop_seconds(2 * side, rng),
-            count=_seconds(lambda: backend.count([(rows, rows)])) / (side * labels.size),
-            implicit=_seconds(lambda: backend.multiply_stripes([stripe], vectors[:n_rows])) / (n_rows * side),
-            tiled=_seconds(lambda: backend.multiply_tiles([tile], vectors)) / (2 * square.size),
-            codec=_seconds(decode_and_pack) / labels.nbytes,
-            host_flop=_seconds(lambda: square[:1024] @ square[:, :1024]) / (2 * 1024**2 * len(square)),
+            count=quickest_seconds(lambda: backend.count([(rows, rows)])) / (side * labels.size),
+            implicit=quickest_seconds(lambda: backend.multiply_stripes([stripe], vectors[:n_rows])) / (n_rows * side),
+            tiled=quickest_seconds(lambda: backend.multiply_tiles([tile], vectors)) / (2 * square.size),
+            codec=quickest_seconds(decode_and_pack) / labels.nbytes,
+            host_flop=quickest_seconds(lambda: square[:1024] @ square[:, :1024]) / (2 * 1024**2 * len(square)),
             **self._model_rates(),
         )
 
@@ -73,7 +73,7 @@ class Calibrate(Job):
         offsets = np.zeros((len(slopes), n_slopes + 1), np.float32)
         blocks = TRIAL_BLOCKS * [self.backend.pack_points(rng.standard_normal((size, width), np.float32))]
         flops = len(slopes) * n_slopes * TRIAL_BLOCKS * size * (2 * width + SCORE_FLOPS)
-        return _seconds(lambda: self.backend.label(slopes, offsets, blocks)) / flops
+        return quickest_seconds(lambda: self.backend.label(slopes, offsets, blocks)) / flops
 
     def _model_rates(self) -> dict[str, float]:
         """Time the first few backward passes, and take the rest to be as much slower or quicker than is assumed."""
@@ -87,6 +87,6 @@ class Calibrate(Job):
             network = model.build(self.allowance.device)
             n_rows = len(network.forward(points)[0])
             take = network.tangents_in_place if self._costs.labels_in_place else network.tangents
-            seconds = _seconds(lambda: take(points, copies=blocks.copies, outputs=slice(n_timed))) / n_rows
+            seconds = quickest_seconds(lambda: take(points, copies=blocks.copies, outputs=slice(n_timed))) / n_rows
         times = ModelTimes.of(self._problem, self._costs)
         return times.rates(blocks, n_outputs, seconds / times.tangent(blocks, n_timed))

@@ -94,10 +94,14 @@ class Plan:
     def peak_memory(self) -> int:
         return max(stage.peak_memory for stage in self.stages.values())
 
+    @property
+    def peak_device_memory(self) -> int:
+        return max(stage.peak_device_memory for stage in self.stages.values())
+
     def to_dict(self) -> dict[str, object]:
         """Return what `concap plan --json` prints. Sizes are in bytes."""
-        totals = ("peak_memory", "disk", "files", "seconds")
-        of_stage = (*totals, "peak_device_memory", "checkpoint_seconds")
+        totals = ("peak_memory", "peak_device_memory", "disk", "files", "seconds")
+        of_stage = (*totals, "checkpoint_seconds")
         return {
             "n_concepts": self.problem.n_concepts,
             "n_points": self.problem.n_points,

@@ -1,4 +1,4 @@
-"""The part of a run that changes: what was last asked, where the inputs were, and how long the stages took."""
+"""The part of a run that changes: what was last asked, where the inputs were, and what the stages cost."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from concap_scale.cluster.peaks import Peak, highest
 from concap_scale.settings import Inputs, Request, Resources, from_known
 from concap_scale.stages import stages_on
 from concap_scale.stages.stage import Store
@@ -132,6 +133,26 @@ class ControlRecord:
     def seconds(self) -> dict[str, float]:
         return dict(self._document.get("seconds", {}))
 
+    @property
+    def peaks(self) -> dict[str, Peak]:
+        """The most memory that each stage has held, in any call."""
+        return {stage: Peak(*peak) for stage, peak in self._document.get("peaks", {}).items()}
+
+    @property
+    def planned_peaks(self) -> dict[str, Peak]:
+        """The most that the plans of those calls allowed it."""
+        return {stage: Peak(*peak) for stage, peak in self._document.get("planned_peaks", {}).items()}
+
+    def describe_peaks(self) -> dict[str, Any]:
+        """Return the run's peaks over all its stages, as a result and a status name them. What is unknown is None."""
+        peak, planned = highest(self.peaks.values()), highest(self.planned_peaks.values())
+        return {
+            "peak_bytes": peak.host or None,
+            "peak_device_bytes": peak.device or None,
+            "planned_peak_bytes": planned.host or None,
+            "planned_peak_device_bytes": planned.device or None,
+        }
+
     def with_its_route(self, request: Request) -> Request:
         """Give a request that is made again the route that it had, and so the same digits."""
         is_repeated = replace(self.request, context=request.context) == request
@@ -150,7 +171,11 @@ class ControlRecord:
         if awaits != self.awaits_repair:
             self._update(awaits_repair=awaits)
 
-    def add_seconds(self, stage: str, seconds: float) -> None:
+    def add_costs(self, stage: str, seconds: float, peak: Peak, planned: Peak) -> None:
+        self._document["peaks"] = self.peaks | {stage: highest([peak, self.peaks.get(stage, peak)])}
+        self._document["planned_peaks"] = self.planned_peaks | {
+            stage: highest([planned, self.planned_peaks.get(stage, planned)])
+        }
         self._document["seconds"] = self.seconds | {stage: self.seconds.get(stage, 0.0) + seconds}
         if seconds > NOTABLE_SECONDS:
             with contextlib.suppress(OSError):  # On a full disk, the error that stopped the stage says more.

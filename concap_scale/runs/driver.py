@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from concap_scale.cluster.node import Topology, available_cores, memory_limit
+from concap_scale.cluster.peaks import PeakMeter
 from concap_scale.cluster.pool import Pool
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.files import Folder, make_folder
@@ -61,6 +62,7 @@ class Driver(contextlib.ExitStack):
         self.opened = self.enter_context(OpenInputs(inputs, on_progress or ignore, memory, request.accept))
         self._pool = self.enter_context(Pool(resources, topology))
         self.opened.decoder.count_threads, self.opened.decoder.memory = self._count_cores, memory
+        self._meter = self.enter_context(PeakMeter())
         self._is_elsewhere = topology is not None
         self._is_resumed = True  # until `open` or `forecast` is called
 
@@ -224,7 +226,7 @@ class Driver(contextlib.ExitStack):
             for stage in plan.stages.keys() & store.stages.keys():
                 store.begin(stage)
             self._pool.expect(plan.working_seconds)
-            pipeline = Pipeline(store, plan, self.opened, self._pool, control, on_progress)
+            pipeline = Pipeline(store, plan, self.opened, self._pool, control, self._meter, on_progress)
             if self.opened.decoder.kept:
                 try:
                     pipeline.copy_inputs()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from concap_scale.errors import Doubt
+from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.doubts import accuracy_of, attainable_bits, doubts_of, entropy_of, predictions_of
 from concap_scale.runs.result import ClassCapacity, Result
 from concap_scale.settings import Request
@@ -189,5 +190,6 @@ def load_result(store: Store, request: Request) -> Result | None:
         sampling_error_reason=why_no_context(problem, request),
         prediction_bits=None if predictions is None else entropy_of(predictions),
         test_accuracy=manifest.held_out.accuracy if manifest.held_out else None,
+        **ControlRecord(store).describe_peaks(),
         **extras,
     )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from concap_scale.cluster.peaks import Peak, PeakMeter
 from concap_scale.cluster.pool import Pool
 from concap_scale.inputs.opened import OpenInputs
 from concap_scale.kernels import get_backend
@@ -38,6 +39,7 @@ class Pipeline:
     opened: OpenInputs
     pool: Pool
     control: ControlRecord
+    meter: PeakMeter
     on_progress: OnProgress
 
     def run(self) -> list[Solve]:
@@ -51,6 +53,7 @@ class Pipeline:
         needs_model = store.manifest.awaited_test or any(store.missing(stage.name) for stage in with_model)
         model = self.opened.model(store) if needs_model else None
         model = check_workers(self.pool, store, model, self.plan, self.on_progress)
+        self.meter.watch_workers(self.pool)
         if store.manifest.awaited_test:
             self._measure_test_data(model, with_model[-1])
 
@@ -119,9 +122,14 @@ class Pipeline:
 
     @contextlib.contextmanager
     def _timed(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
+        """Record the seconds and the peak memory of the block. After a failure the workers are not asked for theirs."""
+        start, succeeded = time.perf_counter(), False
         try:
             yield
+            succeeded = True
         finally:
+            seconds, peak = time.perf_counter() - start, self.meter.take(with_workers=succeeded)
             get_backend("cpu").release()
-            self.control.add_seconds(name, time.perf_counter() - start)
+            planned = self.plan.stages.get(name)
+            limits = Peak(planned.peak_memory, planned.peak_device_memory) if planned else Peak()
+            self.control.add_costs(name, seconds, peak, limits)

@@ -64,6 +64,8 @@ class Result(Tabular):
         half_points_bits, all_points_bits, all_points_interval: With `eval_points`, the value on half of them, and
             the extrapolation to all the points.
         kernel, bandwidth: Those of a run on embeddings.
+        peak_bytes, peak_device_bytes: The most memory that the run has held on one node, workers included, and on one
+            GPU. Each has a `planned_` twin. They are None if the run has no record of them.
         path: The run's folder, if it is kept.
         notes: How options changed the quantity, what was left out of the inputs, and then every doubt.
         doubts: The notes that cast doubt on the value. Each is a text with a `code`.
@@ -104,6 +106,10 @@ class Result(Tabular):
     kernel: str | None = None
     bandwidth: float | None = None
     accepted: tuple[str, ...] = ()
+    peak_bytes: int | None = None
+    peak_device_bytes: int | None = None
+    planned_peak_bytes: int | None = None
+    planned_peak_device_bytes: int | None = None
 
     @property
     def effective_concepts(self) -> float:
@@ -166,6 +172,7 @@ class Result(Tabular):
         names += ["all_points_bits", "all_points_interval", "doubt_codes", "sampling_error", "sampling_error_reason"]
         names += ["ceiling_bits", "attainable_bits", "prediction_bits", "gain_per_doubling", "reading"]
         names += ["test_accuracy", "gap", "accepted"]
+        names += ["peak_bytes", "peak_device_bytes", "planned_peak_bytes", "planned_peak_device_bytes"]
         if self.per_class or self.accuracy is not None:
             names += ["accuracy", "separation", "separation_interval", "complexity", "complexity_interval"]
         document = {name: getattr(self, name) for name in names}

@@ -117,5 +117,6 @@ class Run:
             "n_points": problem.n_points,
             "similarity": control.route,
             "stages": [vars(stage) for stage in stages],
+            **control.describe_peaks(),
             "result": None if result is None else result.to_dict(),
         }

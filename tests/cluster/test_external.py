@@ -240,6 +240,14 @@ def test_a_prefetched_product_is_computed_once_and_an_unwanted_one_is_dropped(cl
     assert not list(tmp_path.iterdir()) and not cluster.jobs()
 
 
+def test_the_peak_of_a_run_counts_its_workers(cluster, tmp_path):
+    def resident():
+        return psutil.Process().memory_info().rss
+
+    result = cs.entropy(labels=np.eye(40, dtype=int), out=tmp_path / "run", client=cluster.client)
+    assert result.peak_bytes == pytest.approx(resident() + sum(cluster.client.run(resident).values()), rel=0.1)
+
+
 def test_a_model_whose_gradient_fails_on_the_workers_is_refused_before_any_stage(cluster, problem, tmp_path):
     (tmp_path / "forward_only.py").write_text(f"""{NETWORK}
 import os

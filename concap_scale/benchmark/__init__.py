@@ -1,0 +1,127 @@
+"""How a job's memory, disk and time grow with N, measured on this machine. On a GPU it is also an acceptance test."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from concap_scale.benchmark import steps
+from concap_scale.benchmark.fresh_process import call_afresh
+from concap_scale.benchmark.results import Agreement, Benchmark, Row
+from concap_scale.errors import InputError, whole_number
+from concap_scale.files import Folder, delete_folder
+from concap_scale.options import Options
+from concap_scale.progress import OnProgress, Progress, ignore
+from concap_scale.runs.control import read_control, settings_document
+from concap_scale.runs.folders import folder_or_scratch
+from concap_scale.runs.series import Series, named_progress
+from concap_scale.settings import Settings, settings_of, split_options
+from concap_scale.store.metadata import read_document
+
+SIZES = (4000, 8000, 16_000, 24_000)
+GPU_ROUTES = [("cuda", kernels, route) for kernels in ("cupy", "torch") for route in ("implicit", "tiles")]
+
+
+def bench(
+    model: object = None,
+    data: object = None,
+    out: Folder | None = None,
+    *,
+    sizes: Sequence[int] | None = None,
+    workers: int | Sequence[int] | None = None,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> Benchmark:
+    """Measure the memory, disk and time of `capacity` on samples of several sizes, and project the whole data set.
+
+    Each size runs in a fresh process, so that its peak is its own. On a GPU, the smallest size is also held against
+    the CPU, and each kernel against its ceiling. `options` are those of `capacity`.
+
+    Args:
+        model: As in `capacity`. Without it and `data`, a built-in network and 60,000 built-in points are taken.
+        data: As in `capacity`.
+        out: A folder in which the finished sizes are kept, so that the same call continues. Each run is deleted.
+        sizes: The numbers of points. By default they are 4,000 to 24,000, as far as the data has them.
+        workers: The cores or GPUs. With several counts, the largest size runs on each, which gives the speed-up.
+        progress: A function that receives a `Progress` event whenever a block of work finishes.
+
+    Example:
+        >>> import concap_scale as cs
+        >>> (row,) = cs.bench(sizes=[100], device="cpu").rows
+        >>> row.n, row.dense_bytes, row.peak_bytes > 0
+        (100, 80000, True)
+    """
+    counts = _whole_numbers(workers, "--workers")
+    options = {**options, "workers": max(counts, default=None)}
+    with folder_or_scratch(out, split_options(options).resources) as folder:
+        settings = bench_settings(Path(folder), {**options, "model": model, "data": data})
+        return measure_sizes(settings, folder, progress or ignore, _whole_numbers(sizes, "--sizes"), counts)
+
+
+def _whole_numbers(values: int | Sequence[int] | None, flag: str) -> list[int]:
+    given = [values] if isinstance(values, int) else list(() if values is None else values)
+    return sorted({whole_number(value, flag, 1) for value in given})
+
+
+def bench_settings(folder: Path, options: Options) -> Settings:
+    """Check the options. If there is no model, name the built-in one, whose files will be made in `folder`."""
+    if options.get("client") is not None:
+        raise InputError("A client cannot go to a fresh process. Give its scheduler's address as `scheduler`.")
+    if options.get("model") is not None:
+        return settings_of(options)
+    inputs = split_options(options).inputs
+    if inputs.data is not None or inputs.weights is not None:
+        raise InputError("--data and --weights need --model. Give it too, or none of them for the built-in job.")
+    return settings_of({**options, **steps.built_in_job(folder.expanduser().absolute())})
+
+
+def _require_same_call(folder: Path, settings: Settings) -> None:
+    earlier, now = read_control(folder), json.loads(json.dumps(settings_document(*settings)))
+    if "inputs" in earlier and any(earlier[part] != now[part] for part in now):
+        raise InputError(f"{folder} holds a benchmark with other options. Restore them, or choose another --out.")
+
+
+def measure_sizes(
+    settings: Settings, out: Folder, report: OnProgress, sizes: list[int], workers: list[int]
+) -> Benchmark:
+    """Measure what the folder's index lacks. Each finding is saved there under a name, as soon as it is made."""
+    series = Series("bench", out)
+    assert series.folder is not None
+    folder = series.folder
+    with series.held():
+        found: dict[str, Any] = read_document(folder).get("found", {})
+        report(Progress("plans", 0, 1))
+        survey = call_afresh(steps.survey, settings, folder, sizes or SIZES, bool(sizes))
+        report(Progress("plans", 1, 1))
+        sizes, on_gpu = sorted(survey.plans), survey.machine["device"] == "cuda"
+        _require_same_call(folder, settings)
+        series.record_call(settings, sizes=sizes, workers=workers)
+        series.save()
+
+        work: dict[str, tuple[Any, ...]] = {f"n{n}": (steps.measure_run, steps.with_size(settings, n)) for n in sizes}
+        for count in workers[:-1]:
+            fewer = settings._replace(resources=replace(settings.resources, workers=count))
+            work[f"n{sizes[-1]}-workers{count}"] = steps.measure_run, steps.with_size(fewer, sizes[-1])
+        if on_gpu:
+            work["agreement"] = steps.compare_with_cpu, steps.with_size(settings, sizes[0]), GPU_ROUTES
+            work["kernels"] = steps.measure_kernels, settings
+        for done, (name, (step, *arguments)) in enumerate(work.items()):
+            if name not in found:
+                on_progress = named_progress(report, Progress("sizes", done, len(work), name))
+                found[name] = call_afresh(step, folder / f"{name}.zarr", *arguments, on_progress=on_progress)
+                series.record_index({"found": found})
+                series.save()
+            delete_folder(folder / f"{name}.zarr")
+        report(Progress("sizes", len(work), len(work)))
+    return Benchmark(
+        rows=tuple(Row.of(found[f"n{n}"], survey.plans[n]) for n in sizes),
+        whole_plan=survey.whole,
+        seconds_by_workers={
+            count: sum(found[f"n{sizes[-1]}" + (f"-workers{count}" if count < workers[-1] else "")]["seconds"].values())
+            for count in workers
+        },
+        machine=survey.machine,
+        agreement=tuple(Agreement(**entry) for entry in found.get("agreement", ())),
+        kernels=tuple(found.get("kernels", ())),
+    )

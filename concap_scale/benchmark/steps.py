@@ -1,0 +1,169 @@
+"""The steps of a benchmark, each of which is called in a fresh process."""
+
+import contextlib
+import platform
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from concap_scale import doctor
+from concap_scale.cluster import node
+from concap_scale.errors import ConcapError, InputError
+from concap_scale.files import delete_folder
+from concap_scale.planning.advice import refuse_unless_it_fits
+from concap_scale.planning.plan import Plan
+from concap_scale.progress import OnProgress
+from concap_scale.remarks import without_warnings
+from concap_scale.runs.control import ControlRecord
+from concap_scale.runs.driver import Driver
+from concap_scale.runs.result import Result
+from concap_scale.settings import Settings
+from concap_scale.stages import open_store
+
+BUILT_IN = "concap_scale.benchmark.built_in:network"
+WARMING_POINTS = 700  # enough for Lanczos and every part, so that their kernels are compiled before anything is timed
+COMPARED_ROWS = 2048
+NEAR_TIES = 1e-3  # the share of the labels that two devices may round differently, at kinks too
+
+
+class Survey(NamedTuple):
+    """The machine, and what the plan says of each size and of the whole data set."""
+
+    machine: dict[str, Any]
+    plans: dict[int, dict[str, Any]]
+    whole: dict[str, Any]
+
+
+def built_in_job(folder: Path) -> dict[str, object]:
+    return {"model": BUILT_IN, "weights": folder / "network.safetensors", "data": folder / "points.npy"}
+
+
+def with_size(settings: Settings, n: int) -> Settings:
+    """Take n points at random, or the first n if the user has given a limit."""
+    option = "samples" if settings.inputs.limit is None else "limit"
+    return settings._replace(inputs=replace(settings.inputs, **{option: n}))
+
+
+def _plan(settings: Settings, folder: Path) -> Plan:
+    with Driver(*settings) as driver:
+        return driver.forecast(folder / "planned.zarr")
+
+
+def _run(folder: Path, settings: Settings, on_progress: OnProgress) -> Result:
+    """Make or continue a run. Its doubts are about a value that nobody will use, so they are not shown."""
+    with without_warnings(), Driver(*settings, on_progress) as driver:
+        return driver.complete(driver.open(folder))
+
+
+def survey(settings: Settings, folder: Path, sizes: Sequence[int], are_given: bool, on_progress: OnProgress) -> Survey:
+    """Plan every size, refuse one that does not fit, and warm the kernels."""
+    if settings.inputs.model == BUILT_IN:
+        from concap_scale.benchmark.built_in import write_job
+
+        write_job(Path(settings.inputs.weights), Path(settings.inputs.data))
+    whole = _plan(settings, folder)
+    n_all = whole.problem.n_concepts
+    if are_given and max(sizes) > n_all:
+        raise InputError(f"--sizes asks for {max(sizes):,} points, and the data has {n_all:,}. Give smaller sizes.")
+    usable = [n for n in sizes if n <= n_all]
+    if not are_given and len(usable) < 2:
+        usable = sorted({max(1, n_all // 4), max(1, n_all // 2), n_all})
+    with without_warnings():
+        plans = {n: _plan(with_size(settings, n), folder) for n in usable}
+    for plan in plans.values():
+        refuse_unless_it_fits(plan, folder / "planned.zarr")
+    warming = settings._replace(request=replace(settings.request, solver="lanczos", tol=0.05, similarity="implicit"))
+    delete_folder(folder / "warming.zarr")
+    _run(folder / "warming.zarr", with_size(warming, min(WARMING_POINTS, *usable)), on_progress)
+    delete_folder(folder / "warming.zarr")
+    return Survey(_describe_machine(whole), {n: _figures(plan) for n, plan in plans.items()}, _figures(whole))
+
+
+def _figures(plan: Plan) -> dict[str, Any]:
+    return {
+        "n": plan.problem.n_concepts,
+        "peak_bytes": plan.peak_memory,
+        "peak_device_bytes": plan.peak_device_memory,
+        "disk_bytes": plan.disk,
+        "seconds": {name: stage.seconds for name, stage in plan.stages.items()},
+    }
+
+
+def _describe_machine(plan: Plan) -> dict[str, Any]:
+    """Describe the machine and the job's sizes, with no name of a host, a file or a device's own."""
+    topology, problem, processor = plan.topology, plan.problem, platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        processor = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
+    on_gpu = topology.device == "cuda"
+    return {
+        "processor": processor,
+        "gpus": [node.describe_gpu(name).name for name in node.visible_gpus()] if on_gpu else [],
+        "driver": node.driver_version(),
+        "device": topology.device,
+        "workers": topology.workers,
+        "memory": topology.memory,
+        "n_outputs": problem.n_outputs,
+        "n_features": problem.n_features,
+        "parameter_bytes": problem.parameter_bytes,
+        "versions": doctor.find_versions(),
+    }
+
+
+def measure_run(folder: Path, settings: Settings, on_progress: OnProgress) -> dict[str, Any]:
+    """Run one size, and return what the run has recorded of itself."""
+    result = _run(folder, settings, on_progress)
+    control = ControlRecord(open_store(folder))
+    return {
+        "n": result.n_concepts,
+        "solver": result.solver,
+        "similarity": control.route,
+        "disk_bytes": sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
+        "seconds": control.seconds,
+        "peaks": control.peaks,
+        "planned_peaks": control.planned_peaks,
+    }
+
+
+def compare_with_cpu(
+    folder: Path, settings: Settings, routes: Sequence[tuple[str, str, str]], on_progress: OnProgress
+) -> list[dict[str, Any]]:
+    """Run one size on the CPU, and then by each device, kernels and route to the similarity. Say how they differ."""
+
+    def run(device: str, kernels: str, route: str) -> tuple[Result, np.ndarray]:
+        delete_folder(folder)
+        request = replace(settings.request, similarity=route, context=False)
+        resources = replace(settings.resources, device=device, kernels=kernels, workers=None, scheduler=None)
+        result = _run(folder, Settings(settings.inputs, request, resources), on_progress)
+        return result, open_store(folder).array("labels").read(slice(COMPARED_ROWS))
+
+    (expected, expected_labels), found = run("cpu", "numba", "implicit"), []
+    for device, kernels, route in routes:
+        if kernels == "cupy" and not node.is_installed("cupy"):
+            continue
+        entry: dict[str, Any] = {"kernels": kernels, "similarity": route, "passed": False}
+        try:
+            result, labels = run(device, kernels, route)
+        except ConcapError as error:
+            entry["error"] = str(error).replace(str(folder), "RUN")
+        else:
+            apart, differing = abs(result.bits - expected.bits), float(np.mean(labels != expected_labels))
+            allowed = result.spectrum.entropy.half_width + expected.spectrum.entropy.half_width + settings.request.tol
+            entry |= {"bits_apart": apart, "labels_differing": differing}
+            entry["passed"] = apart <= allowed and differing <= NEAR_TIES
+        found.append(entry)
+    return found
+
+
+def measure_kernels(folder: Path, settings: Settings, on_progress: OnProgress) -> list[dict[str, Any]]:
+    """Time the kernels of each backend that starts on the first GPU. `compare_with_cpu` reports one that does not."""
+    from concap_scale.benchmark.ceilings import measure_backend
+    from concap_scale.kernels import BACKENDS, get_backend
+
+    found = []
+    for kernels in BACKENDS["cuda"]:
+        with contextlib.suppress(ConcapError):
+            found += [{"kernels": kernels} | row for row in measure_backend(get_backend("cuda", None, kernels), "cuda")]
+    return found
