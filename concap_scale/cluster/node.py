@@ -77,6 +77,21 @@ def installed_gpus() -> int:
     return _ask_nvml(pynvml.nvmlDeviceGetCount) or 0
 
 
+def _complete_uuid(name: str) -> str:
+    """Return the whole UUID of the one GPU or MIG instance whose UUID begins with `name`, or else `name`.
+
+    CUDA takes the start of a UUID, but NVML and Dask-CUDA know a device only by the whole of it.
+    """
+    gpus = [_ask_nvml(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(installed_gpus())]
+    handles = list(gpus)
+    for gpu in filter(None, gpus):
+        for index in range(_ask_nvml(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0):
+            handles.append(_ask_nvml(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, index))
+    uuids = [_ask_nvml(pynvml.nvmlDeviceGetUUID, handle) for handle in handles if handle]
+    matches = [uuid for uuid in uuids if uuid and uuid.startswith(name)]
+    return matches[0] if len(matches) == 1 else name
+
+
 def visible_gpus() -> list[str]:
     """Return the devices that CUDA would use. It reads CUDA_VISIBLE_DEVICES up to the first entry that names none."""
     indices = [str(index) for index in range(installed_gpus())]
@@ -85,7 +100,7 @@ def visible_gpus() -> list[str]:
         return indices
     names = (name.strip() for name in listed.split(","))
     valid = itertools.takewhile(lambda name: name in indices or name.startswith(("GPU-", "MIG-")), names)
-    return list(dict.fromkeys(valid))
+    return list(dict.fromkeys(name if name in indices else _complete_uuid(name) for name in valid))
 
 
 def describe_gpu(name: str) -> Gpu:
