@@ -19,6 +19,8 @@ from typing import Any
 import dask
 import distributed.utils
 from distributed import Client, LocalCluster, Scheduler, Security, Worker, WorkerPlugin
+from distributed.comm import CommClosedError
+from distributed.diagnostics import nvml
 from distributed.utils import silence_logging_cmgr
 
 from concap_scale.borrowed import Loan
@@ -26,17 +28,17 @@ from concap_scale.cluster.node import Topology, is_installed, own_version
 from concap_scale.cluster.scheduler import (
     PARTING_SECONDS,
     PATIENCE_SECONDS,
+    NoWorkers,
     call_while_alive,
     clean_up_within,
-    list_workers,
     name_worker,
+    run_on_workers,
 )
 from concap_scale.errors import ConcapError, ConcapWarning, InputError, device_error
 from concap_scale.remarks import warn
 from concap_scale.settings import Resources
 
 CONNECT_SECONDS = 20
-FIRST_WORKER_SECONDS = 120
 SHUTDOWN_SECONDS = 15  # closing can hang after a worker was killed
 
 LOOPBACK: dict[str, Any] = {
@@ -48,6 +50,7 @@ LOOPBACK: dict[str, Any] = {
     "memory_limit": 0,  # the plan keeps the budget. Dask would count the caller's memory, and pause for good.
 }
 SETTINGS = {
+    "distributed.diagnostics.nvml": False,  # Dask's GPU monitor fails in a MIG container, and on a short UUID
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.tick.limit": "1h",
@@ -62,6 +65,8 @@ SETTINGS = {
 # The nanny has glibc hand every freed block back to the kernel, and faulting the pages in again doubles the host's
 # work on a band of labels. A worker of ours keeps them until its job ends. Only the main arena can keep large ones.
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
+# Dask-CUDA asks NVML about a worker's GPU before it makes the context, and counts on Dask's monitor to have started it.
+START_NVML = "from concap_scale.cluster.node import installed_gpus; installed_gpus()"
 
 
 @contextlib.contextmanager
@@ -161,7 +166,9 @@ def _changing_settings() -> Iterator[None]:
         silence_logging_cmgr(logging.ERROR),
         _restoring_environment(),
         _hiding_main_script(),
+        contextlib.ExitStack() as stack,
     ):
+        stack.callback(setattr, nvml, "NVML_STATE", nvml.NVML_STATE)  # Dask would keep its monitor off for good
         yield
 
 
@@ -177,6 +184,7 @@ def _start_on_gpus(devices: list[str], threads: int) -> LocalCluster:
 
             # There is no spilling: tasks return little, and the caches are ours.
             options = {"CUDA_VISIBLE_DEVICES": ",".join(devices), "device_memory_limit": None, "data": {}}
+            options["preload"] = [START_NVML]
         else:
             (device,) = devices
             Cluster, options = LocalCluster, {"n_workers": 1, "env": {"CUDA_VISIBLE_DEVICES": device}}
@@ -244,6 +252,26 @@ def _find_address(scheduler: str) -> str:
         ) from None
 
 
+def _connect(address: str) -> Client:
+    """Connect to the user's scheduler, with the TLS keys that Dask's configuration names."""
+    advice = "Set DASK_CONFIG to the file that names the cluster's keys, as docs/clusters.md shows."
+    try:
+        keys = Security().get_connection_args("client")
+    except OSError as error:
+        raise InputError(f"The TLS keys in Dask's configuration cannot be read ({error}). {advice}") from None
+    if address.startswith("tls://") and keys["ssl_context"] is None:
+        raise InputError(f"The Dask scheduler at {address} needs TLS keys, and this process has none. {advice}")
+    try:
+        return Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (CommClosedError, RuntimeError) as error:  # the second is Dask's refusal to connect without encryption
+        raise InputError(
+            f"The connection to {address} was refused ({error}). A cluster with TLS needs an address that begins "
+            f"with tls://, and its own keys. {advice}"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"No Dask scheduler answers at {address} ({error}). Check that it is running.") from None
+
+
 def _remove_abandoned_jobs(client: Client) -> None:
     """Remove the jobs that killed drivers have left on the workers, with all that they had cached."""
 
@@ -268,12 +296,7 @@ def external_client(resources: Resources) -> Iterator[Client]:
         if resources.scheduler is not None:
             address = _find_address(os.fspath(resources.scheduler))
             stack.enter_context(_fresh_offload_thread)
-            try:
-                client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-            except (OSError, ValueError) as error:
-                raise InputError(
-                    f"No Dask scheduler answers at {address} ({error}). Check that it is running."
-                ) from None
+            client = _connect(address)
             # We report a lost scheduler ourselves. Dask would add the traceback of its attempt to reconnect.
             # A result that is lost with its worker is computed again, which needs no warning.
             phrases = "Failed to reconnect", "CancelledError", "gather %s keys, rescheduling"
@@ -314,14 +337,14 @@ def survey_cluster(client: Client, resources: Resources) -> Topology:
         return await asyncio.to_thread(inspect)
 
     try:
-        call_while_alive(client, lambda: client.wait_for_workers(1, timeout=FIRST_WORKER_SECONDS))
-    except TimeoutError:
+        workers, reports = run_on_workers(client, inspect_on_a_thread)
+    except NoWorkers:
         raise InputError("The cluster has no workers. Start some with `dask worker` or `dask cuda worker`.") from None
-    workers = list_workers(client)
-    reports = call_while_alive(client, lambda: client.run(inspect_on_a_thread, workers=list(workers)))
     gpus = []
     for address, report in reports.items():
         name = name_worker(address, workers[address])
+        if isinstance(report, Exception):
+            raise ConcapError(f"Worker {name} could not be checked ({report!r}). See its log.") from report
         version = report["version"]
         if version != ours:
             found = f"version {version} of" if version else "no"

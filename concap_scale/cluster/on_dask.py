@@ -10,8 +10,8 @@ import itertools
 import operator
 import pickle
 import queue
-import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,11 +25,12 @@ from concap_scale.cluster.node import own_version
 from concap_scale.cluster.scheduler import (
     RESUME,
     LostScheduler,
-    WorkerFacts,
     call_while_alive,
     clean_up_within,
     list_workers,
     name_worker,
+    run_on_workers,
+    wait_for_workers,
 )
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.remarks import warn
@@ -37,7 +38,8 @@ from concap_scale.remarks import warn
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-_residents: dict[str, Resident] = {}  # the jobs that this worker process holds, by token
+# The jobs that this process holds, by token and worker. Workers may share a process, and leave it one by one.
+_residents: dict[tuple[str, str], Resident] = {}
 
 
 class FolderUnseen(InputError):
@@ -55,12 +57,11 @@ class JobPlugin(WorkerPlugin):
         self._pickled, self._version, self._witness = pickle.dumps(job), own_version(), witness
 
     def setup(self, worker: Worker) -> None:
-        if self.name not in _residents:  # workers may share a process
-            _residents[self.name] = Resident(self._unpickle)
+        _residents[self.name, worker.address] = Resident(self._unpickle)
 
     def teardown(self, worker: Worker) -> None:
-        if self.name in _residents:
-            _residents.pop(self.name).close()
+        if (self.name, worker.address) in _residents:
+            _residents.pop((self.name, worker.address)).close()
 
     def _unpickle(self) -> Work:
         if self._version != own_version():  # it joined after the cluster was checked
@@ -92,7 +93,7 @@ class Failure:
 
 def _attempt_item(token: str, item: object, address: str) -> object:
     try:
-        resident = _residents.get(token)
+        resident = _residents.get((token, address))
         if resident is None:
             raise ConcapError(WITHDRAWN)
         return resident.run(item)
@@ -124,7 +125,9 @@ async def run_here(token: str, item: object, dask_worker: Worker) -> object:
 
 
 @contextlib.contextmanager
-def install_on_dask(client: Client, job: object, folder: Path | None, left_out: set[str]) -> Iterator["OnDask"]:
+def install_on_dask(
+    client: Client, job: object, folder: Path | None, left_out: set[str], external: bool
+) -> Iterator["OnDask"]:
     """Keep `job` on the workers during the block. Those that cannot see `folder` are added to `left_out`."""
     token = f"concap/{client.id}/{type(job).__name__}/{uuid.uuid4().hex}"
     with contextlib.ExitStack() as stack:
@@ -140,7 +143,7 @@ def install_on_dask(client: Client, job: object, folder: Path | None, left_out: 
                 call_while_alive(client, register)
             except OSError:  # a worker died meanwhile, and the others may not have been reached
                 call_while_alive(client, register)
-            yield OnDask(client, token, left_out)
+            yield OnDask(client, token, left_out, external)
         except LostScheduler:
             raise
         except BaseException as error:
@@ -154,9 +157,11 @@ def install_on_dask(client: Client, job: object, folder: Path | None, left_out: 
 
 
 class OnDask(Generic[Item, Value]):
-    def __init__(self, client: Client, token: str, left_out: set[str]) -> None:
+    def __init__(self, client: Client, token: str, left_out: set[str], external: bool) -> None:
         self._client, self._token, self._left_out = client, token, left_out
-        self._owners: list[str] = []  # the name of the worker of each thread; `spread` deals items out to them
+        self._attempts = scheduler.ATTEMPTS if external else 1  # a worker of our own leaves only if it has crashed
+        self._owners: dict[int, str] = {}  # the worker of each item of `spread`, in the order in which they were dealt
+        self._placed: weakref.WeakSet[Future] = weakref.WeakSet()  # the tasks that prefer some workers
 
     def map(self, items: Iterable[Item], at_once: int) -> Iterator[tuple[Item, Value]]:
         waiting, running = iter(items), {}
@@ -180,17 +185,11 @@ class OnDask(Generic[Item, Value]):
                 yield item, result
 
     def spread(self, items: Sequence[Item]) -> Iterator[Value]:
-        # Items belong to a worker's name, which it keeps when it restarts at a new address. Tasks are still placed by
-        # address, since Dask-CUDA's names are integers, and Dask refuses those while that worker is down.
-        workers = self._list_usable_workers()
-        addresses = {str(worker["name"]): address for address, worker in workers.items()}
-        if not self._owners:
-            threads = sorted((k, str(worker["name"])) for worker in workers.values() for k in range(worker["nthreads"]))
-            self._owners = [name for _, name in threads]
-        by_owner: dict[str, list[Item]] = {}
-        for item, owner in zip(items, itertools.cycle(self._owners or [""])):
-            by_owner.setdefault(owner, []).append(item)
-        running = {self._submit(run_and_add, owned, addresses.get(owner)): owned for owner, owned in by_owner.items()}
+        self._deal_items(len(items))
+        by_owner: dict[str | None, list[Item]] = {}
+        for index, item in enumerate(items):
+            by_owner.setdefault(self._owners.get(index), []).append(item)
+        running = {self._submit(run_and_add, owned, owner): owned for owner, owned in by_owner.items()}
 
         def collect() -> Iterator[Value]:
             while running:
@@ -201,7 +200,7 @@ class OnDask(Generic[Item, Value]):
                 gather = functools.partial(self._client.gather, ended)
                 fetched: dict[Future, Value | Failure] = {}
                 with contextlib.suppress(KilledWorker):
-                    fetched = dict(zip(ended, call_while_alive(self._client, gather), strict=True))
+                    fetched = dict(zip(ended, call_while_alive(self._client, gather, self._look), strict=True))
                 for future in list(running):
                     owned, result = running.pop(future), fetched.pop(future, None)
                     if result is None or isinstance(result, Failure):
@@ -214,50 +213,61 @@ class OnDask(Generic[Item, Value]):
         return collect()
 
     def on_each_worker(self, item: Item) -> dict[str, Value | Exception]:
-        client, workers = self._client, self._list_usable_workers()
-        run = functools.partial(client.run, run_here, self._token, item, workers=list(workers), on_error="return")
+        workers, answers = run_on_workers(
+            self._client, run_here, self._token, item, left_out=self._left_out, attempts=self._attempts
+        )
         return {
-            name_worker(address, workers[address]): result.error if isinstance(result, Failure) else result
-            for address, result in call_while_alive(client, run).items()
+            name_worker(address, workers[address]): answer.error if isinstance(answer, Failure) else answer
+            for address, answer in answers.items()
         }
 
-    def _list_usable_workers(self) -> dict[str, WorkerFacts]:
-        workers = list_workers(self._client)
-        return {address: facts for address, facts in workers.items() if address not in self._left_out}
+    def _deal_items(self, count: int) -> None:
+        """Deal `count` items out to the threads of the present workers. Each keeps what it can, for its cache."""
+        owners = set(self._owners.values())
+        threads = sorted(
+            (thread, address not in owners, address)
+            for address, facts in list_workers(self._client).items()
+            if address not in self._left_out
+            for thread in range(facts["nthreads"])
+        )
+        seats = [address for _, _, address in itertools.islice(itertools.cycle(threads), count)]
+        kept = {}
+        for index, owner in self._owners.items():
+            if index < count and owner in seats:
+                seats.remove(owner)
+                kept[index] = owner
+        unowned = [index for index in range(count) if index not in kept]
+        self._owners = kept | dict(zip(unowned, seats, strict=False))  # there are no seats while there are no workers
 
     def _submit(self, task: Callable[..., object], item: Item | list[Item], address: str | None = None) -> Future:
         """Start a task. Its worker is only a preference, since a task that is tied to one stalls if that one dies."""
         preferred = [address] if address else None
         if preferred is None and self._left_out:
-            preferred = self._wait_for_workers()
+            preferred = list(wait_for_workers(self._client, self._left_out))
         key = f"{self._token.split('/')[-2]}-{uuid.uuid4().hex}"
-        return self._client.submit(
+        future = self._client.submit(
             task, self._token, item, key=key, workers=preferred, allow_other_workers=bool(preferred)
         )
+        if preferred:
+            self._placed.add(future)
+        return future
 
-    def _wait_for_workers(self, finished: queue.SimpleQueue[Future] | None = None) -> list[str]:
-        """Wait until some worker is running, or a task arrives in `finished`, and return the running workers.
+    def _look(self) -> None:
+        """Wait until some worker is running, and start the stranded tasks again.
 
-        Dask itself would wait for ever when all have gone or are paused.
+        A task whose worker leaves goes to another only if one is running just then. Dask offers it to none that comes.
         """
-        deadline = time.monotonic() + scheduler.PATIENCE_SECONDS
-        while True:
-            workers = self._list_usable_workers()
-            running = [address for address, facts in workers.items() if facts["status"] == "running"]
-            if running or (finished is not None and not finished.empty()):
-                return running
-            if time.monotonic() > deadline:
-                raise ConcapError(
-                    f"No worker has been at work for {scheduler.PATIENCE_SECONDS:.0f} s: all have gone, or Dask has "
-                    f"paused them at their --memory-limit. {RESUME} when some are back."
-                )
-            time.sleep(scheduler.LOOK_SECONDS)
+        wait_for_workers(self._client, self._left_out)
+        at_work = set().union(*call_while_alive(self._client, self._client.processing).values())
+        stranded = [future for future in self._placed if not future.done() and future.key not in at_work]
+        if stranded:
+            call_while_alive(self._client, functools.partial(self._client.retry, stranded))
 
     def _wait_for_next(self, finished: queue.SimpleQueue[Future]) -> Future:
         while True:
             with contextlib.suppress(queue.Empty):
                 return finished.get(timeout=scheduler.LOOK_SECONDS)
-            self._wait_for_workers(finished)
+            self._look()
 
     def _wait(self, future: Future) -> None:
         if not future.done():
@@ -273,7 +283,7 @@ class OnDask(Generic[Item, Value]):
         """
         self._wait(future)
         try:
-            result = call_while_alive(self._client, future.result)
+            result = call_while_alive(self._client, future.result, self._look)
         except KilledWorker:
             result = Failure(ConcapError(f"One task killed several workers in a row. {RESUME} with a lower --memory."))
         if not isinstance(result, Failure):
@@ -284,7 +294,8 @@ class OnDask(Generic[Item, Value]):
         for other in others:
             self._wait(other)
         # A bad row can leave a GPU failing every task, and only its own task knows the cause.
-        ended = [call_while_alive(self._client, other.result) for other in others if other.status == "finished"]
+        finished = [other for other in others if other.status == "finished"]
+        ended = [call_while_alive(self._client, other.result, self._look) for other in finished]
         errors = [end.error for end in (result, *ended) if isinstance(end, Failure) and type(end.error) is InputError]
         raise errors[0] if errors else result.error
 
@@ -292,6 +303,5 @@ class OnDask(Generic[Item, Value]):
         address = failure.address
         if address not in self._left_out:
             self._left_out.add(address)
-            self._owners = []
             name = name_worker(address, list_workers(self._client).get(address))
             warn(f"Worker {name} is left out of the run. {failure.error}")

@@ -29,7 +29,8 @@ class Installed(Protocol[Item, Value]):
     def spread(self, items: Sequence[Item]) -> Iterator[Value]:
         """Start all the items now, and return an iterator over each worker's sum of its results.
 
-        Item k always goes to the same worker, which has its cache. Dropping the iterator abandons the work.
+        Item k goes to the same worker, which has its cache, unless workers come or go. Dropping the iterator abandons
+        the work.
         """
 
     def on_each_worker(self, item: Item) -> dict[str, Value | Exception]:
@@ -92,5 +93,5 @@ class Pool(contextlib.ExitStack):
         else:
             from concap_scale.cluster.on_dask import install_on_dask
 
-            with install_on_dask(self.client, job, folder, self._left_out) as on_dask:
+            with install_on_dask(self.client, job, folder, self._left_out, self.resources.external) as on_dask:
                 yield on_dask

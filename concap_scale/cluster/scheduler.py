@@ -4,29 +4,40 @@ Dask waits for ever on a scheduler that is stopped or cut off. So every blocking
 the driver can leave behind.
 """
 
+import contextlib
+import functools
 import math
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import CancelledError
-from typing import Generic, TypedDict, TypeVar
+from typing import Any, Generic, TypedDict, TypeVar
 
 from distributed import Client
 
 from concap_scale.errors import ConcapError
+from concap_scale.remarks import warn
 
 T = TypeVar("T")
 
 LOOK_SECONDS = 5.0  # while the driver waits, it checks this often that the cluster is still there
 SILENCE_SECONDS = 60.0  # a scheduler that does not answer for this long is lost
-PATIENCE_SECONDS = 600.0  # how long a run waits for a worker to come back while none is at work
+PATIENCE_SECONDS = 600.0  # how long a run waits for a worker while none is at work
+NOTICE_SECONDS = 60.0  # how long it waits before it says so
 PARTING_SECONDS = 5.0  # for each step of cleaning up that needs the scheduler
 TICK_SECONDS = 0.1
+ATTEMPTS = 3  # at a call to all the workers of a user's cluster, from which any may leave at any time
+STAYING = ("running", "paused")  # the states of a worker that is not on its way out
 RESUME = "The finished blocks are kept: resume the run"
 
 
 class LostScheduler(ConcapError):
     def __init__(self, how: str = "The connection to the Dask scheduler was lost") -> None:
         super().__init__(f"{how}. {RESUME} when it is back.")
+
+
+class NoWorkers(ConcapError):
+    """No worker has been at work for `PATIENCE_SECONDS`."""
 
 
 class WorkerFacts(TypedDict):
@@ -89,11 +100,16 @@ def list_workers(client: Client) -> dict[str, WorkerFacts]:
         raise LostScheduler from None
 
 
-def call_while_alive(client: Client, call: Callable[[], T]) -> T:
-    """Make a blocking call of the client's, and wait for as long as the scheduler shows that it is alive."""
+def call_while_alive(client: Client, call: Callable[[], T], look: Callable[[], None] | None = None) -> T:
+    """Make a blocking call of the client's, and wait for as long as the scheduler shows that it is alive.
+
+    `look` is called each time that it has shown so.
+    """
     answer = _BackgroundCall(call)
     while not answer.ends_within(LOOK_SECONDS):
         list_workers(client)
+        if look is not None:
+            look()
     try:
         return answer.result()
     except CancelledError:
@@ -101,6 +117,59 @@ def call_while_alive(client: Client, call: Callable[[], T]) -> T:
     except Exception:
         list_workers(client)  # if the scheduler is gone, that is the cause to report
         raise
+
+
+@contextlib.contextmanager
+def _asking_for_a_worker(client: Client) -> Iterator[None]:
+    """Make an adaptive cluster start a worker and keep it, by a task that waits for a resource that none has."""
+    demand = client.submit(int, pure=False, resources={"concap-demand": 1})
+    try:
+        yield
+    finally:
+        demand.release()
+
+
+def wait_for_workers(client: Client, left_out: Collection[str] = ()) -> dict[str, WorkerFacts]:
+    """Wait until a worker that is not `left_out` is running, and return all such workers by their addresses.
+
+    Dask itself would wait for ever when all have gone or are paused.
+    """
+    start, has_warned = time.monotonic(), False
+    with _asking_for_a_worker(client):
+        while True:
+            usable = {address: facts for address, facts in list_workers(client).items() if address not in left_out}
+            running = {address: facts for address, facts in usable.items() if facts["status"] == "running"}
+            if running:
+                return running
+            waited = time.monotonic() - start
+            if waited > NOTICE_SECONDS and not has_warned:
+                warn(f"The cluster has no worker at work. The run waits up to {PATIENCE_SECONDS:.0f} s for one.")
+                has_warned = True
+            if waited > PATIENCE_SECONDS:
+                raise NoWorkers(
+                    f"No worker has been at work for {PATIENCE_SECONDS:.0f} s: all have gone, or Dask has "
+                    f"paused them at their --memory-limit. {RESUME} when some are back."
+                )
+            time.sleep(TICK_SECONDS)
+
+
+def run_on_workers(
+    client: Client, *call: object, left_out: Collection[str] = (), attempts: int = ATTEMPTS
+) -> tuple[dict[str, WorkerFacts], dict[str, Any]]:
+    """Call a function, with the arguments that follow it, on every running worker. Start again if one leaves meanwhile.
+
+    Return the workers, and each one's result or exception, both by address.
+    """
+    with _asking_for_a_worker(client):  # `Client.run` is no task, so an adaptive cluster takes its workers for idle
+        for _ in range(attempts):
+            workers = wait_for_workers(client, left_out)
+            run = functools.partial(client.run, *call, workers=list(workers), on_error="return")
+            answers = call_while_alive(client, run)
+            cut_off = any(isinstance(answer, OSError) for answer in answers.values())
+            staying = {address for address, facts in list_workers(client).items() if facts["status"] in STAYING}
+            if not cut_off and workers.keys() <= staying:
+                break
+    return workers, answers
 
 
 def name_worker(address: str, worker: WorkerFacts | None) -> str:

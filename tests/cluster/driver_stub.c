@@ -5,8 +5,9 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, NO_DEVICE = 100, COUNT = 2 };
+enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, NO_DEVICE = 100, COUNT = 2 };
 typedef size_t Handle;  // the index, plus one
+enum { INSTANCE = COUNT + 1 };  // With STUB_MIG=1, GPU 0 has this MIG instance, and only its memory may be asked for.
 
 static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
@@ -16,14 +17,27 @@ int nvmlSystemGetDriverVersion(char *text, unsigned size) { return snprintf(text
 int nvmlSystemGetCudaDriverVersion(int *version) { return *version = setting("STUB_CUDA", 13000), OK; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = COUNT, OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *gpu) { return *gpu = index + 1, index < COUNT ? OK : INVALID; }
-int nvmlDeviceGetHandleByUUID(const char *uuid, Handle *gpu) {
-    return sscanf(uuid, "GPU-stub-%zu", gpu) == 1 && *gpu && *gpu <= COUNT ? OK : NOT_FOUND;
+int nvmlDeviceGetUUID(Handle gpu, char *text, unsigned size) {
+    if (gpu == INSTANCE) return snprintf(text, size, "MIG-stub-1-d72c"), OK;
+    return snprintf(text, size, "GPU-stub-%zu-d72c", gpu), OK;
 }
-int nvmlDeviceIsMigDeviceHandle(Handle gpu, unsigned *is_mig) { return *is_mig = 0, OK; }
+int nvmlDeviceGetHandleByUUID(const char *uuid, Handle *gpu) {
+    char whole[80];
+    for (*gpu = 1; *gpu <= COUNT + setting("STUB_MIG", 0); ++*gpu)
+        if (nvmlDeviceGetUUID(*gpu, whole, sizeof whole), !strcmp(uuid, whole)) return OK;
+    return NOT_FOUND;
+}
+int nvmlDeviceGetMaxMigDeviceCount(Handle gpu, unsigned *count) { return *count = 7 * setting("STUB_MIG", 0), OK; }
+int nvmlDeviceGetMigDeviceHandleByIndex(Handle gpu, unsigned index, Handle *instance) {
+    return *instance = INSTANCE, gpu == 1 && index == 0 ? OK : NOT_FOUND;
+}
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(Handle instance, Handle *gpu) { return *gpu = 1, OK; }
+int nvmlDeviceIsMigDeviceHandle(Handle gpu, unsigned *is_mig) { return *is_mig = gpu == INSTANCE, OK; }
 int nvmlDeviceGetIndex(Handle gpu, unsigned *index) { return *index = gpu - 1, OK; }
-int nvmlDeviceGetUUID(Handle gpu, char *text, unsigned size) { return snprintf(text, size, "GPU-stub-%zu", gpu), OK; }
 int nvmlDeviceGetName(Handle gpu, char *text, unsigned size) { return snprintf(text, size, "Stub GPU"), OK; }
 int nvmlDeviceGetMemoryInfo(Handle gpu, unsigned long long *total_free_used) {
+    if (gpu == INSTANCE) return total_free_used[0] = total_free_used[1] = 10000000000, OK;
+    if (setting("STUB_MIG", 0)) return NO_PERMISSION;
     return total_free_used[0] = total_free_used[1] = 80000000000, OK;
 }
 int nvmlDeviceGetCudaComputeCapability(Handle gpu, int *major, int *minor) { return *major = 9, *minor = 0, OK; }

@@ -142,7 +142,9 @@ def test_visible_devices_are_read_as_cuda_reads_them_and_hidden_ones_leave_the_c
         "1,-1,0": ["1"],
         "0,2": ["0"],
         "1,1": ["1"],
-        "GPU-stub-2,MIG-a": ["GPU-stub-2", "MIG-a"],
+        "GPU-stub-2,MIG-a": ["GPU-stub-2-d72c", "MIG-a"],
+        "GPU-stub-1,GPU-stub-1-d72c": ["GPU-stub-1-d72c"],
+        "GPU-stub": ["GPU-stub"],
         "": [],
         "NoDevFiles": [],
     }
@@ -184,18 +186,37 @@ print(os.getpid())
 
 
 @without_a_gpu
-@needs_dask_cuda
-def test_a_worker_named_by_uuid_keeps_to_our_cores_and_off_our_stdout(stub_gpus):
-    script = """
+@pytest.mark.parametrize("with_dask_cuda", [pytest.param(True, marks=needs_dask_cuda), False])
+def test_a_worker_starts_by_a_short_uuid_in_a_mig_container_on_our_cores_and_off_our_stdout(stub_gpus, with_dask_cuda):
+    script = f"""
 import os
-from concap_scale.cluster.clients import cuda_cluster
-os.sched_setaffinity(0, core := {max(os.sched_getaffinity(0))})
-with cuda_cluster(["GPU-stub-2"]) as client:
+from distributed.diagnostics import nvml
+from concap_scale.cluster import clients, node
+clients.is_installed = lambda _: {with_dask_cuda}
+os.sched_setaffinity(0, core := {{max(os.sched_getaffinity(0))}})
+with clients.cuda_cluster(node.visible_gpus()) as client:
     look = lambda: (os.write(1, b"noise"), os.sched_getaffinity(0) == core, os.environ["CUDA_VISIBLE_DEVICES"])
     print(*client.submit(look).result())
+print(nvml.NVML_STATE.name)
+"""
+    done = python("-c", script, env=stub_gpus | {"CUDA_VISIBLE_DEVICES": "GPU-stub-2", "STUB_MIG": "1"})
+    assert done.stdout == "5 True GPU-stub-2-d72c\nUNINITIALIZED\n" and "noise" in done.stderr, done.stderr
+    assert "NVMLError" not in done.stderr
+    assert ("cuInit" in done.stderr) == with_dask_cuda  # it came as far as making the context
+
+
+@without_a_gpu
+def test_the_plan_has_the_memory_of_a_device_with_a_short_uuid_if_nvml_tells_it(stub_gpus):
+    script = """
+import os
+from concap_scale.cluster import node
+from concap_scale.settings import Resources
+node.is_installed = lambda _: True
+for os.environ["STUB_MIG"], os.environ["CUDA_VISIBLE_DEVICES"] in ("0", "GPU-stub-2"), ("1", "MIG-st"), ("1", "0"):
+    print(node.local_topology(Resources()).device_memory)
 """
     done = python("-c", script, env=stub_gpus)
-    assert done.stdout == "5 True GPU-stub-2\n" and "noise" in done.stderr, done.stderr
+    assert done.stdout.split() == ["80000000000", "10000000000", "None"], done.stderr
 
 
 @pytest.mark.parametrize(
