@@ -33,6 +33,7 @@ _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.tiktoken", "adapter_model.*")
 _HUB_SECONDS = 5
+BASE_COMMIT = ":base="  # After an adapter's name, this gives the commit of its base model.
 
 _HEAD = re.compile(r"\.(classifier|score)(\.out_proj)?\.weight$")
 # Without eager attention, a config could name a kernel to download and run.
@@ -114,11 +115,12 @@ class _SavedClassifier:
     """A classifier as `save_pretrained` wrote it: whole, or as a PEFT adapter with the base model that it names."""
 
     def __init__(self, transformers: ModuleType, name: str) -> None:
-        self._transformers, self.folder = transformers, _find_folder(name)
+        name, _, base_commit = name.partition(BASE_COMMIT)
+        self.name, self._transformers, self.folder = name, transformers, _find_folder(name)
         self.base = name  # It holds the weights that an adapter changes.
         self.adapter: dict[str, Tensor] = {}
         if (self.folder / _ADAPTER_CONFIG).is_file():
-            self._open_adapter(name)
+            self._open_adapter(name, base_commit)
         self.config = transformers.AutoConfig.from_pretrained(self.folder_with(_CONFIG), trust_remote_code=False)
         kind = ", ".join(self.config.architectures or [self.config.model_type])
         heads = [weight for key, weight in self.adapter.items() if _HEAD.search(key)]
@@ -132,7 +134,7 @@ class _SavedClassifier:
         takes_images = type(self.config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
         self.takes: Literal["text", "image"] = "image" if takes_images and "ForSequence" not in kind else "text"
 
-    def _open_adapter(self, name: str) -> None:
+    def _open_adapter(self, name: str, base_commit: str) -> None:
         try:
             import peft
         except ImportError as error:
@@ -143,7 +145,7 @@ class _SavedClassifier:
         config = peft.PeftConfig.from_pretrained(str(self.folder))
         self.adapter = peft.load_peft_weights(str(self.folder), device="cpu")
         if not _has_weights(self.folder):
-            self.base = "@".join(filter(None, [config.base_model_name_or_path, config.revision]))
+            self.base = "@".join(filter(None, [config.base_model_name_or_path, base_commit or config.revision]))
 
     def adapter_has(self, key: str) -> bool:
         return f"base_model.model.{key}" in self.adapter
@@ -198,12 +200,17 @@ def load_classifier(name: str) -> nn.Module:
 
 
 def pin_revision(name: str) -> str:
-    """Fetch a model into the cache, and return the `hf:` text that opens this very revision with no network."""
+    """Fetch a model into the cache, and return the `hf:` text that opens this very revision with no network.
+
+    That of an adapter also names the commit of its base model.
+    """
     with _using_transformers(name) as transformers:
         saved = _SavedClassifier(transformers, name)
+        name, base = saved.name, _find_folder(saved.base, with_weights=True)
         if not Path(name).is_dir():
             name = f"{name.partition('@')[0]}@{saved.folder.name}"
-        _find_folder(saved.base, with_weights=True)
+        if saved.base != saved.name and not Path(saved.base).is_dir():
+            name += BASE_COMMIT + base.name
     return f"hf:{name}"
 
 
