@@ -176,7 +176,9 @@ def local_topology(resources: Resources) -> Topology:
     if wanted == "cuda":
         flag = "--device cuda" if resources.device == "cuda" else f"--kernels {resources.kernels}"
         reason = lacking if gpus else "no GPU is visible; see `concap doctor`"
-        raise InputError(f"{flag} cannot run here: {reason}. Leave it out to run on the processor.")
+        # The flag may be one that the run remembers, so leaving it out would not help.
+        advice = "--device cpu --kernels auto" if resources.kernels == "cupy" else "--device cpu"
+        raise InputError(f"{flag} cannot run here: {reason}. Give {advice} to run on the processor.")
     if gpus:
         warn(f"Running on the CPU: {lacking}.")
     return Topology("cpu", resources.workers or available_cores(), memory, kernels=resources.kernels)
