@@ -162,6 +162,25 @@ def _find_torch_cuda() -> int | None:
     return int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
 
 
+def explain_unusable_gpus(n_gpus: int, kernels: str, *, needs_model: bool) -> str | None:
+    """Say what this Python lacks to use so many GPUs of another node, and how to mend it. Return None if nothing."""
+    torch_cuda, has_cupy, lacking = _find_torch_cuda(), node.is_installed("cupy"), []
+    if torch_cuda is None and (needs_model or kernels == "torch" or not has_cupy):
+        lacking.append("a CUDA build of PyTorch")
+    if kernels == "cupy" and not has_cupy:
+        lacking.append("CuPy")
+    advice = "--gpus 1" if not lacking else "--gpus 0 --kernels auto" if kernels == "cupy" else "--gpus 0"
+    if n_gpus > 1 and not node.is_installed("dask_cuda"):
+        lacking.append("Dask-CUDA")
+    if not lacking:
+        return None
+    commands = "".join(f"\n  {command}" for command in suggest_installs(CUDA_MAJORS, _find_versions(), torch_cuda))
+    return (
+        f"A job on {n_gpus} GPU(s) needs {' and '.join(lacking)}, which {sys.executable} lacks. "
+        f"Give {advice}, or install what is missing:{commands}"
+    )
+
+
 def diagnose() -> Diagnosis:
     cpu = local_topology(Resources(device="cpu"))
     found, cuda = [node.describe_gpu(name) for name in node.visible_gpus()], node.driver_cuda()

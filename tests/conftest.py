@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,7 @@ from testkit import libraries
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 libraries.remember_searches()
+os.environ["SLURM_CONF"] = os.devnull  # SLURM's own programs then fail at once, and look for no cluster.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -109,6 +109,7 @@ def measure_layers(settings: Settings, out: Folder, report: OnProgress, globs: l
         names, notes = find_layers(model, globs, rows)
         with series.held():
             series.record_call(settings, globs=globs)
+            series.record_index({"runs": list(map(run_name, names))})
             for name in names:
                 driver.opened.change_model(layer=name)
                 on_progress = named_progress(report, Progress("layers", len(results), len(names), name))

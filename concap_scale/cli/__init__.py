@@ -22,17 +22,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 # `concap --help` lists the commands under these titles, in this order.
-_PAPERS = "Reproduce the papers"
+_MANAGING, _PAPERS = "Plan and manage runs", "Reproduce the papers"
 _JOBS: dict[str, list[Callable[..., None]]] = {
     "Get started": [experiments.demo, doctor.doctor],
     "Measure": [runs.run, runs.entropy, analysis.layers, analysis.track],
-    "Plan and manage runs": [planning.plan, submit.submit, runs.status, runs.resume, runs.verify],
+    _MANAGING: [planning.plan, runs.status, runs.resume, runs.verify],
     "Analyse finished runs": [analysis.compare, analysis.sweep, analysis.examples, analysis.patterns, analysis.report],
     _PAPERS: [experiments.experiment],
 }
 for job, commands in _JOBS.items():
     for command in commands:
         app.command(rich_help_panel=job)(command)
+app.add_typer(submit.app, name="submit", rich_help_panel=_MANAGING)
 app.add_typer(weightspace.app, name="weightspace", rich_help_panel=_PAPERS)
 
 

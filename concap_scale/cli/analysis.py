@@ -31,6 +31,13 @@ Paired = Annotated[bool, typer.Option("--paired", help="Pair the k-th runs of th
 Work = Annotated[str | None, typer.Option(metavar="FOLDER", help="Keep the work here, so that it can be continued.")]
 Sizes = Annotated[str | None, typer.Option(metavar="N,N,...", help="Sample sizes (all the points, halved five times).")]
 Repeats = Annotated[int, typer.Option(metavar="K", help="Samples of each size.")]
+Checkpoints = Annotated[list[str], typer.Argument(help="A folder, taken by step; or files, as given.")]
+Factory = Annotated[str | None, typer.Option(metavar="SPEC", help="The factory, unless they are whole models.")]
+Pattern = Annotated[str | None, typer.Option(metavar="GLOB", help="Which files of the folder to take.")]
+Globs = Annotated[
+    list[str] | None,
+    typer.Option("--layer", metavar="GLOB", help="The modules to measure at. It may be repeated. Default: all."),
+]
 
 
 @with_flags(SolveOptions, without="rank")
@@ -98,12 +105,10 @@ def sweep(
 
 @with_flags(CapacityOptions, without="weights")
 def track(
-    checkpoints: Annotated[list[str], typer.Argument(help="A folder, taken by step; or files, as given.")],
+    checkpoints: Checkpoints,
     data: Data,
-    model: Annotated[
-        str | None, typer.Option(metavar="SPEC", help="The factory, unless they are whole models.")
-    ] = None,
-    pattern: Annotated[str | None, typer.Option(metavar="GLOB", help="Which files of the folder to take.")] = None,
+    model: Factory = None,
+    pattern: Pattern = None,
     out: Work = None,
     plot: Plot = None,
     json: Json = False,
@@ -121,10 +126,7 @@ def track(
 def layers(
     model: Model,
     data: Data,
-    globs: Annotated[
-        list[str] | None,
-        typer.Option("--layer", metavar="GLOB", help="The modules to measure at. It may be repeated. Default: all."),
-    ] = None,
+    globs: Globs = None,
     out: Work = None,
     plot: Plot = None,
     json: Json = False,

@@ -1,6 +1,7 @@
 """The commands that start, continue and inspect one run."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -62,19 +63,38 @@ def resume(run: RunFolder, json: Json = False, **options: Any) -> None:
 
 
 def status(run: RunFolder, json: Json = False) -> None:
-    """Show how far a run has come, and its result."""
-    from concap_scale.runs.run import Run
+    """Show how far a run, a history or a profile has come, with its SLURM job and its result."""
+    from concap_scale.runs.run import Run, read_status
 
-    opened = Run(run)
-    found = opened.status()
+    found = read_status(run)
     if json:
         print_json(found)
         return
-    print(f"{found['run']}: {found['state']}" + (f" ({found['driver']})" if found["driver"] else "") + "\n")
+    print(f"{found['run']}: {found['state']}" + (f" ({found['driver']})" if found["driver"] else ""))
+    if found["job"]:
+        _print_job(found["job"])
+    if found.get("runs"):
+        print()
+        print_table([("run", "state"), *((Path(one["run"]).name, one["state"]) for one in found["runs"])])
+    if not found["stages"]:
+        return
+    print()
     rows = [(s["name"], f"{s['done']:,} of {s['total'] or '?'}", duration(s["seconds"])) for s in found["stages"]]
     print_table([("stage", "done", "time"), *rows])
     if found["result"]:
-        print(f"\n{opened.result}")
+        print(f"\n{Run(run).result}")
+
+
+def _print_job(job: dict[str, Any]) -> None:
+    from concap_scale.cluster.queued import FORGOTTEN, UNKNOWN
+
+    ours = {FORGOTTEN: "no longer in SLURM's queue", UNKNOWN: "state unknown, since squeue gave no answer"}
+    reason = f" ({job['reason']})" if job["reason"] else ""
+    print(f"job {job['id']}: {ours.get(job['state'], job['state'])}{reason}; attempts so far: {job['attempts']}")
+    if job["log"]:
+        print(f"log: {job['log']}")
+    if job["seconds_left"]:
+        print(f"time left, by the plan's assumed rates: {duration(job['seconds_left'])}")
 
 
 @with_flags(ResourceOptions)

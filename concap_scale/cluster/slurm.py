@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 from concap_scale.errors import ConcapError, InputError, whole_number
 
 WARNING_SECONDS = 180  # before the time limit, or half of a shorter one
 SBATCH_SECONDS = 300
+QUESTION_SECONDS = 30
 
 # Options that the script must set itself, each with the flag of ours to use in its place, if there is one.
 _RESERVED = {"wrap": "", "array": "", "a": "", "signal": "", "no-requeue": "", "time": "--time", "t": "--time"}
@@ -37,6 +39,10 @@ _RIVAL_VARIABLES = {
         "NO_REQUEUE",
     )
 }
+
+
+class JobRefused(InputError):
+    """sbatch has answered, and has not queued the job."""
 
 
 def _parse_time_limit(time: str) -> int:
@@ -83,8 +89,36 @@ class SlurmOptions:
             _parse_option(text)
 
     @property
+    def time_seconds(self) -> int | None:
+        return None if self.time is None else _parse_time_limit(self.time)
+
+    @property
     def warning_seconds(self) -> int:
         return WARNING_SECONDS if self.time is None else min(WARNING_SECONDS, _parse_time_limit(self.time) // 2)
+
+    def find_partition_limit(self) -> float | None:
+        """Return the seconds that every partition of the job allows, which may be infinite, or None if not known."""
+        theirs = dict(map(_parse_option, self.sbatch))
+        if theirs.keys() & {"clusters", "M"} or "SBATCH_CLUSTERS" in os.environ:
+            return None
+        named = theirs.get("partition") or theirs.get("p") or self.partition or os.environ.get("SBATCH_PARTITION")
+        limits = []
+        for line in (ask_slurm("sinfo", "--format=%P|%l") or "").splitlines():
+            name, _, limit = line.partition("|")  # A star follows the name of the default partition.
+            if name.removesuffix("*") in named.split(",") if named else name.endswith("*"):
+                try:
+                    limits.append(math.inf if limit == "infinite" else _parse_time_limit(limit))
+                except InputError:
+                    return None
+        return min(limits, default=None)
+
+
+class Later(NamedTuple):
+    """The command of those attempts that find the file `sign` newer than the file `since`."""
+
+    sign: Path
+    since: Path
+    command: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -99,6 +133,8 @@ class SlurmJob:
     cores: int
     memory: int
     options: SlurmOptions
+    attempts: Path | None = None  # Each attempt adds a line with the job's number to this file.
+    later: Later | None = None
 
     def _merge_options(self) -> dict[str, str | None]:
         """Return our options and the user's, by name. A switch has the value None, and an empty value drops one."""
@@ -135,10 +171,14 @@ class SlurmJob:
                 words.append(f"--{name}" if value is None else f"--{name}={value}")
         return words
 
+    @property
+    def log_pattern(self) -> str | None:
+        """The job's output as sbatch is told it, or None if the user has left it to SLURM."""
+        options = self._merge_options()
+        return options.get("output") or options.get("o")
+
     def log(self, job_id: str) -> str | None:
-        """Return the path of the job's output, or None if the user has left it to SLURM."""
-        pattern = self._merge_options().get("output")
-        return pattern and re.sub("%[%j]", lambda match: "%" if match[0] == "%%" else job_id, pattern)
+        return log_path(self.log_pattern, job_id)
 
     def script(self) -> str:
         lines = [
@@ -149,10 +189,17 @@ class SlurmJob:
             f"command=({' '.join(map(_quote, self.command))})",
             f"max_requeues={self.options.max_requeues}",
             f"stop_seconds={self.options.warning_seconds * 2 // 3}",
-            "",
-            resources.files(__package__).joinpath("requeue.sh").read_text(),
         ]
-        return "\n".join(lines)
+        if self.later:
+            is_later = f"[[ {_quote(str(self.later.sign))} -nt {_quote(str(self.later.since))} ]]"
+            lines.append(f"{is_later} && command=({' '.join(map(_quote, self.later.command))})")
+        if self.attempts:
+            lines.append(f'echo "$SLURM_JOB_ID" >>{_quote(str(self.attempts))}')
+        return "\n".join([*lines, "", resources.files(__package__).joinpath("requeue.sh").read_text()])
+
+
+def log_path(pattern: str | None, job_id: str) -> str | None:
+    return pattern and re.sub("%[%j]", lambda match: "%" if match[0] == "%%" else job_id, pattern)
 
 
 def _format_directive(name: str, value: str | None) -> str:
@@ -179,9 +226,21 @@ def find_sbatch() -> str:
     return program
 
 
-def sbatch(script: Path, arguments: Sequence[str]) -> str:
-    """Submit the script and return the job's id."""
-    kept = f"The run is ready and its script is {script}"
+def ask_slurm(program: str, *arguments: str) -> str | None:
+    """Return what squeue or sinfo prints of all partitions, or None if it is not here, fails or does not answer."""
+    # The user's own defaults for these programs would hide jobs and partitions.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
+    command = [program, "--noheader", "--all", *arguments]
+    try:
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=QUESTION_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return None if done.returncode else os.fsdecode(done.stdout)
+
+
+def sbatch(script: Path, arguments: Sequence[str]) -> tuple[str, str | None]:
+    """Submit the script. Return the job's id, and its cluster if SLURM names one."""
+    kept = f"Its script is {script}"
     try:
         done = subprocess.run(
             [find_sbatch(), "--parsable", *arguments, script],
@@ -195,10 +254,11 @@ def sbatch(script: Path, arguments: Sequence[str]) -> str:
     except subprocess.TimeoutExpired:
         raise ConcapError(f"sbatch did not answer. {kept}; look at `squeue` before you submit again.") from None
     # A site's wrapper may print more, and a federation appends its cluster's name.
-    ids = re.findall(r"^([0-9]+)(?:;.*)?$", done.stdout, re.MULTILINE)
+    ids = re.findall(r"^([0-9]+)(?:;(.*))?$", done.stdout, re.MULTILINE)
     if done.returncode:
         reason = " ".join(done.stderr.split())
-        raise InputError(f"SLURM refused the job ({reason}). {kept}; correct the options and submit again.")
+        raise JobRefused(f"SLURM refused the job ({reason}). {kept}; correct the options and submit again.")
     if not ids:
         raise ConcapError(f"sbatch gave no job id, but {done.stdout!r}. {kept}; look at `squeue`.")
-    return ids[-1]
+    job_id, cluster = ids[-1]
+    return job_id, cluster or None

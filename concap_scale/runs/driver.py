@@ -136,6 +136,16 @@ class Driver(contextlib.ExitStack):
         self._pool.expect(0)  # Measuring one worker's rates needs no cluster.
         return replace(planner, rates=self._calibrate(planner, with_model=True)).plan(remaining)
 
+    def preview(self, existing: Store | None) -> Plan:
+        """Plan a new run, or the rest of an `existing` one, from the inputs' headers and assumed rates."""
+        self._is_resumed = False
+        self._accept_as(existing)
+        problem, n_test_points = self.opened.problem(), self.opened.n_test_points
+        if existing is None:
+            return self._planner(problem, choose_blocks(problem, self._budget), n_test_points).plan()
+        manifest = existing.manifest
+        return self._planner(manifest.problem, manifest.blocks, n_test_points).plan(_remaining(existing))
+
     def prepare(self, store: Store) -> None:
         """Create the run and copy its inputs, so that another machine can resume it."""
         self._request = request_for(store.manifest.problem, self._request)

@@ -2,18 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from concap_scale.cluster.queued import QueuedJob, find_job
 from concap_scale.errors import InputError
 from concap_scale.files import exists
 from concap_scale.runs.control import ControlRecord, is_answered
 from concap_scale.runs.load_result import load_earlier_result, load_result
 from concap_scale.runs.result import Result
+from concap_scale.runs.series import kind_of_series, list_runs
 from concap_scale.spectrum.interface import is_step
-from concap_scale.stages import open_store
+from concap_scale.stages import find_store, open_store
 from concap_scale.stages.stage import TiledStage
 from concap_scale.stages.stage3_records import RESULT
 from concap_scale.stages.stage3_solves import Part, SamplingError, WholeMatrix
@@ -103,6 +105,10 @@ class Run:
 
     def status(self) -> dict[str, Any]:
         """What `concap status --json` prints."""
+        own = self._describe()
+        return _with_job(own, find_job(self._store.control), [own])
+
+    def _describe(self) -> dict[str, Any]:
         problem, control = self._store.manifest.problem, ControlRecord(self._store)
         result, stages, driver = self.result, self.stages(), find_driver(self._store.control)
         is_done = control.answered == control.request and is_answered(
@@ -119,3 +125,48 @@ class Run:
             "stages": [vars(stage) for stage in stages],
             "result": None if result is None else result.to_dict(),
         }
+
+
+def _count_seconds_left(job: QueuedJob, runs: Sequence[dict[str, Any]]) -> float:
+    """Return the time that the job's plan gives to what the runs lack. A solver's progress is not counted."""
+    planned = job.record.seconds
+    unfinished = [run for run in runs if run["state"] != "finished"]
+    left = sum(planned.values()) * (len(unfinished) if runs else job.record.n_runs)
+    for run in unfinished:
+        for stage in run["stages"]:
+            if stage["total"]:
+                left -= planned.get(stage["name"], 0.0) * stage["done"] / stage["total"]
+    return max(0.0, left)
+
+
+def _with_job(status: dict[str, Any], job: QueuedJob | None, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Add the folder's last job to its status. `runs` are the statuses of its runs, as far as they are known."""
+    if job is None:
+        return status | {"job": None}
+    state = status["state"]
+    if job.is_live and not status["driver"]:
+        state = "running" if job.state in ("RUNNING", "COMPLETING") else "queued"
+    shown = {name: getattr(job, name) for name in ("id", "state", "reason", "attempts", "log")}
+    left = _count_seconds_left(job, runs) if job.record.seconds else None
+    return status | {"state": state, "job": shown | {"seconds_left": left}}
+
+
+def read_status(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the status of a run, a history or a profile, or of a submitted folder that holds none of them yet."""
+    folder = Path(path).expanduser().absolute()
+    is_series = kind_of_series(folder) in ("layers", "checkpoints", "tracker")
+    if not is_series and exists(folder / "finished"):
+        return Run(path).status()
+    job = find_job(folder / "control")
+    if not is_series and job is None:
+        return Run(path).status()
+    runs = []
+    for run in list_runs(folder) if is_series else []:
+        runs.append(Run(run)._describe() if find_store(run) else {"run": str(run), "state": "not begun", "stages": []})
+    driver = find_driver(folder / "control")
+    is_done = bool(runs) and all(run["state"] == "finished" for run in runs)
+    if job and not is_series:  # Only the job can tell, since the folder holds no run.
+        is_done = job.state == "COMPLETED"
+    state = "running" if driver else "finished" if is_done else "stopped"
+    status = {"run": str(folder), "state": state, "driver": driver, "stages": [], "result": None, "runs": runs}
+    return _with_job(status, job, runs)

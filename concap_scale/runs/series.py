@@ -50,6 +50,13 @@ def kind_of_series(folder: Path) -> SeriesKind | None:
     return None
 
 
+def list_runs(folder: Path) -> list[Path]:
+    """List the runs of a history or a profile, made or not. An older profile has no index, so it gives those it has."""
+    document = read_document(folder)
+    names = document.get("runs") or [entry["run"] for entry in document.get("measurements", ())]
+    return [folder / name for name in names] or sorted(folder.glob("*.zarr"))
+
+
 def recorded_call(folder: Path, model: object, options: Options) -> tuple[Settings, dict[str, Any]]:
     """Return the settings and the arguments of a series' last call, with the options and the model given now."""
     document = read_control(folder)

@@ -208,11 +208,13 @@ class Lease:
 
 
 def is_vacant(folder: Path) -> bool:
-    """Return whether the folder is empty, apart from what a driver leaves if it is killed before it claims it."""
+    """Return whether the folder is empty, apart from a job's files and those of a driver that has not claimed it."""
     return (
         folder.is_dir()
         and all(child.name == "control" or is_debris(child) for child in folder.iterdir())
-        and all(child.name.startswith("lease-") or is_debris(child) for child in folder.glob("control/*"))
+        and all(
+            child.name.startswith(("lease-", "job.", "job-")) or is_debris(child) for child in folder.glob("control/*")
+        )
     )
 
 

@@ -44,6 +44,8 @@ SlurmdParameters=config_overrides
 GresTypes=gpu
 NodeName=node NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=32 RealMemory=500000 Gres=gpu:8
 PartitionName=main Nodes=node Default=YES State=UP
+PartitionName=short Nodes=node MaxTime=10 State=UP
+EnforcePartLimits=ALL
 """
 # getaddrinfo counts 127.0.0.1 as no address at all, and SLURM then resolves nothing.
 DAEMONS = """

@@ -15,7 +15,7 @@ import concap_scale as cs
 from concap_scale import submit
 from concap_scale.cluster.slurm import SlurmOptions
 from concap_scale.errors import ConcapWarning, InputError
-from concap_scale.models import check_model, open_encoder, open_model, padding_of
+from concap_scale.models import check_model, hub, open_encoder, open_model, padding_of
 from tests.models.support import NO_DOUBTS, publish, save_image_classifier, save_text_classifier, sentences
 
 pytestmark = NO_DOUBTS
@@ -177,16 +177,18 @@ def test_a_submitted_run_keeps_its_revision_with_the_hub_switched_off(tmp_path, 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(submit, "find_sbatch", str)
-    monkeypatch.setattr(submit, "sbatch", lambda *_: "1")
+    monkeypatch.setattr(submit, "sbatch", lambda *_: ("1", None))
+    monkeypatch.setattr("concap_scale.cluster.queued.ask_slurm", lambda *_: "")
     run, texts = tmp_path / "run", tmp_path / "texts.csv"
     texts.write_text("\n".join(["text", *sentences(12)]))
-    options = {"model": "hf:lab/tiny", "data": texts, "gpus": 0, "workers": 1}
+    options = {"model": "hf:lab/tiny", "data": texts, "workers": 1}
+    queue = submit.Queue(SlurmOptions(), gpus=0)
     with pytest.raises(InputError, match="`hf download lab/tiny --revision main`"):
-        submit.submit(run, SlurmOptions(), **options)
+        submit.submit(run, queue, options)
     first = publish(tmp_path, 1)
-    submit.submit(run, SlurmOptions(), **options)
+    submit.submit(run, queue, options)
     second = publish(tmp_path, 2)
-    submit.submit(run, SlurmOptions(), **options)
+    submit.submit(run, queue, options)
 
     (first / "model.safetensors").rename(tmp_path / "kept")
     with pytest.raises(InputError, match=f"`hf download lab/tiny --revision {first.name}`"):
@@ -197,3 +199,20 @@ def test_a_submitted_run_keeps_its_revision_with_the_hub_switched_off(tmp_path, 
     (tmp_path / "kept").replace(first / "model.safetensors")
     old, new = (cs.capacity(model, texts, workers=1).bits for model in (f"hf:{first}", "hf:lab/tiny"))
     assert cs.resume(run).bits == pytest.approx(old) != new
+
+
+def test_an_adapter_is_pinned_with_its_base(tmp_path, monkeypatch):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    first, folder = publish(tmp_path, 1), tmp_path / "adapter"
+    lora = peft.LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False, target_modules=["v_lin"])
+    tuned = peft.get_peft_model(transformers.AutoModelForSequenceClassification.from_pretrained(first), lora)
+    lora.base_model_name_or_path = "lab/tiny"
+    tuned.save_pretrained(folder, save_embedding_layers=False)
+    before, pinned = cs.capacity(f"hf:{folder}", sentences(8), workers=1).bits, hub.pin_revision(str(folder))
+    assert pinned == f"hf:{folder}:base={first.name}"
+    publish(tmp_path, 2)
+    monkeypatch.setattr(hub, "_download", lambda *_: pytest.fail("The Hub was asked."))
+    assert cs.capacity(pinned, sentences(8), workers=1).bits == before
+    assert hub.pin_revision(pinned.removeprefix("hf:")) == pinned
