@@ -1,4 +1,4 @@
-"""Queues a run, a history or a profile as a SLURM job, which is checked and sized on the login node."""
+"""Queues a run, a history, a profile or a benchmark as a SLURM job, which is checked and sized on the login node."""
 
 import math
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from concap_scale.analysis.checkpoints import find_checkpoints, split_off_key
+from concap_scale.benchmark import bench_settings
 from concap_scale.cluster.node import DRIVER_CORES, Topology, gpu_topology, visible_gpus
 from concap_scale.cluster.queued import ATTEMPTS, RECORD, SCRIPT, UNKNOWN, JobRecord, QueuedJob, find_job
 from concap_scale.cluster.slurm import WARNING_SECONDS, JobRefused, Later, SlurmJob, SlurmOptions, find_sbatch, sbatch
@@ -217,6 +218,23 @@ def submit_layers(out: Folder, queue: Queue, options: Options, globs: list[str],
         return _series_work(words, folder, pinned, plans)
 
     return submit_work(folder, queue, {**options, "layers": words}, prepare)
+
+
+def submit_bench(out: Folder, queue: Queue, options: Options, workers: list[int], own: Options) -> Submission:
+    """Queue `concap bench` with its `own` flags. Its budget is what it measures, so the plan does not lower that."""
+
+    folder = require_own_folder(out, {"bench": 1})
+    bench_settings(folder, options)
+
+    def prepare(node: Topology) -> Work:
+        on_node = {**_options_on(node), "workers": tuple(workers) or node.workers}
+        return Work(
+            ["bench", *as_arguments({**_with_pinned_model(options, folder), **own, **on_node, "out": folder})], node
+        )
+
+    return submit_work(
+        folder, queue, {**options, "workers": max(workers, default=None), "bench": (workers, own)}, prepare
+    )
 
 
 def submit_work(

@@ -1,7 +1,7 @@
 """How a job's memory, disk and time grow with N, measured on this machine. On a GPU it is also an acceptance test."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,6 @@ from concap_scale.runs.series import Series, named_progress
 from concap_scale.settings import Settings, settings_of, split_options
 from concap_scale.store.metadata import read_document
 
-SIZES = (4000, 8000, 16_000, 24_000)
 GPU_ROUTES = [("cuda", kernels, route) for kernels in ("cupy", "torch") for route in ("implicit", "tiles")]
 
 
@@ -52,14 +51,14 @@ def bench(
         >>> row.n, row.dense_bytes, row.peak_bytes > 0
         (100, 80000, True)
     """
-    counts = _whole_numbers(workers, "--workers")
+    counts = whole_numbers(workers, "--workers")
     options = {**options, "workers": max(counts, default=None)}
     with folder_or_scratch(out, split_options(options).resources) as folder:
         settings = bench_settings(Path(folder), {**options, "model": model, "data": data})
-        return measure_sizes(settings, folder, progress or ignore, _whole_numbers(sizes, "--sizes"), counts)
+        return measure_sizes(settings, folder, progress or ignore, whole_numbers(sizes, "--sizes"), counts)
 
 
-def _whole_numbers(values: int | Sequence[int] | None, flag: str) -> list[int]:
+def whole_numbers(values: int | Sequence[int] | None, flag: str) -> list[int]:
     given = [values] if isinstance(values, int) else list(() if values is None else values)
     return sorted({whole_number(value, flag, 1) for value in given})
 
@@ -77,9 +76,11 @@ def bench_settings(folder: Path, options: Options) -> Settings:
 
 
 def _require_same_call(folder: Path, settings: Settings) -> None:
-    earlier, now = read_control(folder), json.loads(json.dumps(settings_document(*settings)))
-    if "inputs" in earlier and any(earlier[part] != now[part] for part in now):
-        raise InputError(f"{folder} holds a benchmark with other options. Restore them, or choose another --out.")
+    earlier = read_control(folder)
+    if "inputs" in earlier:
+        now = json.loads(json.dumps(settings_document(*settings)))
+        if any(earlier[part] != now[part] for part in now):
+            raise InputError(f"{folder} holds a benchmark with other options. Restore them, or choose another --out.")
 
 
 def measure_sizes(
@@ -89,39 +90,55 @@ def measure_sizes(
     series = Series("bench", out)
     assert series.folder is not None
     folder = series.folder
+    _require_same_call(folder, settings)
     with series.held():
         found: dict[str, Any] = read_document(folder).get("found", {})
-        report(Progress("plans", 0, 1))
-        survey = call_afresh(steps.survey, settings, folder, sizes or SIZES, bool(sizes))
-        report(Progress("plans", 1, 1))
-        sizes, on_gpu = sorted(survey.plans), survey.machine["device"] == "cuda"
-        _require_same_call(folder, settings)
-        series.record_call(settings, sizes=sizes, workers=workers)
-        series.save()
 
-        work: dict[str, tuple[Any, ...]] = {f"n{n}": (steps.measure_run, steps.with_size(settings, n)) for n in sizes}
-        for count in workers[:-1]:
-            fewer = settings._replace(resources=replace(settings.resources, workers=count))
-            work[f"n{sizes[-1]}-workers{count}"] = steps.measure_run, steps.with_size(fewer, sizes[-1])
-        if on_gpu:
-            work["agreement"] = steps.compare_with_cpu, steps.with_size(settings, sizes[0]), GPU_ROUTES
-            work["kernels"] = steps.measure_kernels, settings
-        for done, (name, (step, *arguments)) in enumerate(work.items()):
+        def find(name: str, place: Progress, step: Callable[..., object], *arguments: object) -> Any:
+            """Return a step's finding, from a fresh process unless it is saved. The step may make one run."""
+            run = folder / f"{name}.zarr"
             if name not in found:
-                on_progress = named_progress(report, Progress("sizes", done, len(work), name))
-                found[name] = call_afresh(step, folder / f"{name}.zarr", *arguments, on_progress=on_progress)
+                report(place)
+                on_progress = named_progress(report, replace(place, detail=name))
+                found[name] = call_afresh(step, run, *arguments, on_progress=on_progress)
+                series.record_call(settings, sizes=sizes, workers=workers)
                 series.record_index({"found": found})
                 series.save()
-            delete_folder(folder / f"{name}.zarr")
+            delete_folder(run)
+            return found[name]
+
+        survey = find("-".join(["survey", *map(str, sizes)]), Progress("plans", 0, 1), steps.survey, settings, sizes)
+        report(Progress("plans", 1, 1))
+        planned = [plan["n"] for plan in survey["plans"]]
+        work = _list_work(settings, planned, workers, on_gpu=survey["machine"]["device"] == "cuda")
+        for done, (name, call) in enumerate(work.items()):
+            find(name, Progress("sizes", done, len(work)), *call)
         report(Progress("sizes", len(work), len(work)))
+    names = {count: _name_run(planned[-1], count) for count in workers[:-1]}
+    names |= {count: _name_run(planned[-1]) for count in workers[-1:]}
     return Benchmark(
-        rows=tuple(Row.of(found[f"n{n}"], survey.plans[n]) for n in sizes),
-        whole_plan=survey.whole,
-        seconds_by_workers={
-            count: sum(found[f"n{sizes[-1]}" + (f"-workers{count}" if count < workers[-1] else "")]["seconds"].values())
-            for count in workers
-        },
-        machine=survey.machine,
+        rows=tuple(Row.of(found[_name_run(plan["n"])], plan) for plan in survey["plans"]),
+        whole_plan=survey["whole"],
+        seconds_by_workers={count: sum(found[name]["seconds"].values()) for count, name in names.items()},
+        machine=survey["machine"],
         agreement=tuple(Agreement(**entry) for entry in found.get("agreement", ())),
         kernels=tuple(found.get("kernels", ())),
     )
+
+
+def _name_run(n: int, fewer_workers: int | None = None) -> str:
+    return f"n{n}" if fewer_workers is None else f"n{n}-workers{fewer_workers}"
+
+
+def _list_work(settings: Settings, sizes: list[int], workers: list[int], *, on_gpu: bool) -> dict[str, tuple[Any, ...]]:
+    """Return each step with its arguments, by name. On a GPU the checks come first, since they are the quickest."""
+    work: dict[str, tuple[Any, ...]] = {}
+    if on_gpu:
+        work["agreement"] = steps.compare_with_cpu, steps.with_size(settings, sizes[0]), GPU_ROUTES
+        work["kernels"] = (steps.measure_kernels,)
+    for n in sizes:
+        work[_name_run(n)] = steps.measure_run, steps.with_size(settings, n)
+    for count in workers[:-1]:
+        fewer = settings._replace(resources=replace(settings.resources, workers=count))
+        work[_name_run(sizes[-1], count)] = steps.measure_run, steps.with_size(fewer, sizes[-1])
+    return work

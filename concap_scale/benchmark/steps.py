@@ -5,7 +5,7 @@ import platform
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,17 +24,10 @@ from concap_scale.settings import Settings
 from concap_scale.stages import open_store
 
 BUILT_IN = "concap_scale.benchmark.built_in:network"
+SIZES = (4000, 8000, 16_000, 24_000)
 WARMING_POINTS = 700  # enough for Lanczos and every part, so that their kernels are compiled before anything is timed
 COMPARED_ROWS = 2048
 NEAR_TIES = 1e-3  # the share of the labels that two devices may round differently, at kinks too
-
-
-class Survey(NamedTuple):
-    """The machine, and what the plan says of each size and of the whole data set."""
-
-    machine: dict[str, Any]
-    plans: dict[int, dict[str, Any]]
-    whole: dict[str, Any]
 
 
 def built_in_job(folder: Path) -> dict[str, object]:
@@ -49,7 +42,7 @@ def with_size(settings: Settings, n: int) -> Settings:
 
 def _plan(settings: Settings, folder: Path) -> Plan:
     with Driver(*settings) as driver:
-        return driver.forecast(folder / "planned.zarr")
+        return driver.forecast(folder)
 
 
 def _run(folder: Path, settings: Settings, on_progress: OnProgress) -> Result:
@@ -58,28 +51,32 @@ def _run(folder: Path, settings: Settings, on_progress: OnProgress) -> Result:
         return driver.complete(driver.open(folder))
 
 
-def survey(settings: Settings, folder: Path, sizes: Sequence[int], are_given: bool, on_progress: OnProgress) -> Survey:
-    """Plan every size, refuse one that does not fit, and warm the kernels."""
+def survey(folder: Path, settings: Settings, sizes: Sequence[int], on_progress: OnProgress) -> dict[str, Any]:
+    """Plan every size and the whole data set, refuse a size that does not fit, and warm the kernels."""
     if settings.inputs.model == BUILT_IN:
         from concap_scale.benchmark.built_in import write_job
 
         write_job(Path(settings.inputs.weights), Path(settings.inputs.data))
+    delete_folder(folder)
     whole = _plan(settings, folder)
-    n_all = whole.problem.n_concepts
-    if are_given and max(sizes) > n_all:
-        raise InputError(f"--sizes asks for {max(sizes):,} points, and the data has {n_all:,}. Give smaller sizes.")
-    usable = [n for n in sizes if n <= n_all]
-    if not are_given and len(usable) < 2:
-        usable = sorted({max(1, n_all // 4), max(1, n_all // 2), n_all})
+    sizes = _choose_sizes(sizes, whole.problem.n_concepts)
     with without_warnings():
-        plans = {n: _plan(with_size(settings, n), folder) for n in usable}
-    for plan in plans.values():
-        refuse_unless_it_fits(plan, folder / "planned.zarr")
+        plans = [_plan(with_size(settings, n), folder) for n in sizes]
+    for plan in plans:
+        refuse_unless_it_fits(plan, folder)
     warming = settings._replace(request=replace(settings.request, solver="lanczos", tol=0.05, similarity="implicit"))
-    delete_folder(folder / "warming.zarr")
-    _run(folder / "warming.zarr", with_size(warming, min(WARMING_POINTS, *usable)), on_progress)
-    delete_folder(folder / "warming.zarr")
-    return Survey(_describe_machine(whole), {n: _figures(plan) for n, plan in plans.items()}, _figures(whole))
+    _run(folder, with_size(warming, min(WARMING_POINTS, *sizes)), on_progress)
+    return {"machine": _describe_machine(whole), "plans": list(map(_figures, plans)), "whole": _figures(whole)}
+
+
+def _choose_sizes(given: Sequence[int], n_all: int) -> Sequence[int]:
+    if given and max(given) > n_all:
+        raise InputError(f"--sizes asks for {max(given):,} points, and the data has {n_all:,}. Give smaller sizes.")
+    if given:
+        return given
+    if n_all < SIZES[1]:
+        return sorted({max(1, n_all // 4), max(1, n_all // 2), n_all})
+    return [n for n in SIZES if n <= n_all]
 
 
 def _figures(plan: Plan) -> dict[str, Any]:
@@ -157,7 +154,7 @@ def compare_with_cpu(
     return found
 
 
-def measure_kernels(folder: Path, settings: Settings, on_progress: OnProgress) -> list[dict[str, Any]]:
+def measure_kernels(folder: Path, on_progress: OnProgress) -> list[dict[str, Any]]:
     """Time the kernels of each backend that starts on the first GPU. `compare_with_cpu` reports one that does not."""
     from concap_scale.benchmark.ceilings import measure_backend
     from concap_scale.kernels import BACKENDS, get_backend

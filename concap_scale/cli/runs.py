@@ -82,10 +82,9 @@ def status(run: RunFolder, json: Json = False) -> None:
     rows = [(s["name"], f"{s['done']:,} of {s['total'] or '?'}", duration(s["seconds"])) for s in found["stages"]]
     print_table([("stage", "done", "time"), *rows])
     for title, key in ("peak memory", "peak_bytes"), ("peak GPU memory", "peak_device_bytes"):
-        if found.get(key):
-            print(
-                f"\n{title}: {human_bytes(found[key])}, where the plan had {human_bytes(found[f'planned_{key}'] or 0)}"
-            )
+        if found[key] and found[f"planned_{key}"]:
+            measured, planned = (human_bytes(found[name]) for name in (key, f"planned_{key}"))
+            print(f"\n{title}: {measured}, where the plan had {planned}")
     if found["result"]:
         print(f"\n{Run(run).result}")
 

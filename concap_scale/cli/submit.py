@@ -1,4 +1,4 @@
-"""`concap submit`: a run, a history or a profile as a SLURM job."""
+"""`concap submit`: a run, a history, a profile or a benchmark as a SLURM job."""
 
 import functools
 import inspect
@@ -10,7 +10,8 @@ import typer
 from typer.models import OptionInfo
 
 from concap_scale.cli.analysis import Checkpoints, Factory, Globs, Pattern
-from concap_scale.cli.flags import Csv, Data, Json, Model, OptionalOut, Out, Plot, Within, with_flags
+from concap_scale.cli.bench import Sizes, Workers
+from concap_scale.cli.flags import Csv, Data, Json, Model, OptionalOut, Out, Plot, Within, numbers, with_flags
 from concap_scale.cli.output import check_outputs, print_json, progress
 from concap_scale.cli.planning import fitting_to_time
 from concap_scale.errors import InputError
@@ -145,4 +146,28 @@ def layers(
     given, own = {"model": model, "data": data, **options}, {"plot": plot, "csv": csv or None}
     with progress():
         job = submit_layers(out, _read_queue(**flags), given, globs or ["*"], own)
+    _present(job, json)
+
+
+@app.command()
+@_with_queue_flags
+@with_flags(ModelSource, DataSource, CapacityOptions, without="workers")
+def bench(
+    flags: dict[str, Any],
+    out: Out,
+    sizes: Sizes = None,
+    workers: Workers = None,
+    plot: Plot = None,
+    json: Json = False,
+    **options: object,
+) -> None:
+    """Queue `concap bench`. Its tables go to the job's log, and `concap resume OUT --json` then prints its file."""
+    from concap_scale.benchmark import whole_numbers
+    from concap_scale.submit import submit_bench
+
+    check_outputs(False, False, plot)
+    counts = whole_numbers(numbers(workers or "", int, "--workers"), "--workers")
+    own = {"sizes": tuple(whole_numbers(numbers(sizes or "", int, "--sizes"), "--sizes")) or None, "plot": plot}
+    with progress():
+        job = submit_bench(out, _read_queue(**flags), options, counts, own)
     _present(job, json)

@@ -35,7 +35,7 @@ def steps_called(monkeypatch):
     called = []
 
     def call_here(step, *arguments, on_progress=lambda _: None):
-        called.append(getattr(arguments[0], "stem", "survey"))
+        called.append(arguments[0].stem.partition("survey-")[0] or "survey")
         return step(*arguments, on_progress)
 
     monkeypatch.setattr(benchmark, "call_afresh", call_here)
@@ -115,7 +115,8 @@ def test_a_stopped_benchmark_goes_on_and_one_with_other_options_is_refused(steps
     steps_called.clear()
     status, output, _ = concap("resume", out, "--json")
     assert (status, [row["n"] for row in json.loads(output)["rows"]]) == (0, [10, 20, 40])
-    assert steps_called == ["survey", "n20", "n40"]
+    assert steps_called == ["n20", "n40"]
+    assert json.loads(concap("resume", out, "--json")[1]) == json.loads(output)
     assert not list(out.glob("*.zarr"))
     with pytest.raises(cs.InputError, match="other options"):
         cs.bench(out=out, **files.options(memory="3GB"))

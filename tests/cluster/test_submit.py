@@ -144,7 +144,7 @@ def test_gpus_that_this_python_cannot_use_are_refused(
 ):
     programs("sbatch", "echo 1")
     monkeypatch.setattr("concap_scale.doctor._find_torch_cuda", lambda: torch_cuda)
-    monkeypatch.setattr("concap_scale.doctor._find_versions", dict)
+    monkeypatch.setattr("concap_scale.doctor.find_versions", dict)
     monkeypatch.setattr(node, "is_installed", installed.split().__contains__)
     with pytest.raises(cs.InputError, match=f"(?s){message}.* -m pip install"):
         submit(*problem.arguments(tmp_path / "run"), *arguments)
@@ -240,6 +240,23 @@ def test_a_series_is_queued_with_its_own_flags(problem, tmp_path, programs, conc
     shutil.rmtree(read_status(out)["runs"][1]["run"])
     found = read_status(out)
     assert [found["state"], *(run["state"] for run in found["runs"])] == ["stopped", "finished", "not begun"]
+
+
+def test_a_benchmark_is_queued_with_its_sizes_and_worker_counts(problem, tmp_path, programs, concap, monkeypatch):
+    programs("sbatch", "echo 7")
+    programs("squeue", "echo COMPLETED")
+    monkeypatch.setattr(
+        "concap_scale.benchmark.call_afresh", lambda step, *given, on_progress: step(*given, on_progress)
+    )
+    out = tmp_path / "bench"
+    assert "--gres=gpu:4" in directives(submit("bench", "--out", str(out), "--workers=1,4", "--dry-run"))
+    flags = [*problem.arguments(out), "--sizes=40,20", "--workers=1,2", "--gpus=0", "--json"]
+    script = json.loads(submit("bench", *flags))["script"]
+    assert "--cpus-per-task=2" in directives(script)
+    assert concap(*command_of(script))[0] == 0
+    found = json.loads(concap("resume", out, "--json")[1])
+    assert [[row["n"] for row in found["rows"]], [row["workers"] for row in found["workers"]]] == [[20, 40], [1, 2]]
+    assert read_status(out)["state"] == "finished"
 
 
 @pytest.mark.parametrize(
