@@ -37,7 +37,7 @@ def _name_cupy(major: int) -> str:
     return f"cupy-cuda{major}x"
 
 
-def _find_versions() -> dict[str, str]:
+def find_versions() -> dict[str, str]:
     """Return the version of each relevant package that is installed. Conda's CuPy is named plain `cupy`."""
     found = {}
     for name in (*REPORTED, "cupy", *map(_name_cupy, CUDA_MAJORS)):
@@ -162,10 +162,29 @@ def _find_torch_cuda() -> int | None:
     return int(torch.version.cuda.partition(".")[0]) if torch.version.cuda else None
 
 
+def explain_unusable_gpus(n_gpus: int, kernels: str, *, needs_model: bool) -> str | None:
+    """Say what this Python lacks to use so many GPUs of another node, and how to mend it. Return None if nothing."""
+    torch_cuda, has_cupy, lacking = _find_torch_cuda(), node.is_installed("cupy"), []
+    if torch_cuda is None and (needs_model or kernels == "torch" or not has_cupy):
+        lacking.append("a CUDA build of PyTorch")
+    if kernels == "cupy" and not has_cupy:
+        lacking.append("CuPy")
+    advice = "--gpus 1" if not lacking else "--gpus 0 --kernels auto" if kernels == "cupy" else "--gpus 0"
+    if n_gpus > 1 and not node.is_installed("dask_cuda"):
+        lacking.append("Dask-CUDA")
+    if not lacking:
+        return None
+    commands = "".join(f"\n  {command}" for command in suggest_installs(CUDA_MAJORS, find_versions(), torch_cuda))
+    return (
+        f"A job on {n_gpus} GPU(s) needs {' and '.join(lacking)}, which {sys.executable} lacks. "
+        f"Give {advice}, or install what is missing:{commands}"
+    )
+
+
 def diagnose() -> Diagnosis:
     cpu = local_topology(Resources(device="cpu"))
     found, cuda = [node.describe_gpu(name) for name in node.visible_gpus()], node.driver_cuda()
-    versions, usable = _find_versions(), find_usable_majors(cuda, found)
+    versions, usable = find_versions(), find_usable_majors(cuda, found)
     topologies, problems = [Topology("cpu", 1, cpu.memory)], []
     kernels = node.gpu_kernels("auto") if found else None
     if found and not usable:

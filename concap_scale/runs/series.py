@@ -1,4 +1,4 @@
-"""Several runs in one folder: a profile over layers, the history of a training, or an experiment.
+"""Several runs in one folder: a profile over layers, the history of a training, an experiment or a benchmark.
 
 A series has the guarantees of a plain run. Each of its runs is planned before the data is read, and all are on the same
 points. One driver at a time holds its lease. It records its call, so that `resume` continues it after a stop.
@@ -29,7 +29,7 @@ from concap_scale.store.metadata import METADATA, Damaged, read_document, write_
 from concap_scale.store.run import read_manifest
 
 # A folder is marked with its kind, since the writer of one kind would replace another's index.
-SeriesKind = Literal["layers", "checkpoints", "tracker", "experiment"]
+SeriesKind = Literal["layers", "checkpoints", "tracker", "experiment", "bench"]
 
 
 def run_name(name: str) -> str:
@@ -48,6 +48,13 @@ def kind_of_series(folder: Path) -> SeriesKind | None:
         document = read_document(folder)
         return next((kind for kind in get_args(SeriesKind) if kind in document), None)
     return None
+
+
+def list_runs(folder: Path) -> list[Path]:
+    """List the runs of a history or a profile, made or not. An older profile has no index, so it gives those it has."""
+    document = read_document(folder)
+    names = document.get("runs") or [entry["run"] for entry in document.get("measurements", ())]
+    return [folder / name for name in names] or sorted(folder.glob("*.zarr"))
 
 
 def recorded_call(folder: Path, model: object, options: Options) -> tuple[Settings, dict[str, Any]]:
