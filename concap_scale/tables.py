@@ -18,6 +18,18 @@ Cell = str | float | np.generic | None
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
+class Percent(float):
+    """A fraction that people are shown as a percentage. A CSV keeps the fraction."""
+
+    unit = "%"
+
+
+class PercentagePoints(Percent):
+    """A difference of two fractions, such as the generalisation gap."""
+
+    unit = " pp"
+
+
 def printable(text: str) -> str:
     """Return the text with its control characters, and the bytes of a file name that is not UTF-8, as escapes."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
@@ -38,6 +50,12 @@ def duration(seconds: float) -> str:
 def with_nulls(values: np.ndarray) -> list:
     """Return the array as nested lists, with None in place of NaN, which neither JSON nor a table should show."""
     return list(np.where(np.isnan(values), np.array(None), values).tolist())
+
+
+def as_cell(field: str, value: float | None) -> float | None:
+    """Return a field of a result, with the unit that it is shown in if it has one."""
+    units = {"accuracy": Percent, "test_accuracy": Percent, "gap": PercentagePoints, "gap_error": PercentagePoints}
+    return value if value is None or field not in units else units[field](value)
 
 
 def _escape_for_spreadsheet(cell: Cell) -> str | float | None:
@@ -63,6 +81,8 @@ def _format_cell(value: Cell, style: str) -> str:
         return "yes" if value else "no"
     if isinstance(value, int | np.integer):
         return f"{value:,}"
+    if isinstance(value, Percent):
+        return f"{100 * value:z.2f}{value.unit}"
     if isinstance(value, float | np.floating):
         return format(value, style)
     return "" if value is None else printable(str(value))
