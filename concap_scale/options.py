@@ -127,6 +127,9 @@ class ModelOptions(TypedDict, total=False):
     keep_concepts: Annotated[
         bool | None, Option(bool, "", "Store the tangents, or label and drop them.", default=True, is_negatable=True)
     ]
+    sharpness: Annotated[
+        bool | None, Option(bool, "", "Also measure this baseline, as `study` does.", default=False, is_negatable=True)
+    ]
     test_data: Annotated[object, source("SPEC", "Held-out points, read like --data. Adds the test accuracy and gap.")]
     test_targets: Annotated[object, source("FILE", "The true classes of the test data, unless it holds them.")]
 

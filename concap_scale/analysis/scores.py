@@ -14,10 +14,10 @@ from concap_scale.errors import ConcapError, InputError, whole_number
 from concap_scale.options import TOP, ResourceOptions, listing_options
 from concap_scale.progress import OnProgress, count_progress, ignore
 from concap_scale.runs.control import ControlRecord
-from concap_scale.runs.doubts import without_signs
 from concap_scale.runs.result import Result
 from concap_scale.settings import split_solving
 from concap_scale.spectrum.per_point import shares_with_errors
+from concap_scale.stages.stage1_baselines import without_signs
 from concap_scale.stages.stage3_engine import report_each
 from concap_scale.stages.stage3_records import Matrix, needs_repair
 from concap_scale.store.manifest import spans

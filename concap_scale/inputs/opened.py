@@ -239,7 +239,7 @@ class OpenInputs(ExitStack):
         names = "parameter_bytes", "activation_bytes", "forward_flops", "backward_flops", "operations"
         sizes = {name: getattr(info, name) for name in names}
         layer = {"layer": info.model.layer, "layer_parts": info.model.layer_parts}
-        return problem.with_outputs(info.n_outputs, info.n_features, **layer, **sizes)
+        return problem.with_outputs(info.n_outputs, info.n_features, has_baselines=True, **layer, **sizes)
 
     def scanned_problem(self) -> Problem:
         """Check every value, and return the sizes. Only then are the classes of labels, or a bandwidth, known."""
@@ -262,7 +262,9 @@ class OpenInputs(ExitStack):
         manifest = Manifest(
             problem, blocks, scan.fingerprints | fingerprints, probe_logits, scan.class_ids, scan.trace, created_by
         )
-        return replace(manifest, probes=self._checked.probes if self._checked else {}, is_strict=True)
+        if self._checked is not None:
+            manifest = replace(manifest, probes=self._checked.probes, log_weight_norm=self._checked.log_weight_norm)
+        return replace(manifest, is_strict=True)
 
     def class_names(self) -> dict[int, str]:
         """Return the names that the data gives its classes, or else those that the model gives its outputs."""
@@ -276,12 +278,14 @@ class OpenInputs(ExitStack):
         return {number: name for number, name in own.items() if number in shown}
 
     def join_run(self, store: Store) -> Store:
-        """Return an existing run with any targets that it lacked, or refuse it if these are not its inputs."""
+        """Return an existing run with any targets or sharpness that it lacked. Refuse one of other inputs."""
         stored = store.manifest
         if self.problem().kind != stored.problem.kind:
             raise _other_inputs(store, [f"the kind of input (it was --{stored.problem.kind})"])
         if self._source.targets is not None and not stored.problem.has_targets:
             store = store_at(store.path, stored.with_targets(self._scan.fingerprints["targets"]))
+        if self._source.problem.wants_sharpness:
+            store = store_at(store.path, store.manifest.with_sharpness())
         self._require(store, self._scan.fingerprints, with_model=True)
         bandwidth = self._source.problem.bandwidth
         if bandwidth is not None and not math.isclose(bandwidth, stored.problem.bandwidth or 0):

@@ -92,6 +92,7 @@ class PointsSource(Source):
             m,
             sample_shape=tuple(sample_shape),
             keep_concepts=inputs.keep_concepts,
+            wants_sharpness=inputs.sharpness,
             has_targets=self.targets is not None,
             outputs=inputs.outputs,
             input_key=self.points.key,

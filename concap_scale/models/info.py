@@ -1,5 +1,6 @@
 """Runs the checks on a model before a run writes anything, and gathers its sizes and what identifies it."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -43,6 +44,7 @@ class ModelInfo:
     backward_flops: int
     operations: int  # in a backward pass
     weights_fingerprint: str
+    log_weight_norm: float | None
     probe_logits: list[list[float]]
     probes: dict[str, list[list[float]]]
     class_names: list[str]  # by the model's own class number, whatever --outputs says
@@ -103,6 +105,7 @@ def check_model(
         backward_flops=backward_flops,
         operations=operations,
         weights_fingerprint=fingerprint,
+        log_weight_norm=sum_log_norms(network.module),
         probe_logits=probe_logits.tolist(),
         probes=probes,
         class_names=names if len(names) == max(2, n_all_outputs) else [],
@@ -159,6 +162,22 @@ def weights_fingerprint(module: nn.Module) -> str:
             for piece in tensor.detach().to_dense().reshape(-1).split(_HASHED_AT_ONCE):
                 digest.update((piece + 0.0).cpu().numpy().data)  # Adding zero makes -0.0 the same as 0.0.
     return digest.hexdigest()
+
+
+def sum_log_norms(module: nn.Module) -> float | None:
+    """Sum the natural logarithms of the Frobenius norms of the parameters that have two or more axes.
+
+    Return None if there is no such parameter, or if one is all zeros.
+    """
+    logarithms = []
+    for weight in module.parameters():
+        if weight.ndim > 1 and weight.is_floating_point():
+            pieces = weight.detach().to_dense().reshape(-1).split(_HASHED_AT_ONCE)
+            squares = sum(float(piece.double().square().sum()) for piece in pieces)
+            if not 0 < squares < math.inf:
+                return None
+            logarithms.append(math.log(squares) / 2)
+    return sum(logarithms) if logarithms else None
 
 
 def _mixing_weights(n_outputs: int) -> np.ndarray:

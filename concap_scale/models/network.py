@@ -190,6 +190,31 @@ class Network:
         logits, features = self._compute(on_the_host, x, name_row, 1, gradients=False)
         return logits.numpy(), features.numpy()
 
+    def forward_with_noise(self, x: Rows, scale: float, seed: int, batch: int) -> list[np.ndarray]:
+        """Return the logits with every parameter w at `w (1 + scale z)`, and then at `w (1 - scale z)`.
+
+        Each z is standard normal, and drawn on the CPU. A model without parameters gives NaN.
+        """
+
+        def compute_logits() -> np.ndarray:
+            starts = range(0, count(x), batch)
+            return np.concatenate([self.forward(take(x, slice(start, start + batch)))[0] for start in starts])
+
+        generator = torch.Generator().manual_seed(seed)
+        with self._turn:  # The values may be shared with other copies, so they are replaced and not written to.
+            plain = [(weight, weight.data) for weight in self.module.parameters() if weight.is_floating_point()]
+            try:
+                for weight, values in plain:
+                    noise = torch.randn(values.shape, generator=generator, dtype=values.dtype, device="cpu")
+                    weight.data = values * noise.to(values.device).mul_(scale).add_(1)
+                added = compute_logits()
+                for weight, values in plain:
+                    weight.data = 2 * values - weight.data
+                return [added, compute_logits()] if plain else [added * np.nan] * 2
+            finally:
+                for weight, values in plain:
+                    weight.data = values
+
     def find_repeats(self, x: Rows, logits: np.ndarray, batch: int) -> Iterator[tuple[int, int, int]]:
         """Yield each row, earlier output and later output that have the same tangent there.
 

@@ -11,6 +11,7 @@ from concap_scale.inputs.checks import faults_of_numbers
 from concap_scale.inputs.points import TestData
 from concap_scale.remarks import require_accepted
 from concap_scale.spectrum.quadrature import entropy_terms
+from concap_scale.stages.stage1_baselines import without_signs
 from concap_scale.stages.stage1_guard import faults_of_checks
 from concap_scale.stages.stage1_labels import CHECK_COLUMNS, CONSTANT
 from concap_scale.stages.stage3_solves import FEWEST_FOR_CONTEXT
@@ -143,12 +144,6 @@ def _of_bandwidth(bandwidth: float, bits: float, ceiling: float) -> Iterator[Dou
         )
 
 
-def without_signs(problem: Problem, targets: np.ndarray) -> np.ndarray:
-    """Turn the targets -1 and 1 of a single output into 0 and 1. Elsewhere, -1 marks a point without a class."""
-    are_signs = problem.n_outputs == 1 and problem.outputs is None and (abs(targets) == 1).all()
-    return targets.clip(0) if are_signs else targets
-
-
 def _comparable(problem: Problem, predictions: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the predictions and the targets of the points whose target is among the measured outputs."""
     if problem.outputs is None:
@@ -165,6 +160,14 @@ def _comparable(problem: Problem, predictions: np.ndarray, targets: np.ndarray) 
 def accuracy_of(problem: Problem, predictions: np.ndarray, targets: np.ndarray) -> float | None:
     hits = np.equal(*_comparable(problem, predictions, targets))
     return float(hits.mean()) if hits.size else None
+
+
+def estimate_gap_error(problem: Problem, predictions: np.ndarray, targets: np.ndarray, test: HeldOut) -> float | None:
+    """Return the standard error of the gap, which is the difference of two independent proportions."""
+    hits = np.equal(*_comparable(problem, predictions, targets))
+    if not hits.size:
+        return None
+    return math.sqrt(hits.var() / hits.size + test.accuracy * (1 - test.accuracy) / test.n_points)
 
 
 def _chance(predictions: np.ndarray, targets: np.ndarray) -> float | None:

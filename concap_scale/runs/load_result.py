@@ -8,13 +8,21 @@ import numpy as np
 
 from concap_scale.errors import Doubt
 from concap_scale.runs.control import ControlRecord
-from concap_scale.runs.doubts import accuracy_of, attainable_bits, doubts_of, entropy_of, predictions_of
+from concap_scale.runs.doubts import (
+    accuracy_of,
+    attainable_bits,
+    doubts_of,
+    entropy_of,
+    estimate_gap_error,
+    predictions_of,
+)
 from concap_scale.runs.result import ClassCapacity, Result
 from concap_scale.settings import Request
 from concap_scale.spectrum import Estimate
 from concap_scale.spectrum.extrapolation import extrapolate
 from concap_scale.stages import store_at
 from concap_scale.stages.stage import Store
+from concap_scale.stages.stage1_baselines import read_baselines
 from concap_scale.stages.stage1_guard import share_differing
 from concap_scale.stages.stage3_classes import class_views
 from concap_scale.stages.stage3_records import RESULT, load_spectrum
@@ -151,7 +159,12 @@ def load_result(store: Store, request: Request) -> Result | None:
         notes.append("There is no separation, which needs every class to have an evaluation point.")
     predictions = predictions_of(store)
     if problem.has_targets and predictions is not None:
-        extras["accuracy"] = accuracy_of(problem, predictions, store.array("targets").read())
+        targets = store.array("targets").read()
+        extras["accuracy"] = accuracy_of(problem, predictions, targets)
+        if manifest.held_out:
+            extras["gap_error"] = estimate_gap_error(problem, predictions, targets, manifest.held_out)
+    if problem.wants_sharpness and not problem.has_baselines:
+        notes.append("There is no sharpness, since the release that made this run kept no baselines. A new run would.")
     if manifest.awaited_test:
         notes.append("The run was given test data that it has not measured yet. Resume it for that.")
     if manifest.held_out and not problem.has_targets:
@@ -191,5 +204,6 @@ def load_result(store: Store, request: Request) -> Result | None:
         prediction_bits=None if predictions is None else entropy_of(predictions),
         test_accuracy=manifest.held_out.accuracy if manifest.held_out else None,
         **ControlRecord(store).describe_peaks(),
+        baselines=read_baselines(store),
         **extras,
     )

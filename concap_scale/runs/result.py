@@ -55,6 +55,8 @@ class Result(Tabular):
         gain_per_doubling: K less the mean K of two disjoint halves of the points.
         accuracy: The share of the N points that the model classifies as their targets say.
         test_accuracy: The same on the test data.
+        gap_error: The standard error of `gap` over samples of the points and of the test data.
+        baselines: By name, the cheap measures that a study sets beside the capacity. One that the run lacks is None.
         per_class, separation, complexity: With targets. The last two have an `_interval`, and complexity is None
             where it is undefined.
         class_names: By class number, if the data or the model names them.
@@ -106,6 +108,8 @@ class Result(Tabular):
     kernel: str | None = None
     bandwidth: float | None = None
     accepted: tuple[str, ...] = ()
+    gap_error: float | None = None
+    baselines: dict[str, float | None] = field(default_factory=dict, repr=False)
     peak_bytes: int | None = None
     peak_device_bytes: int | None = None
     planned_peak_bytes: int | None = None
@@ -171,7 +175,7 @@ class Result(Tabular):
         names += ["layer", "half_points_bits", "notes", "doubts", "decision_rule", "labels_differing", "outputs"]
         names += ["all_points_bits", "all_points_interval", "doubt_codes", "sampling_error", "sampling_error_reason"]
         names += ["ceiling_bits", "attainable_bits", "prediction_bits", "gain_per_doubling", "reading"]
-        names += ["test_accuracy", "gap", "accepted"]
+        names += ["test_accuracy", "gap", "gap_error", "baselines", "accepted"]
         names += ["peak_bytes", "peak_device_bytes", "planned_peak_bytes", "planned_peak_device_bytes"]
         if self.per_class or self.accuracy is not None:
             names += ["accuracy", "separation", "separation_interval", "complexity", "complexity_interval"]
@@ -215,8 +219,10 @@ class Result(Tabular):
             rows.append(("accuracy", f"{self.accuracy:.2%}"))
         if self.test_accuracy is not None:
             rows.append(("test accuracy", f"{self.test_accuracy:.2%}"))
-        if self.gap is not None:
-            rows.append(("gap", f"{100 * self.gap:z.2f} percentage points"))
+        if self.gap is not None and self.gap_error is not None:
+            rows.append(
+                ("gap", f"{100 * self.gap:z.2f} percentage points  (standard error {100 * self.gap_error:.2f})")
+            )
         if self.separation_interval is not None:
             rows.append(("separation", f"{self.separation:.4f} bits  ({span(self.separation_interval)})"))
             limits = self.complexity_interval

@@ -20,6 +20,7 @@ from concap_scale.stages.stage0_copies import (
     InputPoints,
     Targets,
 )
+from concap_scale.stages.stage1_baselines import Sharpness
 from concap_scale.stages.stage1_labels import Labels
 from concap_scale.stages.stage1_tangents import Concepts, EvalFeatures, Features
 from concap_scale.stages.stage2_tiles import Similarity
@@ -45,6 +46,7 @@ def stages_of(manifest: Manifest) -> list[Stage]:
         EvalFeatures: problem.layer is not None and problem.has_eval_data,
         Concepts: problem.kind == "model" and problem.keep_concepts,
         Labels: problem.has_tangents,
+        Sharpness: problem.wants_sharpness and problem.has_baselines and problem.has_targets,
         # Stage 2: the counts of agreement. The implicit route leaves them out.
         Similarity: problem.has_labels,
     }

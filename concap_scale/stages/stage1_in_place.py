@@ -1,6 +1,6 @@
 """Stage 1 with --no-keep-concepts on a GPU: a batch's tangents are labelled where they are made.
 
-Only the labels and two numbers for each output come back to the host, and the slopes of the few concepts that the guard
+Only the labels and a few numbers for each output come back to the host, and the slopes of the few concepts that the guard
 takes. A concept that is too large for the device is made a group of outputs at a time.
 """
 
@@ -51,14 +51,16 @@ class TangentsInPlace:
             self._latest[classes.start] = job.compute(work)
         return self._latest[classes.start]
 
-    def label(self, centre: Array, blocks: Callable[[], Iterable[Any]]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the (B, M) labels, and what each class's score gains from the centre to the tangent's own point.
+    def label(self, centre: Array, blocks: Callable[[], Iterable[Any]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the (B, M) labels, each class's gain from the centre to its own point, and the Jacobians' norms.
 
         Each call of `blocks` gives all the evaluation points, less `centre`.
         """
         backend, problem, heights = self._backend, self._job.store.manifest.problem, offsets_of(self._at_own)
         leaders = backend.start_labels(heights[:, 0], problem.n_points, problem.n_classes)
         climb = np.zeros_like(heights)
+        squares: Any = 0
+        total: Any = 0
         for classes in self._groups:
             _, slopes, own_points = self._take(classes)
             climb[:, classes] = backend.climb(slopes, own_points, centre)
@@ -66,8 +68,12 @@ class TangentsInPlace:
             with np.errstate(over="ignore"):
                 offsets = heights[:, classes] - climb[:, classes]
             leaders.challenge(classes.start, slopes, offsets, blocks())
+            squares += slopes.norm(dim=2).square().sum(dim=1)
+            total += slopes.sum(dim=1)
             del slopes  # so that two groups are never on the device together
-        return leaders.download(), climb
+        if problem.n_outputs > 1:  # The sum of |J_u - mean|^2 is that of |J_u|^2, less |sum of J_u|^2 / U.
+            squares -= total.norm(dim=1).square() / problem.n_outputs
+        return leaders.download(), climb, squares.sqrt().cpu().numpy()
 
     def definition(self, chosen: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Fetch the slopes of the chosen rows, and return their (rows, classes, m) scores in float64."""

@@ -20,11 +20,13 @@ from concap_scale.stages.stage1_tangents import (
     Concepts,
     ModelJob,
     batch_bytes,
-    classes_of,
+    describe_points,
     join,
+    logit_bytes,
     model_seconds,
     offsets_of,
     part_of,
+    point_arrays,
     point_chunk_bytes,
     slope_bytes,
     with_model,
@@ -71,9 +73,7 @@ class Labels(Stage):
         n, blocks, dtype = self.n_rows, self.blocks, label_dtype(self.problem.n_classes).name
         arrays = {"labels": ArraySpec((n, self.problem.n_points), dtype, (blocks.band, blocks.stripe), compressed=True)}
         if self.uses_model:
-            arrays["predictions"] = ArraySpec(
-                (n,), dtype, (blocks.band if self.manifest.has.sealed_shards else blocks.batch,)
-            )
+            arrays |= point_arrays(self.problem, blocks.band if self.manifest.has.sealed_shards else blocks.batch)
         if self.problem.has_tangents and self.manifest.has.label_checks:
             arrays["label_checks"] = ArraySpec((n, CHECK_COLUMNS), "uint16", (blocks.band,))
         return arrays
@@ -111,7 +111,11 @@ class Labels(Stage):
         # The evaluation points are kept in float32, and on a CPU in 8 bits too.
         cacheable = (4 if costs.device_bytes else 5) * m * problem.n_features
         need = Need(per_task, cacheable=cacheable, disk=packed_label_bytes(problem), device_per_task=on_device + points)
-        return with_model(need, problem, blocks, costs) if self.uses_model else need
+        if not self.uses_model:
+            return need
+        per_task += 2 * logit_bytes(problem, min(n, blocks.band))
+        need = replace(need, per_task=per_task, disk=need.disk + logit_bytes(problem, n))
+        return with_model(need, problem, blocks, costs)
 
     def work_seconds(self, forecast: Forecast, allowance: Allowance) -> float:
         problem, blocks, rates, costs = self.problem, self.blocks, forecast.rates, forecast.budget.costs
@@ -198,7 +202,7 @@ class Batch(NamedTuple):
     """The labels of some concepts, with what the guard needs to check them."""
 
     labels: np.ndarray
-    predicted: np.ndarray  # empty if the run has no model
+    at_points: dict[str, np.ndarray]  # the `point_arrays`, of which stored concepts have at most the predictions
     at_centre: np.ndarray
     climb: np.ndarray
     definition: Definition
@@ -215,17 +219,17 @@ class LabelBands(ModelJob):
         if store.is_finished("labels", block):
             return checks
         with store.block("labels", block):
-            labels, predictions = [], []
+            labels, at_points = [], []
             for rows, label in self._cut(band):
                 batch, part = label(), slice(rows.start - band.start, rows.stop - band.start)
                 labels.append(batch.labels)
-                predictions.append(batch.predicted)
+                at_points.append(batch.at_points)
                 checks[part, :CONSTANT] = self._check(batch, rows)
                 checks[part, CONSTANT] = _are_constant(batch.labels)
                 del batch  # It holds the slopes.
             store.array("labels").write(join(labels), band)
-            if self.model is not None:
-                store.array("predictions").write(join(predictions), band)
+            for name in at_points[0].keys() & store.stages["labels"].arrays().keys():
+                store.array(name).write(join([found[name] for found in at_points]), band)
             if store.manifest.has.label_checks:
                 store.array("label_checks").write(checks, band)
         return checks
@@ -236,7 +240,7 @@ class LabelBands(ModelJob):
             yield rows, functools.partial(self._label, rows)
 
     def _label(self, rows: slice) -> Batch:
-        weights, bias, predicted = self._concepts(rows)
+        weights, bias, at_points = self._concepts(rows)
         at_centre = score_at(weights, bias, self._centre)
         labels = self.backend.label(*relative_to_first_output(weights, bias, at_centre), self._evaluation_points())
         with np.errstate(over="ignore", invalid="ignore"):
@@ -245,15 +249,15 @@ class LabelBands(ModelJob):
         def definition(chosen: np.ndarray, points: np.ndarray) -> np.ndarray:
             return with_rival(score_in_float64(weights[chosen], bias[chosen], points))
 
-        return Batch(labels, predicted, at_centre, climb, definition)
+        return Batch(labels, at_points, at_centre, climb, definition)
 
-    def _concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the concepts' weights and bias, and the predictions, which are empty if the run has no model."""
+    def _concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         if self.model is not None:
             return self.concepts(rows)
-        store = self.store
-        predicted = store.array("predictions").read(rows) if store.manifest.problem.kind == "model" else np.empty(0)
-        return store.array("concepts/weights").read(rows), store.array("concepts/bias").read(rows), predicted
+        store, at_points = self.store, {}
+        if store.manifest.problem.kind == "model":
+            at_points["predictions"] = store.array("predictions").read(rows)
+        return store.array("concepts/weights").read(rows), store.array("concepts/bias").read(rows), at_points
 
     def _read_points(self, rows: slice | np.ndarray, prefix: str = "") -> np.ndarray:
         name = "points" if self.store.manifest.problem.layer is None else "features"
@@ -296,11 +300,10 @@ class LabelBands(ModelJob):
         if self.store.manifest.problem.kind == "model":
             # A tangent touches the network at its own point, so H[i, i] is the prediction, near-ties aside.
             columns = np.arange(*np.searchsorted(self._chosen, [rows.start, rows.stop]))
-            labelled, evaluated = batch.predicted.copy(), self._chosen[columns] - rows.start
+            predicted = batch.at_points["predictions"]
+            labelled, evaluated = predicted.copy(), self._chosen[columns] - rows.start
             labelled[evaluated] = batch.labels[evaluated, columns]
-            checks[:, LOST] = self._guard.lost(
-                batch.at_centre, batch.climb, batch.predicted, labelled, batch.definition
-            )
+            checks[:, LOST] = self._guard.lost(batch.at_centre, batch.climb, predicted, labelled, batch.definition)
         return checks
 
 
@@ -321,6 +324,6 @@ class LabelInPlace(LabelBands):
 
     def _label_in_place(self, rows: slice, points: "Rows") -> Batch:
         tangents = TangentsInPlace(self, rows, points)
-        labels, climb = tangents.label(self._centre_on_device, self._evaluation_points)
+        labels, climb, norms = tangents.label(self._centre_on_device, self._evaluation_points)
         at_centre = with_rival(tangents.logits).astype(float) - climb
-        return Batch(labels, classes_of(tangents.logits), at_centre, climb, tangents.definition)
+        return Batch(labels, describe_points(tangents.logits, norms), at_centre, climb, tangents.definition)

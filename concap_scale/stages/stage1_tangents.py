@@ -45,6 +45,20 @@ def slope_bytes(problem: Problem, blocks: Blocks) -> int:
     return blocks.model * 4 * min(problem.n_outputs, blocks.outputs) * problem.n_features
 
 
+def point_arrays(problem: Problem, chunk: int) -> dict[str, ArraySpec]:
+    """Return the arrays in which the stage that runs the model keeps what it found at each point."""
+    n = problem.n_concepts
+    arrays = {"predictions": ArraySpec((n,), label_dtype(problem.n_classes).name, (chunk,))}
+    if problem.has_baselines:
+        arrays["logits"] = ArraySpec((n, problem.n_outputs), "float32", (chunk,))
+        arrays["jacobian_norms"] = ArraySpec((n,), "float32", (chunk,))
+    return arrays
+
+
+def logit_bytes(problem: Problem, n_rows: int) -> int:
+    return 4 * n_rows * (problem.n_outputs + 1) if problem.has_baselines else 0
+
+
 def with_model(need: Need, problem: Problem, blocks: Blocks, costs: Costs) -> Need:
     """Add the memory in which the tasks run the model.
 
@@ -122,13 +136,12 @@ class Concepts(Stage):
             "concepts/weights": ArraySpec((n, u, d), "float32", chunk),
             "concepts/bias": ArraySpec((n, u), "float64", chunk),
         }
-        if self.uses_model:
-            arrays["predictions"] = ArraySpec((n,), label_dtype(problem.n_classes).name, chunk)
-        return arrays
+        return arrays | point_arrays(problem, self.blocks.batch) if self.uses_model else arrays
 
     def need(self, costs: Costs) -> Need:
         problem, blocks = self.problem, self.blocks
         disk = problem.n_concepts * problem.n_outputs * (4 * problem.n_features + 8)
+        disk += logit_bytes(problem, problem.n_concepts)
         need = Need(
             2 * batch_bytes(problem, blocks), disk=disk, device_shared=slope_bytes(problem, blocks) // blocks.model
         )
@@ -144,6 +157,22 @@ class Concepts(Stage):
 def bias_of(logits: np.ndarray, weights: np.ndarray, features: np.ndarray) -> np.ndarray:
     """Return `f(x) - J x`. It is float64 because it cancels against `J x` again whenever the concept is used."""
     return logits - np.einsum("bud,bd->bu", weights, features, dtype=float)
+
+
+def measure_jacobians(weights: np.ndarray) -> np.ndarray:
+    """Return the Frobenius norm of each (U, D) Jacobian, less its mean over the outputs if there are several."""
+    n_outputs, squares = weights.shape[1], np.zeros(len(weights))
+    with np.errstate(over="ignore", invalid="ignore"):  # A gradient that is not finite is refused afterwards.
+        mean = weights.mean(axis=1, keepdims=True) if n_outputs > 1 else 0
+        for some in spans(n_outputs, 16):
+            centred = weights[:, some] - mean
+            squares += np.einsum("bud,bud->bu", centred, centred).sum(axis=1)
+    return np.sqrt(squares)
+
+
+def describe_points(logits: np.ndarray, jacobian_norms: np.ndarray) -> dict[str, np.ndarray]:
+    """Return some rows of the `point_arrays`, by name."""
+    return {"predictions": classes_of(logits), "logits": logits, "jacobian_norms": jacobian_norms}
 
 
 def offsets_of(scores: np.ndarray) -> np.ndarray:
@@ -247,8 +276,8 @@ class ModelJob(Job):
             )
         return network
 
-    def concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the (B, U, D) weights, the (B, U) bias and the model's (B,) predictions for one batch."""
+    def concepts(self, rows: slice) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        """Return the (B, U, D) weights, the (B, U) bias and the `point_arrays` of one batch."""
         problem, blocks = self.store.manifest.problem, self.store.manifest.blocks
         points, found = self.store.model_rows(rows), []
         # Concepts that are only labelled need no slope for output 0, which saves one backward pass.
@@ -264,11 +293,11 @@ class ModelJob(Job):
             if blocks.copies > 1:  # The copies of a point may round differently, and equal outputs must stay equal.
                 for row, earlier, later in self.find_repeats(x, logits):
                     weights[row, later] = weights[row, earlier]
-            found.append((logits, weights, bias_of(logits, weights, features)))
-        logits, weights, bias = (join(list(arrays)) for arrays in zip(*found, strict=True))
+            found.append((logits, weights, bias_of(logits, weights, features), measure_jacobians(weights)))
+        logits, weights, bias, norms = (join(list(arrays)) for arrays in zip(*found, strict=True))
         self.require_finite(logits, rows, "output")
         self.require_finite(bias, rows, "gradient")  # a NaN or an infinity in the weights ends up here
-        return weights, bias, classes_of(logits)
+        return weights, bias, describe_points(logits, norms)
 
     def find_repeats(self, x: "Rows", logits: np.ndarray) -> Iterator[tuple[int, int, int]]:
         blocks = self.store.manifest.blocks
@@ -290,7 +319,12 @@ class ModelJob(Job):
 
 class WriteConcepts(ModelJob):
     def __call__(self, block: int) -> None:
-        self.store.write_block("concepts", block, self.concepts)
+        self.store.write_block("concepts", block, self._make_rows)
+
+    def _make_rows(self, rows: slice) -> list[np.ndarray]:
+        weights, bias, at_points = self.concepts(rows)
+        kept = self.store.stages["concepts"].arrays()
+        return [weights, bias, *(values for name, values in at_points.items() if name in kept)]
 
 
 class WriteFeatures(ModelJob):

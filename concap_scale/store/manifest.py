@@ -89,6 +89,8 @@ class Problem:
     forward_flops: int = 0  # of the model at one point, or 0 if they were not counted
     backward_flops: int = 0  # likewise, for one output
     operations: int = 0  # in one backward pass, each of which is a launch on a GPU
+    has_baselines: bool = False  # Stage 1 keeps each point's logits and the norm of its Jacobian.
+    wants_sharpness: bool = False
     n_test_points: int = 0  # set only for a plan, since test data may join a run or be replaced
 
     @classmethod
@@ -165,7 +167,7 @@ class TestRemarks:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The root document of a run. Only targets, test data and remarks may be added after it is first written."""
+    """The root document of a run. Only targets, test data, the sharpness and remarks may be added later."""
 
     problem: Problem
     blocks: Blocks
@@ -185,6 +187,7 @@ class Manifest:
     accepted: tuple[str, ...] = ()  # the codes that the user gave to --accept
     is_strict: bool = False  # The run was made by release 0.3.0 or later, which refuses what earlier ones doubted.
     first_options: dict[str, Any] = field(default_factory=dict)  # those that a time limit may have chosen
+    log_weight_norm: float | None = None
 
     @property
     def has(self) -> older.Format:
@@ -232,6 +235,9 @@ class Manifest:
         problem = replace(self.problem, has_targets=True)
         return replace(self, problem=problem, fingerprints=self.fingerprints | {"targets": fingerprint})
 
+    def with_sharpness(self) -> "Manifest":
+        return replace(self, problem=replace(self.problem, wants_sharpness=True))
+
     def with_remarks(self, doubts: Iterable[Doubt], notes: Iterable[str] = ()) -> "Manifest":
         """Add the notes, and the doubts whose codes are new to the run. The wording of an old one may have changed."""
         known = {doubt.code for doubt in self.doubts}
@@ -251,9 +257,11 @@ class Manifest:
         return replace(self, awaited_test=None if fingerprint == measured else fingerprint, test_remarks=remarks)
 
     def extends(self, stored: "Manifest") -> bool:
-        """Say whether this is `stored` with nothing changed but targets, test data or remarks added."""
+        """Say whether this is `stored` with nothing changed but what may be added later."""
         if self.problem.has_targets and not stored.problem.has_targets:
             stored = stored.with_targets(self.fingerprints["targets"])
+        if self.problem.wants_sharpness:
+            stored = stored.with_sharpness()
         growing = ("class_names", "doubts", "notes", "accepted", "held_out", "awaited_test", "test_remarks")
         return replace(stored, **{name: getattr(self, name) for name in growing}) == self
 

@@ -137,7 +137,7 @@ class RunStore(Generic[AnyStage]):
         stage = self.writer_of(name)
         return None if stage is None or self.missing(stage.name) else self.array(name).read()
 
-    def model_rows(self, rows: slice, prefix: str = "") -> np.ndarray | dict[str, np.ndarray]:
+    def model_rows(self, rows: slice | np.ndarray, prefix: str = "") -> np.ndarray | dict[str, np.ndarray]:
         """Read points as the model takes them: an array, or its keywords. `EVAL` reads the evaluation data."""
         problem = self.manifest.problem
         if problem.input_key is None and not problem.named:
