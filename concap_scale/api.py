@@ -112,7 +112,7 @@ def resume(
 ) -> Result | Any:
     """Continue a run, or solve it again. Options that are left out keep the values that the run last had.
 
-    It also continues a profile, a history, an experiment or a benchmark, and returns what their own call does.
+    It also continues a profile, a history, a study, an experiment or a benchmark, and returns what their own call does.
 
     Args:
         run: The folder that was `out` when the run was started. An experiment's is the one with its tables.
@@ -140,6 +140,7 @@ def _continuation(kind: SeriesKind) -> Callable[..., object]:
 
         return continue_experiment
     from concap_scale.analysis.profiles import measure_layers
+    from concap_scale.analysis.studies import measure_study
     from concap_scale.analysis.tracking import finish_step, measure_checkpoints
     from concap_scale.benchmark import measure_sizes
 
@@ -147,6 +148,7 @@ def _continuation(kind: SeriesKind) -> Callable[..., object]:
         "layers": measure_layers,
         "checkpoints": measure_checkpoints,
         "tracker": finish_step,
+        "study": measure_study,
         "bench": measure_sizes,
     }
     return functions[kind]

@@ -24,6 +24,7 @@ Folder = str | os.PathLike[str]
 PARTIAL = ".partial"
 LINGERING = (".nfs", ".fuse_hidden")  # The names of deleted files that are still open begin like this.
 CACHE_SECONDS = 75.0  # This is longer than NFS caches a name or a file's attributes by default.
+PAGE_SUFFIXES = (".html", ".htm")
 FIGURE_SUFFIXES = (".png", ".pdf", ".svg")
 RECORD = ".concap-files"  # It lists the hashes of the files that we have written to its folder.
 

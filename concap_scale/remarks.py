@@ -78,6 +78,8 @@ DOUBTS = (
     "rounded_matrix",
     "runs_differ",
     "metrics_incomplete",
+    "accuracy_explains_gap",
+    "same_network",
     "not_converged",
     "underfitted",
 )

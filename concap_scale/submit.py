@@ -1,4 +1,4 @@
-"""Queues a run, a history, a profile or a benchmark as a SLURM job, which is checked and sized on the login node."""
+"""Queues a run, or a series of them, as a SLURM job, which is checked and sized on the login node."""
 
 import math
 import os
@@ -7,10 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from concap_scale.analysis.checkpoints import find_checkpoints, split_off_key
+from concap_scale.analysis.studies import design_study, with_study_defaults
 from concap_scale.benchmark import bench_settings
 from concap_scale.cluster.node import DRIVER_CORES, Topology, gpu_topology, visible_gpus
 from concap_scale.cluster.queued import ATTEMPTS, RECORD, SCRIPT, UNKNOWN, JobRecord, QueuedJob, find_job
@@ -177,6 +179,14 @@ def _series_work(words: Sequence[str], folder: Path, options: Options, plans: Se
     return Work(words, node, plans, check_seconds=_count_values(plans[0].problem) / CHECKED_VALUES_PER_SECOND)
 
 
+def _preview(options: Options, node: Topology) -> Plan:
+    """Check the model and the data of one run of a series, and plan it."""
+    with Driver(*settings_of({**options, **_options_on(node)}), topology=node) as driver:
+        plan = driver.preview(None)
+        driver.opened.remarks.settle()
+    return plan
+
+
 def submit_track(
     out: Folder, queue: Queue, options: Options, checkpoints: Sequence[str], pattern: str | None, own: Options
 ) -> Submission:
@@ -189,14 +199,32 @@ def submit_track(
     def prepare(node: Topology) -> Work:
         pinned, files = _with_pinned_model(options, folder), list(find_checkpoints(paths, pattern).values())
         first = {"model" if options.get("model") is None else "weights": f"{files[0]}{ending}"}
-        with Driver(
-            *settings_of({"keep_concepts": False, **pinned, **first, **_options_on(node)}), None, node
-        ) as driver:
-            plan = driver.preview(None)
-            driver.opened.remarks.settle()
+        plan = _preview({"keep_concepts": False, **pinned, **first}, node)
         return _series_work(words, folder, pinned, [plan] * len(files))
 
     return submit_work(folder, queue, {**options, "track": words}, prepare)
+
+
+def submit_study(
+    out: Folder, queue: Queue, options: Options, checkpoints: Sequence[str], asked: dict[str, Any], own: Options
+) -> Submission:
+    """Queue `concap study`, whose `own` flags only change its output. The largest network stands for them all.
+
+    `asked` are the arguments of `design_study`.
+    """
+    folder = require_own_folder(out, {"study": 1})
+    paths, key = split_off_key(checkpoints)
+    words = ["study", *(f"{path}:{key}" if key else str(path) for path in paths), *as_arguments({**asked, **own})]
+
+    def prepare(node: Topology) -> Work:
+        pinned = _with_pinned_model(options, folder)
+        design = design_study(checkpoints, pinned, **asked)
+        sizes = [path.stat().st_size for path in find_checkpoints(paths, asked["pattern"]).values()]
+        largest = design.list_options(split_options(pinned).inputs.model_args)[sizes.index(max(sizes))]
+        plan = _preview({**with_study_defaults(pinned), **largest}, node)
+        return _series_work(words, folder, pinned, [plan] * len(sizes))
+
+    return submit_work(folder, queue, {**options, "study": words}, prepare)
 
 
 def submit_layers(out: Folder, queue: Queue, options: Options, globs: list[str], own: Options) -> Submission:

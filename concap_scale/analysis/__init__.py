@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING
 from concap_scale.analysis.comparison import Comparison, compare, divergence
 from concap_scale.analysis.groups import Difference, Spread
 from concap_scale.analysis.history import History, open_history
-from concap_scale.analysis.metrics import Against, RankCorrelation
 from concap_scale.analysis.patterns import Patterns, activation_patterns
 from concap_scale.analysis.profiles import LayerProfile, layers
+from concap_scale.analysis.ranking import Against, RankedMeasure
 from concap_scale.analysis.reporting import report
 from concap_scale.analysis.scores import ExampleScores, examples
+from concap_scale.analysis.studies import Study, study
 from concap_scale.analysis.sweeps import Sweep, sweep
+from concap_scale.analysis.taus import RankCorrelation
 from concap_scale.analysis.tracking import Tracker, track
 
 __all__ = [
@@ -27,7 +29,9 @@ __all__ = [
     "LayerProfile",
     "Patterns",
     "RankCorrelation",
+    "RankedMeasure",
     "Spread",
+    "Study",
     "Sweep",
     "Tracker",
     "activation_patterns",
@@ -37,6 +41,7 @@ __all__ = [
     "layers",
     "open_history",
     "report",
+    "study",
     "sweep",
     "track",
 ]

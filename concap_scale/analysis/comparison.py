@@ -33,18 +33,19 @@ from concap_scale.analysis.groups import (
     list_members,
     tabulate_differences,
 )
-from concap_scale.analysis.metrics import Against, Metrics, read_from_results, read_from_table
+from concap_scale.analysis.metrics import Metrics, join_table
+from concap_scale.analysis.ranking import Against, RankedMeasure, rank_results, read_settings
 from concap_scale.analysis.work_folder import WorkFolder
 from concap_scale.errors import InputError
 from concap_scale.options import SolveOptions, listing_options
 from concap_scale.progress import OnProgress
-from concap_scale.remarks import doubt
+from concap_scale.remarks import warn
 from concap_scale.runs.result import INTERVAL
 from concap_scale.settings import split_solving
 from concap_scale.spectrum import Estimate
 from concap_scale.stages.stage3_engine import report_each
 from concap_scale.stages.stage3_records import Matrix
-from concap_scale.tables import HALF_WIDTH, SAMPLING_ERROR, Table, Tabular, with_nulls
+from concap_scale.tables import HALF_WIDTH, SAMPLING_ERROR, Cell, Table, Tabular, with_nulls
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +65,7 @@ class Comparison(Tabular):
         sampling_error: (R,), the standard error of each capacity over samples of N points.
         paired_error: (R, R), that of the difference of two capacities on the same points, which is often far smaller.
         separation: (2, R), the separations and their numerical half-widths, if every run has one.
-        against: The rank correlation of capacity with a metric, if one was asked for.
+        against: The capacities and the baselines against a metric, if one was asked for.
     """
 
     names: tuple[str, ...]
@@ -92,6 +93,11 @@ class Comparison(Tabular):
         if self.against:
             raise InputError("A comparison against a metric has no divergences to map. Compare again without it.")
         return place_on_plane(self.divergence)
+
+    @property
+    def measures(self) -> dict[str, RankedMeasure]:
+        """With `against`, how well each measure ranks the runs, by its name."""
+        return self.against.measures if self.against else {}
 
     @property
     def stress(self) -> float:
@@ -131,14 +137,18 @@ class Comparison(Tabular):
     def _tests(self) -> list[Difference]:
         return compare_groups(self.groups, self.capacity, self.capacity_half_width, self.paired, self.separation)
 
-    def _shown(self) -> list[Table]:
-        return [*self.tables(), tabulate_differences(self._tests)] if self._tests else self.tables()
+    def _shown(self) -> list[Table | str]:
+        shown: list[Table | str] = [self.tables()[0], *self.against._shown()] if self.against else [*self.tables()]
+        return [*shown, tabulate_differences(self._tests)] if self._tests else shown
 
-    def _tabulate_runs(self, name: str, titles: Sequence[str], further: Sequence[Sequence[float | None]]) -> Table:
-        groups = self.groups or [None] * len(self.names)
-        errors = with_nulls(self.sampling_error)
-        rows = zip(self.names, groups, self.capacity, self.capacity_half_width, errors, *further, strict=True)
-        return Table(name, ("run", "group", "capacity", HALF_WIDTH, SAMPLING_ERROR, *titles), list(rows))
+    def _describe_runs(self) -> dict[str, Sequence[Cell]]:
+        return {
+            "run": self.names,
+            "group": self.groups or [None] * len(self.names),
+            "capacity": self.capacity.tolist(),
+            HALF_WIDTH: self.capacity_half_width.tolist(),
+            SAMPLING_ERROR: with_nulls(self.sampling_error),
+        }
 
     def _tabulate_pairs(self) -> Table:
         rows, errors = [], with_nulls(self.paired_error)
@@ -156,12 +166,10 @@ class Comparison(Tabular):
 
     def tables(self) -> list[Table]:
         """Return the runs, their pairs and any groups; or with `against`, the runs and the correlations."""
-        if against := self.against:
-            runs = self._tabulate_runs("against-runs", [against.metric], [with_nulls(against.values)])
-            if np.nanmax(np.abs(against.values), initial=0) < 0.01:  # Four decimals would hide a learning rate.
-                runs = replace(runs, style="z.5g")
-            return [runs, against.table()]
-        found = [self._tabulate_runs("map", ["map x", "map y"], self.coordinates.T.tolist()), self._tabulate_pairs()]
+        if self.against:
+            return [self.against.tabulate_runs(self._describe_runs()), self.against.table()]
+        columns = self._describe_runs() | dict(zip(("map x", "map y"), self.coordinates.T.tolist(), strict=True))
+        found = [Table("map", list(columns), list(zip(*columns.values(), strict=True))), self._tabulate_pairs()]
         return [*found, self._tabulate_groups()] if self.groups else found
 
     def to_dict(self) -> dict[str, Any]:
@@ -176,7 +184,7 @@ class Comparison(Tabular):
             "separation_differences": [found.to_dict() for found in self.separation_differences],
         }
         if self.against:
-            return always | {"against": self.against.to_dict()}
+            return always | self.against.to_dict()
         return always | {
             **{name: getattr(self, name).tolist() for name in ("divergence", "half_width", "coordinates")},
             "stress": self.stress,
@@ -217,28 +225,23 @@ def _rank_against(
     groups: tuple[str, ...] | None,
     metric: str,
     metrics: Metrics | None,
+    vary: Sequence[str],
     encoding: str | None,
     options: SolveOptions,
 ) -> Comparison:
     names, results = tuple(run.name for run in runs), [run.result for run in runs]
     unlike = refuse_unlike(runs, split_solving(options)[0].accept)
-    if metrics is None:
-        values, notes = read_from_results(metric, results), list[str]()
-    else:
-        values, notes = read_from_table(metrics, metric, names, [run.store.path for run in runs], encoding)
-    if lacking := [name for name, value in zip(names, values, strict=True) if np.isnan(value)]:
-        notes.append(f"Left out {len(lacking):,} of {len(names):,} runs, which have no {metric}: {', '.join(lacking)}.")
-    if len(np.unique(values[~np.isnan(values)])) < 2:
-        notes.append(f"There is no tau, because the runs have fewer than two different values of {metric}.")
-    for note in notes:
-        doubt("metrics_incomplete", note)
-    notes += unlike
+    table = None if metrics is None else join_table(metrics, names, [run.store.path for run in runs], encoding)
+    ranking = rank_results(names, results, metric, table, read_settings(vary, names, table), groups)
+    for note in ranking.doubts:
+        warn(note)
+    notes: list[str] = [*ranking.doubts, *unlike]
     if not unlike and (reason := find_mismatch(runs)):
         notes += warn_of_differences([f"{reason} A difference in capacity may come from that."])
     notes += warn_of_differences(list_lesser_differences(runs)) + repeat_doubts(runs)
     capacity, half_width = np.array([(result.bits, result.spectrum.entropy.half_width) for result in results]).T
     unknown = np.full((len(runs), len(runs)), np.nan)
-    converged, ranking = all(result.converged for result in results), Against(metric, values, capacity, groups)
+    converged = all(result.converged for result in results)
     return Comparison(names, unknown, unknown, capacity, half_width, converged, notes=tuple(notes), against=ranking)
 
 
@@ -251,12 +254,13 @@ def compare(
     paired: bool = False,
     against: str | None = None,
     metrics: Metrics | None = None,
+    vary: str | Sequence[str] = (),
     encoding: str | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: OnProgress | None = None,
     **options: Unpack[SolveOptions],
 ) -> Comparison:
-    """Measure the divergence of every pair of `runs` and map them, or rank their capacities against a metric.
+    """Measure the divergence of every pair of `runs` and map them, or rank them against a metric as `study` does.
 
     Args:
         runs: Folders, `Run`s, or `Result`s that were measured with `out=`, all on the same points. They are only read.
@@ -268,6 +272,7 @@ def compare(
             `Tracker` recorded, or a column of `metrics`. The stored capacities are then used, the runs may be on
             different points of equal number, and no divergence is computed.
         metrics: A CSV file, a DataFrame or a mapping of columns, whose column `run` has the runs' names or paths.
+        vary: The columns of `metrics` that are the settings of a grid, as in `study`.
         encoding: That of the CSV file, if it is not UTF-8, UTF-16 or Windows-1252.
         out: A folder that keeps the work. The same call continues it, and more runs add only the new pairs.
         progress: A function that receives `Progress` events.
@@ -286,9 +291,11 @@ def compare(
     if paired:
         check_pairing(groups)
     if against is not None:
-        found = _rank_against(given, groups, against, metrics, encoding, options)
-    elif metrics is not None:
-        raise InputError("--metrics needs --against: the column that the capacities are ranked against.")
+        found = _rank_against(
+            given, groups, against, metrics, [vary] if isinstance(vary, str) else vary, encoding, options
+        )
+    elif metrics is not None or vary:
+        raise InputError(f"{'--vary' if vary else '--metrics'} needs --against: what the runs are ranked against.")
     else:
         found = _measure_divergences(given, out, progress, options)
     results = [run.readable_result for run in given]

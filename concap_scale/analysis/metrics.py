@@ -1,12 +1,11 @@
-"""Capacity against a metric, such as the generalisation gap: reading each run's value, and ranking the runs by both."""
+"""Reads the user's table of metrics and settings, and finds each run's row in it."""
 
+import contextlib
 import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
-from numbers import Real
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 from urllib.parse import unquote
@@ -14,33 +13,14 @@ from urllib.parse import unquote
 import numpy as np
 
 from concap_scale.analysis.checkpoints import SUFFIXES
-from concap_scale.analysis.groups import Z_95, list_members
-from concap_scale.analysis.history_index import place_of
 from concap_scale.data.formats import numerals
 from concap_scale.data.formats.lines import TextTable
 from concap_scale.errors import InputError
 from concap_scale.option_checks import checked_encoding
-from concap_scale.runs.result import Result
-from concap_scale.tables import Cell, Table, with_nulls
 
 Metrics = str | os.PathLike[str] | Mapping[str, Iterable[object]]
+Entry = str | float | None
 RUN = "run"
-TAU_COLUMNS = ("Kendall's tau", "95% low", "95% high", "p")
-
-
-def read_from_results(field: str, results: Sequence[Result]) -> np.ndarray:
-    """Return a numeric field of each result, or a metric that a Tracker recorded with it. A run without it has NaN."""
-    measured = [{name: value for name, value in r.to_dict().items() if isinstance(value, Real)} for r in results]
-    places = [place_of(result.path) for result in results]
-    recorded = [entry.metrics if entry else {} for entry, _ in places]
-    for source in (recorded, measured):  # All the runs use one source, in case the user's metric has a field's name.
-        if any(field in own for own in source):
-            return np.array([own.get(field) for own in source], float)
-    remedy = "Measure them with --targets and --test-data" if field in ("gap", "test_accuracy") else "Choose one"
-    raise InputError(
-        f"No run has a number called {field!r}. They have: {', '.join(sorted(set().union(*measured, *recorded)))}. "
-        f"{remedy}, or give a table of your own as --metrics."
-    )
 
 
 def _read_rows_in_memory(table: Any) -> list[list[str]]:
@@ -66,30 +46,6 @@ def _read_rows(metrics: Metrics, encoding: str | None) -> tuple[list[list[str]],
         raise InputError(f"--metrics {metrics} is not a file. Give a CSV or TSV file with a column called {RUN}.")
     table = TextTable(path, encoding and checked_encoding(encoding))
     return [cells for _, cells in table.rows()], table.delimiter
-
-
-def _pick_two_columns(rows: list[list[str]], column: str, where: str) -> list[tuple[str, str]]:
-    """Return the run and the value in each row under the header, which is the first row with a cell called `run`."""
-    start = next((i for i, cells in enumerate(rows) if RUN in (cell.strip().casefold() for cell in cells)), 0)
-    header, *body = [[cell.strip() for cell in cells] for cells in rows[start:]] or [[]]
-    places = []
-    for wanted in (RUN, column):
-        exact = [i for i, title in enumerate(header) if title == wanted]
-        found = exact or [i for i, title in enumerate(header) if title.casefold() == wanted.casefold()]
-        if len(found) != 1:
-            raise InputError(
-                f"Expected one column called {wanted!r} in {where}, and found {len(found)}. Its columns are: "
-                f"{', '.join(header) or 'none'}. Head the runs' names with {RUN!r}, and give another as --against."
-            )
-        places += found
-    for cells in body:
-        if len(cells) > len(header):
-            raise InputError(
-                f"The row that begins {cells[0]!r} in {where} has more cells than the header. Remove the extra ones; "
-                "a decimal comma in a comma-separated file needs quotes."
-            )
-        cells.extend([""] * (len(header) - len(cells)))
-    return [(cells[places[0]], cells[places[1]]) for cells in body]
 
 
 def _parse_numbers(cells: Sequence[str], others: Iterable[str], delimiter: str, place: str) -> list[float]:
@@ -130,131 +86,97 @@ def _find_runs_called(cell: str, names: Sequence[str], paths: Sequence[Path]) ->
     return [i for i, own in enumerate(forms) if ending in (parts[-len(ending) :] for parts in own)]
 
 
-def read_from_table(
-    metrics: Metrics, column: str, names: Sequence[str], paths: Sequence[Path], encoding: str | None = None
-) -> tuple[np.ndarray, list[str]]:
-    """Return each run's value in `column`, or NaN, and a note on the rows that belong to none of the runs."""
+def _find_column(header: Sequence[str], wanted: str, where: str) -> int:
+    exact = [i for i, title in enumerate(header) if title == wanted]
+    found = exact or [i for i, title in enumerate(header) if title.casefold() == wanted.casefold()]
+    if len(found) != 1:
+        raise InputError(
+            f"Expected one column called {wanted!r} in {where}, and found {len(found)}. Its columns are: "
+            f"{', '.join(header) or 'none'}. Head the runs' names with {RUN!r}, and give no two columns one name."
+        )
+    return found[0]
+
+
+@dataclass(frozen=True)
+class JoinedTable:
+    """The cells of the user's table that belong to some runs. A run without a row has None in `rows`."""
+
+    where: str
+    header: Sequence[str]  # It lacks the column of the runs' names, as the rows do.
+    rows: Sequence[Sequence[str] | None]
+    unused: Sequence[Sequence[str]]  # These rows name none of the runs, and begin with the name that they have.
+    delimiter: str
+
+    @property
+    def notes(self) -> list[str]:
+        if not self.unused:
+            return []
+        names = ", ".join(repr(row[0]) for row in self.unused)
+        return [f"Left out {len(self.unused):,} row(s) of {self.where} that name none of the runs: {names}."]
+
+    def has(self, column: str) -> bool:
+        return column.casefold() in (title.casefold() for title in self.header)
+
+    def _read_cells(self, column: str) -> list[str]:
+        place = _find_column(self.header, column, self.where)
+        return ["" if row is None else row[place] for row in self.rows]
+
+    def read_numbers(self, column: str) -> np.ndarray:
+        """Return each run's number in a column, or NaN."""
+        rows = [*filter(None, self.rows), *(row[1:] for row in self.unused)]
+        others = (cell.removesuffix("%") for row in rows for cell in row)
+        place = f"The column {column} of {self.where}"
+        return np.array(_parse_numbers(self._read_cells(column), others, self.delimiter, place))
+
+    def read_entries(self, column: str) -> list[Entry]:
+        """Return each run's entry: a number if the column holds numbers, None for an empty cell, and otherwise text."""
+        cells = self._read_cells(column)
+        entries: list[Entry] = [None if cell in ("", "nan") else cell for cell in cells]
+        with contextlib.suppress(InputError):
+            for row, number in enumerate(self.read_numbers(column).tolist()):
+                if math.isfinite(number) and re.search("[0-9]", cells[row]):
+                    entries[row] = int(number) if re.fullmatch("[-+]?[0-9]+", cells[row]) else number
+        return entries
+
+    def read_columns(self) -> dict[str, list[Entry]]:
+        """Return the entries of every column that has a name."""
+        return {column: self.read_entries(column) for column in self.header if column}
+
+
+def join_table(
+    metrics: Metrics, names: Sequence[str], paths: Sequence[Path], encoding: str | None = None
+) -> JoinedTable:
+    """Read the table, and find each run's row. The header is the first row with a cell called `run`."""
     where = os.fspath(metrics) if isinstance(metrics, str | os.PathLike) else "the metrics"
-    cells: dict[int, str] = {}
-    unused = []
     rows, delimiter = _read_rows(metrics, encoding)
-    pairs = _pick_two_columns(rows, column, where)
-    for run, cell in pairs:
+    start = next((i for i, cells in enumerate(rows) if RUN in (cell.strip().casefold() for cell in cells)), 0)
+    header, *body = [[cell.strip() for cell in cells] for cells in rows[start:]] or [[]]
+    place = _find_column(header, RUN, where)
+    by_run: dict[int, list[str]] = {}
+    unused = []
+    for cells in body:
+        if len(cells) > len(header):
+            raise InputError(
+                f"The row that begins {cells[0]!r} in {where} has more cells than the header. Remove the extra ones; "
+                "a decimal comma in a comma-separated file needs quotes."
+            )
+        cells.extend([""] * (len(header) - len(cells)))
+        run = cells.pop(place)
         matches = _find_runs_called(run, names, paths)
         if len(matches) > 1:
             called = " and ".join(names[i] for i in matches)
             raise InputError(f"The row {run!r} of {where} could mean {called}. Write more of the run's path.")
         if not matches:
-            unused.append(repr(run))
-        elif matches[0] in cells:
+            unused.append([run, *cells])
+        elif matches[0] in by_run:
             raise InputError(f"{where} has several rows for the run {names[matches[0]]}. Keep one.")
         else:
-            cells[matches[0]] = cell
-    if not cells:
+            by_run[matches[0]] = cells
+    if not by_run:
+        found = ", ".join(repr(row[0]) for row in unused[:3]) or "no rows"
         raise InputError(
-            f"No row of {where} names one of the runs. It has {', '.join(unused[:3]) or 'no rows'}, and the runs are "
+            f"No row of {where} names one of the runs. It has {found}, and the runs are "
             f"called {', '.join(names[:3])}. Write their names or paths in the column {RUN}."
         )
-    values = np.full(len(names), np.nan)
-    runs = {run for run, _ in pairs}
-    others = (cell.removesuffix("%") for row in rows for cell in row if cell.strip() not in runs)
-    values[list(cells)] = _parse_numbers(list(cells.values()), others, delimiter, f"The column {column} of {where}")
-    if not unused:
-        return values, []
-    return values, [f"Left out {len(unused):,} row(s) of {where} that name none of the runs: {', '.join(unused)}."]
-
-
-@dataclass(frozen=True)
-class RankCorrelation:
-    """Kendall's tau-b. It is None where either side has fewer than two different values.
-
-    Attributes:
-        count: The number of networks that have both values.
-        tau: From -1, for opposite orders, to 1, for the same order.
-        interval: Its 95% interval, if the networks are independent draws.
-        p_value: The two-sided p-value of no association.
-    """
-
-    count: int
-    tau: float | None = None
-    interval: tuple[float, float] | None = None
-    p_value: float | None = None
-
-    def __str__(self) -> str:
-        if self.interval is None:
-            return "undefined"
-        return f"{self.tau:z.2f} (95%: {self.interval[0]:z.2f} to {self.interval[1]:z.2f})"
-
-    def cells(self) -> tuple[Cell, ...]:
-        """Return a row of a table: the count, and then the `TAU_COLUMNS`."""
-        return self.count, self.tau, *(self.interval or (None, None)), self.p_value
-
-
-def _find_interval(tau: float, count: int) -> tuple[float, float]:
-    """Return the range of the t with |tau - t| <= z sqrt(v (1 - t^2)), where v is tau's variance under independence.
-
-    As with Wilson's interval for a proportion, a few networks in perfect order still leave a wide interval.
-    """
-    k = Z_95**2 * 2 * (2 * count + 5) / (9 * count * (count - 1))
-    continuity = 1 / math.comb(count, 2)
-
-    def lowest(observed: float) -> float:
-        corrected = max(-1.0, observed - continuity)
-        return max(-1.0, (corrected - math.sqrt(k * (1 + k - corrected**2))) / (1 + k))
-
-    return min(tau, lowest(tau)), max(tau, -lowest(-tau))
-
-
-def kendall(first: Sequence[float] | np.ndarray, second: Sequence[float] | np.ndarray) -> RankCorrelation:
-    """Return the rank correlation of two numbers for each network. A network with a NaN is left out."""
-    from scipy.stats import kendalltau
-
-    pairs = np.array([first, second], float)
-    x, y = pairs[:, ~np.isnan(pairs).any(axis=0)]
-    if min(len(set(x)), len(set(y))) < 2:
-        return RankCorrelation(len(x))
-    tau, p_value = map(float, kendalltau(x, y))
-    return RankCorrelation(len(x), tau, _find_interval(tau, len(x)), p_value)
-
-
-@dataclass(frozen=True, eq=False)
-class Against:
-    """The capacities of R runs, set against one other number.
-
-    Attributes:
-        metric: The name of that number.
-        values: Its value for each run, or NaN where a run has none.
-        capacity: Each run's capacity in bits.
-        groups: Each run's group, if there are groups.
-    """
-
-    metric: str
-    values: np.ndarray
-    capacity: np.ndarray
-    groups: tuple[str, ...] | None = None
-
-    @cached_property
-    def overall(self) -> RankCorrelation:
-        """The correlation among all the runs."""
-        return kendall(self.capacity, self.values)
-
-    @property
-    def tau(self) -> float | None:
-        """Kendall's tau-b among all the runs."""
-        return self.overall.tau
-
-    @property
-    def within(self) -> dict[str, RankCorrelation]:
-        """The correlation within each group. Where it is well below `tau`, the groups explain much of that."""
-        groups = list_members(self.groups)
-        return {group: kendall(self.capacity[rows], self.values[rows]) for group, rows in groups.items()}
-
-    def table(self) -> Table:
-        """Return a table with a row for all the runs, and one for each group."""
-        rows = [(among, *found.cells()) for among, found in [("all runs", self.overall), *self.within.items()]]
-        return Table("against", (f"capacity against {self.metric}", "runs", *TAU_COLUMNS), rows, "z.3f")
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return what `concap compare --json` prints under `against`."""
-        within = {group: asdict(found) for group, found in self.within.items()}
-        return {"metric": self.metric, "values": with_nulls(self.values), **asdict(self.overall), "within": within}
+    del header[place]
+    return JoinedTable(where, header, [by_run.get(row) for row in range(len(names))], unused, delimiter)

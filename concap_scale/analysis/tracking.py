@@ -6,7 +6,7 @@ import math
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, SupportsFloat, Unpack
@@ -37,11 +37,11 @@ from concap_scale.store.lease import find_driver, is_vacant
 _TURNS: dict[Path, threading.RLock] = defaultdict(threading.RLock)
 
 
-def _without_tangents(options: CapacityOptions) -> Options:
-    """Return the options of every step. Its tangents are dropped unless they are asked for, since they are large."""
+def without_tangents(options: Options) -> Options:
+    """Return the options of every checkpoint. Its tangents are large, so they are dropped unless they are asked for."""
     if options.get("weights") is not None:
         raise InputError(
-            "Each step brings its own weights. Leave out --weights. "
+            "Each checkpoint brings its own weights. Leave out --weights. "
             "To pick one of several in each checkpoint, give FOLDER:KEY."
         )
     return {**options, "keep_concepts": bool(options.get("keep_concepts"))}
@@ -103,9 +103,23 @@ def track(
     """
     paths, key = split_off_key(checkpoints)
     first = next(iter(find_checkpoints(paths, pattern).values()))
-    settings = settings_of({**_without_tangents(options), "model": first if model is None else model, "data": data})
+    settings = settings_of({**without_tangents(options), "model": first if model is None else model, "data": data})
     varied = "model" if model is None else "weights"
     return measure_checkpoints(settings, out, progress or ignore, list(map(str, paths)), pattern, key, varied)
+
+
+def measure_checkpoint(
+    series: Series, driver: Driver, name: str, own: Options, report: OnProgress, expected: Sequence[str] = ()
+) -> Result:
+    """Measure the run of one checkpoint, whose `own` options name its file. An error says which one it was."""
+    driver.opened.change_model(**own)
+    try:
+        return series.measure(driver, name, run_name(name), report, expected)
+    except ConcapError as error:
+        error.add_note(f"This was at the checkpoint {own.get('weights') or own['model']}; --pattern can leave it out.")
+        if isinstance(error, InputError) and "several_state_dicts" in error.codes:
+            error.add_note("Give the checkpoints as FOLDER:KEY to pick the same one in each.")
+        raise
 
 
 def measure_checkpoints(
@@ -135,16 +149,9 @@ def measure_checkpoints(
         listed = {entry.name: earlier.get(entry.name, entry) for entry in entries}
         series.record_index(HistoryIndex(list(listed.values()), found.axis, found.notes).to_document())
         for entry in entries:
-            file, expected = found.files[entry.name], expected_doubts(entry.step, found.axis)
-            driver.opened.change_model(**option_for(file))
+            own, expected = option_for(found.files[entry.name]), expected_doubts(entry.step, found.axis)
             on_progress = named_progress(report, Progress("checkpoints", len(measurements), len(entries), entry.name))
-            try:
-                result = series.measure(driver, entry.name, entry.run, on_progress, expected)
-            except ConcapError as error:
-                error.add_note(f"This was at the checkpoint {file}; --pattern can leave it out.")
-                if isinstance(error, InputError) and "several_state_dicts" in error.codes:
-                    error.add_note("Give the checkpoints as FOLDER:KEY to pick the same one in each.")
-                raise
+            result = measure_checkpoint(series, driver, entry.name, own, on_progress, expected)
             measurements.append(Measurement(entry.name, entry.step, without_doubts(result, expected)))
             if listed[entry.name] != entry:
                 listed[entry.name] = entry
@@ -211,7 +218,7 @@ class Tracker:
         **options: Unpack[CapacityOptions],
     ) -> None:
         """Take the options of `capacity`. With `test_data`, each step has a test accuracy and a gap."""
-        self._options, self._progress = {**_without_tangents(options), "data": data}, progress or ignore
+        self._options, self._progress = {**without_tangents(options), "data": data}, progress or ignore
         split_options(self._options)  # A bad option is refused now, and not after the first epoch.
         for name, value in self._options.items():
             if isinstance(value, Iterator):

@@ -25,7 +25,7 @@ app = typer.Typer(
 _MANAGING, _PAPERS = "Plan and manage runs", "Reproduce the papers"
 _JOBS: dict[str, list[Callable[..., None]]] = {
     "Get started": [experiments.demo, doctor.doctor],
-    "Measure": [runs.run, runs.entropy, analysis.layers, analysis.track],
+    "Measure": [runs.run, runs.entropy, analysis.study, analysis.layers, analysis.track],
     _MANAGING: [planning.plan, runs.status, runs.resume, runs.verify, bench.bench],
     "Analyse finished runs": [analysis.compare, analysis.sweep, analysis.examples, analysis.patterns, analysis.report],
     _PAPERS: [experiments.experiment],

@@ -1,5 +1,7 @@
 """The commands that analyse runs, and those that measure a series of them."""
 
+import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Unpack, cast
 
@@ -9,6 +11,8 @@ import concap_scale as cs  # It imports `cs.analysis` on first use, which keeps 
 from concap_scale.cli.flags import Csv, Data, Json, Model, Plot, RunFolder, numbers, with_flags
 from concap_scale.cli.output import check_outputs, complain, exit_unless, present, progress
 from concap_scale.data.contents import Selection
+from concap_scale.errors import InputError
+from concap_scale.files import Folder
 from concap_scale.options import (
     FIGURE_FORMAT,
     REPEATS,
@@ -34,10 +38,24 @@ Repeats = Annotated[int, typer.Option(metavar="K", help="Samples of each size.")
 Checkpoints = Annotated[list[str], typer.Argument(help="A folder, taken by step; or files, as given.")]
 Factory = Annotated[str | None, typer.Option(metavar="SPEC", help="The factory, unless they are whole models.")]
 Pattern = Annotated[str | None, typer.Option(metavar="GLOB", help="Which files of the folder to take.")]
+# These two are lists so that a second one is refused, where the command line would keep only the last.
+Metric = Annotated[list[str] | None, typer.Option(metavar="FIELD", help="Such as gap, or a column of --metrics.")]
+MetricsFile = Annotated[list[str] | None, typer.Option(metavar="FILE", help="A CSV table with a column called run.")]
+Vary = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="A setting of the grid, in --metrics. It may be repeated.")
+]
+Networks = Annotated[list[str], typer.Argument(metavar="CHECKPOINTS...", help="A folder, or files: one network each.")]
+Page = Annotated[str | None, typer.Option("--report", metavar="FILE", help="Also write an HTML report.")]
 Globs = Annotated[
     list[str] | None,
     typer.Option("--layer", metavar="GLOB", help="The modules to measure at. It may be repeated. Default: all."),
 ]
+
+
+def only_one(given: list[str] | None, flag: str) -> str | None:
+    if given and len(set(given)) > 1:
+        raise InputError(f"{flag} is given {len(given)} times ({', '.join(given)}), and a table has one. Choose one.")
+    return given[0] if given else None
 
 
 @with_flags(SolveOptions, without="rank")
@@ -46,8 +64,9 @@ def compare(
     name: Names = None,
     group: Groups = None,
     paired: Paired = False,
-    against: Annotated[str | None, typer.Option(metavar="FIELD", help="Such as gap, or a column of --metrics.")] = None,
-    metrics: Annotated[str | None, typer.Option(metavar="FILE", help="A CSV table with a column called run.")] = None,
+    against: Metric = None,
+    metrics: MetricsFile = None,
+    vary: Vary = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="That of --metrics, such as cp1251.")] = None,
     out: Work = None,
     plot: Plot = None,
@@ -55,7 +74,7 @@ def compare(
     csv: Csv = False,
     **options: Unpack[SolveOptions],
 ) -> None:
-    """Measure the conceptual divergence of every pair of runs, or rank their capacities --against a metric."""
+    """Measure the conceptual divergence of every pair of runs, or rank them --against a metric as `study` does."""
     check_outputs(json, csv, plot)
     with progress() as show:
         found = cs.analysis.compare(
@@ -63,8 +82,9 @@ def compare(
             names=name or None,
             groups=group or None,
             paired=paired,
-            against=against,
-            metrics=metrics,
+            against=only_one(against, "--against"),
+            metrics=only_one(metrics, "--metrics"),
+            vary=vary or (),
             encoding=encoding,
             out=out,
             progress=show,
@@ -120,6 +140,56 @@ def track(
     with progress() as show:
         found = cs.analysis.track(model, checkpoints, data, out, pattern=pattern, progress=show, **options)
     present(found, json, csv, plot)
+
+
+@with_flags(CapacityOptions, without="weights")
+def study(
+    checkpoints: Networks,
+    data: Data,
+    model: Factory = None,
+    pattern: Pattern = None,
+    against: Metric = None,
+    metrics: MetricsFile = None,
+    vary: Vary = None,
+    out: Work = None,
+    plot: Plot = None,
+    page: Page = None,
+    json: Json = False,
+    csv: Csv = False,
+    **options: Unpack[CapacityOptions],
+) -> None:
+    """Measure independent networks, and rank capacity and its baselines against their gap or --against a metric."""
+    from concap_scale.runs.folders import folder_or_scratch
+    from concap_scale.settings import split_options
+
+    check_outputs(json, csv, plot, page)
+    metric, table = only_one(against, "--against") or "gap", only_one(metrics, "--metrics")
+    with contextlib.ExitStack() as stack:
+        folder: Folder | None = out
+        if page is not None:  # A report reads the runs.
+            folder = stack.enter_context(folder_or_scratch(out, split_options(options).resources))
+        with progress() as show:
+            found = cs.analysis.study(
+                model,
+                checkpoints,
+                data,
+                folder,
+                pattern=pattern,
+                against=metric,
+                metrics=table,
+                vary=vary or (),
+                progress=show,
+                **options,
+            )
+            if page is not None:
+                cs.analysis.report(found, page, progress=show, **_pick_resources(options))
+    if out is None:
+        found = replace(found, results=tuple(replace(result, path=None) for result in found.results))
+    present(found, json, csv, plot)
+
+
+def _pick_resources(options: Mapping[str, object]) -> ResourceOptions:
+    return cast(ResourceOptions, {key: options.get(key) for key in ResourceOptions.__annotations__})
 
 
 @with_flags(CapacityOptions, without="layer")
@@ -197,15 +267,18 @@ def report(
     ] = FIGURE_FORMAT,
     **options: Unpack[SolveOptions],
 ) -> None:
-    """Write one self-contained HTML page about some runs."""
+    """Write one self-contained HTML page about some runs, or about the --out of a study."""
     from concap_scale.analysis.given_runs import open_runs
     from concap_scale.analysis.reporting import check_report, decide_on_comparison, open_histories
+    from concap_scale.analysis.studies import find_study
 
+    study = find_study(runs[0]) if len(runs) == 1 else None
+    if study:  # Its networks are ranked. Their divergences would be too many.
+        runs, name, compare = [str(result.path) for result in study.results], name or list(study.names), False
     given = open_runs(runs, name or None)
     check_report(given, out, export, figure_format)
     names, history = [run.name for run in given], open_histories(track or [], track_group or None)
     chosen = None if sizes is None else numbers(sizes, int, "--sizes")
-    resources = cast(ResourceOptions, {key: options.get(key) for key in ResourceOptions.__annotations__})
     compared = swept = reason = None
     if compare:
         compare, reason = decide_on_comparison(given)
@@ -218,7 +291,7 @@ def report(
                 runs, names=names, groups=group or None, paired=paired, out=work, progress=show, **options
             )
         page = cs.analysis.report(
-            runs,
+            study or runs,
             out,
             names=names,
             title=title,
@@ -233,7 +306,7 @@ def report(
             progress=show,
             groups=group or None,
             paired=paired,
-            **resources,
+            **_pick_resources(options),
         )
     if reason:
         complain(f"There is no comparison. {reason}", "warning")

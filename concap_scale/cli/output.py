@@ -15,19 +15,18 @@ from rich import progress as bars
 from rich.console import Console
 
 from concap_scale.errors import InputError
-from concap_scale.files import FIGURE_SUFFIXES, check_output
+from concap_scale.files import FIGURE_SUFFIXES, PAGE_SUFFIXES, check_output
 from concap_scale.progress import OnProgress, Progress
 from concap_scale.tables import Table, duration
 
 if TYPE_CHECKING:
-    from concap_scale.analysis import Comparison, ExampleScores, History, LayerProfile, Patterns, Sweep
+    from concap_scale.analysis import Comparison, ExampleScores, History, LayerProfile, Patterns, Study, Sweep
     from concap_scale.benchmark.results import Benchmark
     from concap_scale.experiments.results import ExperimentResult
     from concap_scale.runs.result import Result
 
-    Found = (
-        Result | History | LayerProfile | ExperimentResult | Comparison | Sweep | Patterns | ExampleScores | Benchmark
-    )
+    Series = History | LayerProfile | Study | ExperimentResult | Benchmark
+    Found = Result | Series | Comparison | Sweep | Patterns | ExampleScores
 
 NOT_CONVERGED, STOPPED, INTERRUPTED = 3, 75, 130
 LOG_SECONDS = 30  # A log file gets a line of progress this often.
@@ -67,12 +66,14 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     print(Table("", rows[0], rows[1:]))
 
 
-def check_outputs(json: bool, csv: bool, plot: str | None) -> None:
+def check_outputs(json: bool, csv: bool, plot: str | None, page: str | None = None) -> None:
     """Refuse, before the work, outputs that `present` could not give."""
     if json and csv:
         raise InputError("Found both --json and --csv, which both write to standard output. Give only one of them.")
     if plot is not None:
         check_output(plot, FIGURE_SUFFIXES)
+    if page is not None:
+        check_output(page, PAGE_SUFFIXES)
 
 
 def exit_unless(converged: bool) -> None:

@@ -1,4 +1,4 @@
-"""`concap submit`: a run, a history, a profile or a benchmark as a SLURM job."""
+"""`concap submit`: a run, a study, a history, a profile or a benchmark as a SLURM job."""
 
 import functools
 import inspect
@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.models import OptionInfo
 
-from concap_scale.cli.analysis import Checkpoints, Factory, Globs, Pattern
+from concap_scale.cli.analysis import (
+    Checkpoints,
+    Factory,
+    Globs,
+    Metric,
+    MetricsFile,
+    Networks,
+    Page,
+    Pattern,
+    Vary,
+    only_one,
+)
 from concap_scale.cli.bench import Sizes, Workers
 from concap_scale.cli.flags import Csv, Data, Json, Model, OptionalOut, Out, Plot, Within, numbers, with_flags
 from concap_scale.cli.output import check_outputs, print_json, progress
@@ -122,6 +133,37 @@ def track(
     given, own = {"model": model, "data": data, **options}, {"plot": plot, "csv": csv or None}
     with progress():
         job = submit_track(out, _read_queue(**flags), given, checkpoints, pattern, own)
+    _present(job, json)
+
+
+@app.command()
+@_with_queue_flags
+@with_flags(CapacityOptions, without="weights")
+def study(
+    flags: dict[str, Any],
+    checkpoints: Networks,
+    data: Data,
+    out: Out,
+    model: Factory = None,
+    pattern: Pattern = None,
+    against: Metric = None,
+    metrics: MetricsFile = None,
+    vary: Vary = None,
+    plot: Plot = None,
+    page: Page = None,
+    json: Json = False,
+    csv: Csv = False,
+    **options: object,
+) -> None:
+    """Queue `concap study`. Its tables go to the job's log."""
+    from concap_scale.submit import submit_study
+
+    check_outputs(False, csv, plot, page)
+    given, own = {"model": model, "data": data, **options}, {"plot": plot, "report": page, "csv": csv or None}
+    asked = {"pattern": pattern, "against": only_one(against, "--against") or "gap"}
+    asked |= {"metrics": only_one(metrics, "--metrics")}
+    with progress():
+        job = submit_study(out, _read_queue(**flags), given, checkpoints, {**asked, "vary": vary or []}, own)
     _present(job, json)
 
 

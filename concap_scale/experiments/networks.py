@@ -107,6 +107,7 @@ def build(settings: Architecture, shape: Shape, n_outputs: int, seed: int = 0) -
             layer.reset_parameters()
         elif isinstance(layer, nn.Linear | nn.Conv2d):
             draw(layer.weight, generator=generator)
+            layer.weight.data *= settings.init_scale
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
     for block in network:

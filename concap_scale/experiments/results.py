@@ -5,7 +5,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
 from pathlib import Path
@@ -21,12 +21,12 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import nn
 
 from concap_scale import figures as look
-from concap_scale.analysis import Comparison, plots
+from concap_scale.analysis import Comparison, Study, plots
 from concap_scale.experiments.datasets import Examples
 from concap_scale.experiments.settings import Experiment, Trial
 from concap_scale.experiments.training import Snapshot
-from concap_scale.experiments.zoo import MEASURES, OVERALL, Zoo
 from concap_scale.files import write_folder_of_files
+from concap_scale.runs.result import Result
 from concap_scale.tables import Table, Tabular
 
 FORMATS = ("png", "pdf")
@@ -50,6 +50,7 @@ class TrialCapacity:
     n_points: int
     sample: int
     bits: float
+    result: Result | None = None  # A sample that was cut from the run has none.
 
     def position(self, against: str) -> float | None:
         if against == "points":
@@ -101,7 +102,7 @@ class ExperimentResult(Tabular):
     readings: tuple[TrialCapacity, ...]
     maps: dict[str, Comparison]  # Each panel's map lists its networks in the order of `readings`.
     folder: Path
-    zoo: Zoo | None = None
+    study: Study | None = None  # It ranks the networks that fit their training set, if that is asked and some do.
 
     @cached_property
     def cells(self) -> list[CurvePoint]:
@@ -113,7 +114,11 @@ class ExperimentResult(Tabular):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (f"The tables and figures are in {self.folder}.",)
+        notes: list[str] = list(self.study.against.doubts) if self.study else []
+        unfit = {reading.trial for reading in self.readings if reading.snapshot.train_error}
+        if unfit and self.experiment.against == "gap":
+            notes.append(f"{len(unfit):,} network(s) are not ranked, since they do not fit their training set.")
+        return (*notes, f"The tables and figures are in {self.folder}.")
 
     def tables(self) -> list[Table]:
         """Return the tables that the experiment's folder holds as CSV."""
@@ -126,8 +131,9 @@ class ExperimentResult(Tabular):
             for reading in self.readings
         ]
         tables = [Table("readings", list(rows[0]), [list(row.values()) for row in rows])]
-        if self.zoo:
-            tables += self.zoo.tables()
+        if self.study:
+            networks, measures = self.study.tables()
+            tables += [replace(measures, name="correlations"), replace(networks, name="networks")]
         if self.maps:
             pairs = [
                 (panel, first, second, float(found.divergence[i, j]), float(found.half_width[i, j]))
@@ -138,8 +144,8 @@ class ExperimentResult(Tabular):
         return tables
 
     def _shown(self) -> list[Table]:
-        if self.zoo:
-            return self.zoo.tables()[:1]
+        if self.study:
+            return self.study.against.tables()
         axis = "epoch" if self.experiment.against == "map" else self.experiment.against
         rows = [
             (
@@ -162,8 +168,12 @@ class ExperimentResult(Tabular):
             for panel, found in self.maps.items()
         }
         about = {key: getattr(self.experiment, key) for key in ("name", "title", "against")}
-        if self.zoo:
-            return about | self.zoo.to_dict()
+        if self.study:
+            return (
+                about
+                | {key: self.study.to_dict()[key] for key in ("names", "columns", "measures")}
+                | {"gaps": self.study.against.values.tolist()}
+            )
         cells = [asdict(cell) | {"mean_bits": cell.mean_bits, "sd_bits": cell.sd_bits} for cell in self.cells]
         return about | {"cells": cells} | ({"maps": maps} if maps else {})
 
@@ -238,25 +248,6 @@ def _draw_curves(outcome: ExperimentResult) -> Figure:
     return figure
 
 
-def _draw_gaps(zoo: Zoo) -> Figure:
-    """Draw the generalisation gap of every network that fits against each measure, with Kendall's tau over all."""
-    figure = Figure((9.6, 3.4), layout="constrained")
-    names = list(dict.fromkeys(network.series for network in zoo.networks))
-    panels = figure.subplots(1, len(MEASURES), sharey=True)
-    for axes, measure in zip(panels, MEASURES, strict=True):
-        handles, overall = [], zoo.correlations[OVERALL, measure]
-        for index, name in enumerate(names):
-            own = [network for network in zoo.fitted if network.series == name]
-            values = [getattr(network, measure) for network in own]
-            handles += axes.plot(values, [network.gap for network in own], ls="", **look.series(index))
-        look.style(axes, MEASURES[measure]).yaxis.set_major_formatter(PercentFormatter(1))
-        axes.set_title("" if overall.tau is None else f"Kendall's tau {overall.tau:.2f}", fontsize=10)
-    panels[0].set_ylabel("test error less training error")
-    if any(names):
-        look.legend(panels[0], handles, names)
-    return figure
-
-
 def find_boundaries(network: nn.Module, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Find where each point's tangent is zero: the nearest place on that line, and the unit normal towards class 1.
 
@@ -301,8 +292,8 @@ def draw(outcome: ExperimentResult, drawings: Sequence[Drawing]) -> dict[str, by
         trials = [trial for trial in outcome.experiment.trials if trial.panel == panel]
         figures[f"map-{number}"] = figure = plots.mds_map(comparison, trail=len(trials) == 1)
         figure.suptitle(look.plain(panel))
-    if outcome.zoo:
-        figures["gap"] = _draw_gaps(outcome.zoo)
-    elif not outcome.maps:
+    if outcome.study:
+        figures["gap"] = plots.measure_panels(outcome.study)
+    elif outcome.experiment.against not in ("map", "gap"):
         figures["capacity"] = _draw_curves(outcome)
     return {f"{name}.{kind}": look.render(figure, kind) for (name, figure), kind in product(figures.items(), FORMATS)}

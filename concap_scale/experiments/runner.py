@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,18 +19,20 @@ from torch import nn
 from concap_scale.analysis import Comparison, compare, sweep
 from concap_scale.analysis.checkpoints import EPOCH
 from concap_scale.analysis.history_index import expected_doubts
+from concap_scale.analysis.ranking import GAP, rank_results
+from concap_scale.analysis.studies import Study
 from concap_scale.errors import ConcapError, InputError
 from concap_scale.experiments.datasets import Library, Splits
 from concap_scale.experiments.networks import build
 from concap_scale.experiments.results import Drawing, ExperimentResult, TrialCapacity, draw, write_results
 from concap_scale.experiments.settings import TOYS, Experiment, Trial
 from concap_scale.experiments.training import Learner, Snapshot, train
-from concap_scale.experiments.zoo import Zoo, ZooNetwork, describe
 from concap_scale.files import write_file
 from concap_scale.options import SolveOptions, declared_in
 from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.remarks import doubt, without_warnings
 from concap_scale.runs.driver import Driver
+from concap_scale.runs.result import Result
 from concap_scale.runs.series import Series, named_progress
 from concap_scale.settings import Resources, Settings, settings_of, split_options, split_solving
 
@@ -87,10 +90,13 @@ def check(experiment: Experiment, data: Path | None = None, **resources: Unpack[
 
 def _network_folder(trial: Trial, splits: Splits, out: Path) -> Path:
     """Name a network's folder by all that its training depends on, so that equal trials share one folder."""
-    training = asdict(trial.training)
-    if not trial.training.weight_decay:  # A setting at rest must not rename the networks that were trained without it.
+    network, training = asdict(trial.network), asdict(trial.training)
+    # A setting at rest must not rename the networks that were trained before it existed.
+    if not trial.training.weight_decay:
         del training["weight_decay"]
-    identity = {"network": asdict(trial.network), "training": training, "seed": trial.seed}
+    if trial.network.init_scale == 1:
+        del network["init_scale"]
+    identity = {"network": network, "training": training, "seed": trial.seed}
     identity["fingerprint"] = splits.fingerprint
     name = xxhash.xxh3_64_hexdigest(json.dumps(identity).encode())
     folder = out / "networks" / f"{trial.network.kind}-{trial.data.name}-{name}"
@@ -122,6 +128,7 @@ def _readings(
     folder: Path,
     progress: OnProgress,
     options: SolveOptions,
+    is_ranked: bool,
 ) -> Iterator[TrialCapacity]:
     """Measure one set of weights on each sample of the points, and at each smaller size."""
     points, whole = splits.train.points[: trial.data.train], trial.n_points == trial.data.train
@@ -130,6 +137,10 @@ def _readings(
         own = {**options, "model": network, "data": points, "keep_concepts": False, "context": False}
         if not whole:
             own |= {"samples": trial.n_points, "sample_seed": sample}
+        if is_ranked:
+            run = run.with_stem(f"{run.stem}-ranked")
+            own |= {"targets": splits.train.classes[: len(points)], "sharpness": True}
+            own |= {"test_data": splits.test.points, "test_targets": splits.test.classes}
         with Driver(*settings_of(own)) as driver:
             name, expected = f"{trial.label}, epoch {snapshot.epoch}", expected_doubts(snapshot.epoch, EPOCH)
             result = series.measure(driver, name, run, progress, expected)
@@ -143,13 +154,32 @@ def _readings(
             for size, repeats in zip(cuts.sizes, cuts.bits[0], strict=True):
                 for repeat, bits in enumerate(repeats, sample * trial.measure.repeats):
                     yield TrialCapacity(trial, snapshot, run, int(size), repeat, float(bits))
-        yield TrialCapacity(trial, snapshot, run, trial.n_points, sample, result.bits)
+        yield TrialCapacity(trial, snapshot, run, trial.n_points, sample, result.bits, result)
 
 
 def _name(reading: TrialCapacity, with_seed: bool) -> str:
     trial = reading.trial
     epoch = f"epoch {reading.snapshot.epoch}" if trial.training.snapshots else ""
     return ", ".join(filter(None, [trial.series, f"seed {trial.seed}" if with_seed else "", epoch]))
+
+
+def _rank(networks: list[list[TrialCapacity]]) -> Study:
+    """Rank networks as a study does. Of a network's readings, the capacity is the mean, and all else is the first's."""
+    trials = [readings[0].trial for readings in networks]
+    results: list[Result] = []
+    for readings in networks:
+        assert readings[0].result is not None
+        results.append(replace(readings[0].result, bits=fmean(reading.bits for reading in readings)))
+    settings: dict[str, list[Any]] = defaultdict(list)
+    for trial in trials:
+        for name, value in trial.grid:
+            settings[name.partition(".")[2]].append(value)
+    names, groups = tuple(trial.label for trial in trials), None
+    if len({trial.series for trial in trials}) > 1:
+        groups = settings["series"] = [trial.series for trial in trials]
+    against = rank_results(names, results, GAP, None, dict(settings), groups)
+    further = {"seed": [trial.seed for trial in trials], "epoch": [readings[0].snapshot.epoch for readings in networks]}
+    return Study(names, tuple(results), against, settings | further)
 
 
 def _maps(
@@ -214,7 +244,7 @@ def _run_trials(
 ) -> ExperimentResult:
     total = len(experiment.trials) + 1  # The maps and figures are the last step.
     readings: list[TrialCapacity] = []
-    ranked: list[ZooNetwork] = []
+    ranked: list[list[TrialCapacity]] = []
     drawings: dict[tuple[str, str], Drawing] = {}
     for done, trial in enumerate(experiment.trials):
         splits = library.splits(trial.data, trial.seed)
@@ -231,17 +261,18 @@ def _run_trials(
                     "measured as it is; raise training.epochs or training.attempts to fit it.",
                 )
             network = _trained(trial, splits, snapshot.weights(home))
-            own = list(_readings(series, trial, snapshot, network, splits, home, report, options))
+            is_ranked = experiment.against == GAP and not snapshot.train_error
+            own = list(_readings(series, trial, snapshot, network, splits, home, report, options, is_ranked))
             readings += own
-            if experiment.against == "gap":
-                ranked.append(describe(trial, snapshot, fmean(entry.bits for entry in own), network, splits.train))
+            if is_ranked:
+                ranked.append(own)
         if trial.data.name in TOYS and (trial.panel, trial.series) not in drawings:
             drawings[trial.panel, trial.series] = Drawing(trial.label, network, splits.train)
 
     report = named_progress(progress, Progress("trials", total - 1, total, "maps"))
     maps = _maps(experiment, readings, out / ANALYSES, report, options) if experiment.against == "map" else {}
     outcome = ExperimentResult(
-        experiment, tuple(readings), maps, out / experiment.name, Zoo(tuple(ranked)) if ranked else None
+        experiment, tuple(readings), maps, out / experiment.name, _rank(ranked) if ranked else None
     )
     write_results(outcome, draw(outcome, list(drawings.values())))
     progress(Progress("trials", total, total))

@@ -58,6 +58,7 @@ class Architecture:
     depth: Count = 3  # An MLP has so many hidden layers, each of `units` units.
     units: Count = 128
     parameters: Whole = 0  # If given, an MLP's units are chosen to come nearest to this size.
+    init_scale: Positive = 1.0  # This multiplies the initial weights.
 
 
 @dataclass(frozen=True)

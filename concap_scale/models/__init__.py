@@ -3,7 +3,7 @@
 from concap_scale.models.hub import open_encoder
 from concap_scale.models.info import ModelInfo, check_model, takes_fewer_columns
 from concap_scale.models.inputs import arguments_of, padding_of
-from concap_scale.models.model import Model, open_model
+from concap_scale.models.model import Model, name_factory_arguments, open_model
 from concap_scale.models.network import Network, Rows, Tangents, join_rows
 from concap_scale.models.outputs import class_names
 from concap_scale.models.weights import saved_step
@@ -19,6 +19,7 @@ __all__ = [
     "check_model",
     "class_names",
     "join_rows",
+    "name_factory_arguments",
     "open_encoder",
     "open_model",
     "padding_of",

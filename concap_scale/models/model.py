@@ -125,6 +125,18 @@ def open_model(
     return replace(opened, uses_default_device=torch.get_default_device().type != "cpu").at_layer(layer)
 
 
+def name_factory_arguments(model: object) -> list[str]:
+    """List the arguments that a model's factory takes by name. A model in another form has none."""
+    if isinstance(model, str | os.PathLike):
+        factory = None if parse_hub_name(model) else Factory.parse(os.fspath(model))
+        with _loading(factory):
+            model = factory and factory.function()
+    if not callable(model) or isinstance(model, nn.Module):
+        return []
+    parameters = inspect.signature(model).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
 def _open_weights(weights: Any, allow_pickle: bool) -> tuple[Any, SetWeights | None]:
     """Return what the weights hold, and a function that loads them into a module."""
     if weights is None:

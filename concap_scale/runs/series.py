@@ -1,4 +1,4 @@
-"""Several runs in one folder: a profile over layers, the history of a training, an experiment or a benchmark.
+"""Several runs in one folder: a profile over layers, a training's history, a study, an experiment or a benchmark.
 
 A series has the guarantees of a plain run. Each of its runs is planned before the data is read, and all are on the same
 points. One driver at a time holds its lease. It records its call, so that `resume` continues it after a stop.
@@ -29,7 +29,7 @@ from concap_scale.store.metadata import METADATA, Damaged, read_document, write_
 from concap_scale.store.run import read_manifest
 
 # A folder is marked with its kind, since the writer of one kind would replace another's index.
-SeriesKind = Literal["layers", "checkpoints", "tracker", "experiment", "bench"]
+SeriesKind = Literal["layers", "checkpoints", "tracker", "study", "experiment", "bench"]
 
 
 def run_name(name: str) -> str:
@@ -51,7 +51,7 @@ def kind_of_series(folder: Path) -> SeriesKind | None:
 
 
 def list_runs(folder: Path) -> list[Path]:
-    """List the runs of a history or a profile, made or not. An older profile has no index, so it gives those it has."""
+    """List the runs of a series, made or not. An older profile has no index, so it gives those it has."""
     document = read_document(folder)
     names = document.get("runs") or [entry["run"] for entry in document.get("measurements", ())]
     return [folder / name for name in names] or sorted(folder.glob("*.zarr"))

@@ -1,7 +1,7 @@
 """Stage 1 with --no-keep-concepts on a GPU: a batch's tangents are labelled where they are made.
 
-Only the labels and a few numbers for each output come back to the host, and the slopes of the few concepts that the guard
-takes. A concept that is too large for the device is made a group of outputs at a time.
+Only the labels and a few numbers for each output come back to the host, and the slopes of the few concepts that the
+guard takes. A concept that is too large for the device is made a group of outputs at a time.
 """
 
 from collections.abc import Callable, Iterable

@@ -12,7 +12,8 @@ from torch import nn
 
 import concap_scale as cs
 from concap_scale import analysis
-from concap_scale.analysis.metrics import kendall, read_from_table
+from concap_scale.analysis.metrics import join_table
+from concap_scale.analysis.taus import kendall, subtract_taus
 
 NAMES = ["wide/seed0", "deep/seed0", "caf\xe9.pt"]
 PATHS = [Path("/runs", f"{name}.zarr") for name in NAMES]
@@ -66,6 +67,26 @@ def test_the_interval_holds_the_true_tau(count, rho):
     assert np.median(high - low) < 2 * 1.96 * np.sqrt(1 / count)
 
 
+@pytest.mark.parametrize(
+    ("count", "first", "second", "between"),
+    [(6, 0.5, 0.5, 0.3), (12, 0.9, 0.2, 0.1), (30, 0.6, 0.5, 0.95), (64, 0.6, 0.15, -0.2)],
+)
+def test_the_interval_holds_the_true_difference_of_two_taus(count, first, second, between):
+    spread = [[1, between, first], [between, 1, second], [first, second, 1]]
+    draws = np.random.default_rng(count).multivariate_normal([0, 0, 0], spread, (200, count))
+    found, intervals = zip(*(subtract_taus(*draw.T) for draw in draws), strict=True)
+    low, high = np.array(intervals).T
+    true = 2 / np.pi * (np.arcsin(first) - np.arcsin(second))
+    assert ((low <= true) & (true <= high)).mean() >= 0.92
+    assert np.median(high - low) < 1.6 * 2 * 1.96 * np.std(found)
+
+
+def test_a_few_networks_in_perfect_order_leave_a_wide_difference():
+    rising = np.arange(5.0)
+    difference, (low, high) = subtract_taus(rising, 2 * rising, rising)
+    assert (difference, low < -0.5, high > 0.5) == (0, True, True)
+
+
 def test_tau_needs_two_different_values_and_passes_over_missing_ones():
     assert vars(kendall([1, 2, 3], [5, 5, np.nan])) == {"count": 2, "tau": None, "interval": None, "p_value": None}
     assert kendall([1, 2, 3, 4], [1, 1, np.nan, 2]).tau == pytest.approx(2 / 6**0.5)
@@ -85,8 +106,9 @@ def test_tau_needs_two_different_values_and_passes_over_missing_ones():
 )
 def test_a_table_as_people_save_it(text, encoding, tmp_path):
     (tmp_path / "m.csv").write_bytes(text.encode(encoding))
-    values, notes = read_from_table(tmp_path / "m.csv", "gap", NAMES, PATHS)
-    assert (values.tolist(), notes) == ([1.5, -2, 0.25], [])
+    table = join_table(tmp_path / "m.csv", NAMES, PATHS)
+    assert (table.read_numbers("gap").tolist(), table.notes) == ([1.5, -2, 0.25], [])
+    assert table.read_entries("gap") == [1.5, -2, 0.25]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +127,7 @@ def test_a_table_as_people_save_it(text, encoding, tmp_path):
 def test_a_table_that_is_in_doubt_is_refused(text, message, tmp_path):
     (tmp_path / "m.csv").write_text(text)
     with pytest.raises(cs.InputError, match=message):
-        read_from_table(tmp_path / "m.csv", "gap", NAMES, PATHS)
+        join_table(tmp_path / "m.csv", NAMES, PATHS).read_numbers("gap")
 
 
 def test_missing_and_extra_rows_are_counted_and_named(trained):

@@ -86,8 +86,9 @@ def test_a_value_too_small_may_be_overridden(tmp_path):
 
 
 def test_presets():
-    assert list_presets() == [*NAMES, "zoo"]
+    assert list_presets() == sorted([*NAMES, "grid", "zoo"])
     assert len({(t.data, t.network, t.training) for t in load("zoo").trials}) == 54
+    assert len({(t.network, t.training, t.seed) for t in load("grid").trials if not t.data.label_noise}) == 64
     assert all({trial.seed for trial in load(name).trials} == {0, 1, 2} for name in NAMES)
     with pytest.raises(InputError, match="Did you mean labels"):
         load("label")

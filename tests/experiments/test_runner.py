@@ -1,12 +1,12 @@
 import csv
 import json
-from itertools import combinations
 from statistics import fmean, stdev
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from scipy import stats
 from typer.testing import CliRunner
 
 from concap_scale.cli import app
@@ -118,29 +118,19 @@ def test_a_network_that_misses_zero_error_is_reported(tmp_path):
     assert outcome.cells[0].train_error[0] > 0
 
 
-def test_a_zoo_ranks_the_networks_that_fit_by_three_measures(tmp_path):
+def test_the_networks_that_fit_are_ranked_as_in_a_study(tmp_path):
     text = TOY.replace("epochs = 40", 'epochs = 40, keep = "zero-error"').replace("test = 30", "test = 500")
-    text += "grid.measure.points = [20]\nseries = { a.seeds = [0, 1, 2], b.training.weight_decay = 50 }"
-    with pytest.warns(ConcapWarning, match="b, points 20, seed 0: the training error"):
+    text += "grid.network.init_scale = [1, 1.5]\nseries = { a.seeds = [0, 1], b.training.weight_decay = 50 }"
+    with pytest.warns(ConcapWarning, match="b, init_scale 1, seed 0: the training error"):
         outcome, _ = run(tmp_path, f'against = "gap"{text}')
-    summary = json.loads((outcome.folder / "summary.json").read_text())
-    assert [network["train_error"] == 0 for network in summary["networks"]] == [True] * 3 + [False]
-    fitted = summary["networks"][:3]
-    for network, reading in zip(fitted, outcome.readings, strict=False):
-        weights = safetensors.torch.load_file(reading.snapshot.weights(reading.run.parent))
-        module, train = build(reading.trial.network, (2,), 1), Library().splits(reading.trial.data, 0).train
-        module.load_state_dict(weights)
-        margin = np.percentile(module(torch.tensor(train.points)).detach().numpy()[:, 0] * (2 * train.classes - 1), 10)
-        norm = np.prod([np.linalg.norm(value) for name, value in weights.items() if name.endswith("weight")])
-        found = [network[key] for key in ("inverse_margin", "log_norm", "bits", "gap")]
-        assert found == pytest.approx([1 / margin, np.log10(norm / margin), reading.bits, reading.snapshot.test_error])
-    assert [(entry["among"], entry["tau"]) for entry in summary["correlations"][6:]] == [("b", None)] * 3
-    for entry in summary["correlations"][:6]:
-        signs = [
-            np.sign((a[entry["measure"]] - b[entry["measure"]]) * (a["gap"] - b["gap"]))
-            for a, b in combinations(fitted, 2)
-        ]
-        assert (entry["count"], entry["tau"]) == (3, pytest.approx(np.mean(signs)))
+    summary, fitted = json.loads((outcome.folder / "summary.json").read_text()), outcome.readings[:4]
+    assert summary["columns"]["init_scale"] == [1, 1, 1.5, 1.5]
+    assert summary["gaps"] == pytest.approx([reading.snapshot.test_error for reading in fitted])
+    assert summary["measures"]["capacity"]["values"] == [reading.bits for reading in fitted]
+    for found in summary["measures"].values():
+        assert found["tau"] == pytest.approx(stats.kendalltau(found["values"], summary["gaps"]).statistic)
+        assert list(found["axes"]) == ["init_scale"]
+    assert "2 network(s) are not ranked" in outcome.notes[-2]
     assert all((outcome.folder / name).exists() for name in ("gap.png", "networks.csv", "correlations.csv"))
 
 

@@ -5,17 +5,18 @@ The other modules of this package import Matplotlib, so they are imported only w
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
 from concap_scale.analysis.comparison import Comparison
 from concap_scale.analysis.given_runs import GivenRun, RunLike, explain_unlike, find_mismatch, name_folders, open_runs
 from concap_scale.analysis.groups import Groups, assign_groups, check_pairing, compare_results, list_members
 from concap_scale.analysis.history import Histories, History, group_histories, open_history
 from concap_scale.analysis.patterns import Patterns
+from concap_scale.analysis.studies import Study, find_study
 from concap_scale.analysis.sweeps import Sweep
 from concap_scale.analysis.work_folder import refuse_inside_runs
 from concap_scale.errors import ConcapError, InputError
-from concap_scale.files import FIGURE_SUFFIXES, Folder, check_default_page, check_output
+from concap_scale.files import FIGURE_SUFFIXES, PAGE_SUFFIXES, Folder, check_default_page, check_output
 from concap_scale.options import FIGURE_FORMAT, REPORT_FILE, REPORT_TITLE, ResourceOptions, listing_options
 from concap_scale.progress import OnProgress
 from concap_scale.settings import split_solving
@@ -27,7 +28,7 @@ def check_report(runs: Sequence[GivenRun], out: Folder | None, export: Folder | 
         _ = run.result  # This refuses an unfinished run.
     if f".{figure_format}" not in FIGURE_SUFFIXES:
         raise InputError(f"--format is png, pdf or svg, not {figure_format!r}.")
-    page = check_default_page(Path(REPORT_FILE)) if out is None else check_output(out, (".html", ".htm"))
+    page = check_default_page(Path(REPORT_FILE)) if out is None else check_output(out, PAGE_SUFFIXES)
     stores = [run.store for run in runs]
     refuse_inside_runs(page, stores)
     if export is not None:
@@ -54,7 +55,7 @@ def decide_on_comparison(runs: Sequence[GivenRun]) -> tuple[bool, str | None]:
 
 @listing_options
 def report(
-    runs: RunLike | Sequence[RunLike],
+    runs: RunLike | Sequence[RunLike] | Study,
     out: Folder | None = None,
     *,
     names: Sequence[str] | None = None,
@@ -77,7 +78,7 @@ def report(
     The page opens with its finding and every note of doubt. Of the analyses, it computes only `examples` itself.
 
     Args:
-        runs: One finished run or several.
+        runs: One finished run or several. It may also be a study that was measured with `out=`, or its folder.
         out: The file to write. By default it is `report.html`, unless that exists and is not a report.
         names: A name for each run. By default they are named after their folders.
         groups: The groups of replicates, as in `compare`. By default they are those of `comparison`.
@@ -103,7 +104,8 @@ def report(
     from concap_scale.analysis.reporting import finding, page, sections
 
     split_solving(options)
-    given = open_runs(runs, names)
+    study = find_study(runs)
+    given = open_runs(study.results, names or study.names) if study else open_runs(cast(Sequence[RunLike], runs), names)
     path = check_report(given, out, export, figure_format)
     if groups is None and comparison and len(comparison.names) == len(given):
         groups, paired = comparison.groups, paired or comparison.paired
@@ -115,7 +117,7 @@ def report(
     differences = [] if explain_unlike(given) else compare_results(groups, [run.result for run in given], paired)
     doubts = [*notes, *finding.list_doubts(subjects, comparison, sweep, histories)]
 
-    content = []
+    content = [sections.describe_networks(study)] if study else []
     if examples and not any(run.problem.kind == "embeddings" for run in given):
         try:
             content += sections.describe_points(subjects, progress, options)
@@ -137,6 +139,9 @@ def report(
         content.append(sections.describe_convergence(iterated))
     content += [sections.describe_provenance(subjects), sections.describe_timings(subjects)]
 
-    lead = finding.state_finding(subjects, differences, comparison, doubts)
+    if study:
+        lead = finding.state_ranking(subjects, study, doubts)
+    else:
+        lead = finding.state_finding(subjects, differences, comparison, doubts)
     page.write_page(subjects, title, lead, content, path, export, figure_format)
     return path

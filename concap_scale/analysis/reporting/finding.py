@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from concap_scale.analysis import plots
 from concap_scale.analysis.comparison import Comparison
 from concap_scale.analysis.given_runs import explain_unlike, find_mismatch, list_lesser_differences, paired_error
 from concap_scale.analysis.groups import Z_95, Difference, estimate_error
 from concap_scale.analysis.history import History
 from concap_scale.analysis.reporting.page import SAMPLING_LIMITS, UNFINISHED, Finding, Picture, Subject
+from concap_scale.analysis.studies import Study
 from concap_scale.analysis.sweeps import Sweep
 from concap_scale.figures import CAPACITY, GREY, new_figure, plain, series
 
@@ -208,3 +210,22 @@ def state_finding(
         caption += " A black line spans 1.96 sampling errors each way."
     picture = Picture("capacity", _draw_groups(groups), caption)
     return Finding(headline, [*sentences, *_list_asides(runs, comparison)], [*notes, *_list_own_notes(runs)], picture)
+
+
+def state_ranking(runs: Sequence[Subject], study: Study, notes: Sequence[str]) -> Finding:
+    """Say how well capacity ranks a study's networks, and which measures are clearly better or worse."""
+    against = study.against
+    headline = f"Among {against.overall.count} networks, capacity's tau with {against.metric} is {against.overall}."
+    intervals = {name: found.difference_interval for name, found in against.measures.items()}
+    better = [name for name, interval in intervals.items() if interval and interval[0] > 0]
+    worse = [name for name, interval in intervals.items() if interval and interval[1] < 0]
+    verdicts = [f"Clearly higher than capacity's: {', '.join(better) or 'none'}."]
+    verdicts.append(f"Clearly lower: {', '.join(worse) or 'none'}.")
+    method = (
+        "Kendall's tau is 1 if a measure puts the networks in the metric's order, and -1 for the opposite order. Theory "
+        "expects each measure to rise with the gap. The intervals take the networks as independent draws, and are not "
+        "corrected for the number of measures."
+    )
+    picture = Picture("measures", plots.measure_panels(study), "A mark is one network. Bars span 1.96 standard errors.")
+    notes = [*against.doubts, *against.lacking, *study.notes, *notes, *_list_own_notes(runs)]
+    return Finding(headline, [" ".join(verdicts), method], notes, picture, against.table())

@@ -88,12 +88,13 @@ class Section:
 
 @dataclass(frozen=True)
 class Finding:
-    """What the page opens with."""
+    """What the page opens with. If it has a table, that and the picture take the page's whole width."""
 
     headline: str
     sentences: Sequence[str]
     notes: Sequence[str]
     picture: Picture
+    table: Table | None = None
 
 
 def _make_data_url(content: bytes, kind: str) -> str:
@@ -121,7 +122,8 @@ def write_page(
     """Write the page to `out`, with its figures and tables inside it. Write those as files too, to `export`."""
     pictures = [finding.picture, *(picture for section in sections for picture in section.pictures)]
     images = {picture.name: render(picture.figure) for picture in pictures}
-    tables = {table.name: table.csv().encode() for s in sections for table in (*s.tables, *s.downloads)}
+    listed = [finding.table, *(table for section in sections for table in (*section.tables, *section.downloads))]
+    tables = {table.name: table.csv().encode() for table in listed if table}
     small = {name: text for name, text in tables.items() if len(text) <= LARGEST_DOWNLOAD}
 
     loader = jinja2.PackageLoader("concap_scale.analysis.reporting", ".")

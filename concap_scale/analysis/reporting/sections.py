@@ -21,6 +21,7 @@ from concap_scale.analysis.history import History
 from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.reporting.page import SAMPLING_LIMITS, Gallery, Panel, Picture, Section, Subject, Thumbnail
 from concap_scale.analysis.scores import COLUMNS, ExampleScores, StoredPoints, examples
+from concap_scale.analysis.studies import Study
 from concap_scale.analysis.sweeps import Sweep
 from concap_scale.figures import CAPACITY, GREY, legend, name_ticks, new_figure, plain, series, style
 from concap_scale.options import ResourceOptions
@@ -346,16 +347,22 @@ def describe_renyi(runs: Runs) -> Section:
     )
 
 
+def describe_networks(study: Study) -> Section:
+    text = "Each network's settings and measures. The gap is in percentage points, and its error is one standard error."
+    return Section("Networks", text, tables=study.tables()[:1])
+
+
 def describe_comparison(found: Comparison) -> Section:
     if found.against:
         runs, correlations = found.tables()
         return Section(
             "Capacity against a metric",
-            "Kendall's tau is 1 if capacity puts the runs in the metric's order, and -1 for the opposite order. Its "
+            "Kendall's tau is 1 if a measure puts the runs in the metric's order, and -1 for the opposite order. Its "
             "interval takes the runs as independent. Where it is lower within the groups, they explain part of it.",
             [Picture("against", plots.against_scatter(found), f"Capacity against {found.against.metric}.")],
             [correlations],
             [runs],
+            notes=found.against.lacking,
         )
     positions, pairs, *groups = found.tables()
     few = len(found.names) <= 4
