@@ -2,16 +2,15 @@
 
 import math
 import os
+import resource
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-import psutil
-
 from concap_scale.analysis.checkpoints import find_checkpoints, split_off_key
-from concap_scale.benchmark import bench_settings
+from concap_scale.benchmark import bench_settings, require_same_call
 from concap_scale.cluster.node import DRIVER_CORES, Topology, gpu_topology, visible_gpus
 from concap_scale.cluster.queued import ATTEMPTS, RECORD, SCRIPT, UNKNOWN, JobRecord, QueuedJob, find_job
 from concap_scale.cluster.slurm import WARNING_SECONDS, JobRefused, Later, SlurmJob, SlurmOptions, find_sbatch, sbatch
@@ -110,8 +109,9 @@ def _options_on(node: Topology) -> Options:
 def _shrink_node(node: Topology, plans: Sequence[Plan], given: Resources) -> Topology:
     """Give up the memory and the cores that no stage would use, unless the user has asked for them."""
     if given.memory is None:
-        # This process has opened the inputs, so it holds any that can only be loaded whole, which a plan leaves out.
-        wanted = MEMORY_MARGIN * max(plan.peak_memory for plan in plans) + psutil.Process().memory_info().rss
+        # This process has opened the inputs, so its peak covers any that are loaded whole, which a plan leaves out.
+        own_peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        wanted = MEMORY_MARGIN * max(plan.peak_memory for plan in plans) + own_peak
         node = replace(node, memory=min(node.memory, GIB * math.ceil(wanted / GIB)))
     at_once = max(stage.allowance.at_once for plan in plans for stage in plan.stages.values() if stage.remaining)
     if node.device == "cuda":
@@ -222,15 +222,14 @@ def submit_layers(out: Folder, queue: Queue, options: Options, globs: list[str],
 
 def submit_bench(out: Folder, queue: Queue, options: Options, workers: list[int], own: Options) -> Submission:
     """Queue `concap bench` with its `own` flags. Its budget is what it measures, so the plan does not lower that."""
-
     folder = require_own_folder(out, {"bench": 1})
     bench_settings(folder, options)
 
     def prepare(node: Topology) -> Work:
-        on_node = {**_options_on(node), "workers": tuple(workers) or node.workers}
-        return Work(
-            ["bench", *as_arguments({**_with_pinned_model(options, folder), **own, **on_node, "out": folder})], node
-        )
+        on_node = {**_with_pinned_model(options, folder), **_options_on(node)}
+        require_same_call(folder, bench_settings(folder, on_node))
+        flags = {**on_node, **own, "workers": tuple(workers) or node.workers, "out": folder}
+        return Work(["bench", *as_arguments(flags)], node)
 
     return submit_work(
         folder, queue, {**options, "workers": max(workers, default=None), "bench": (workers, own)}, prepare

@@ -16,7 +16,7 @@ from concap_scale.progress import OnProgress, Progress, ignore
 from concap_scale.runs.control import read_control, settings_document
 from concap_scale.runs.folders import folder_or_scratch
 from concap_scale.runs.series import Series, named_progress
-from concap_scale.settings import Settings, settings_of, split_options
+from concap_scale.settings import Inputs, Settings, settings_of, split_options
 from concap_scale.store.metadata import read_document
 
 GPU_ROUTES = [("cuda", kernels, route) for kernels in ("cupy", "torch") for route in ("implicit", "tiles")]
@@ -75,12 +75,19 @@ def bench_settings(folder: Path, options: Options) -> Settings:
     return settings_of({**options, **steps.built_in_job(folder.expanduser().absolute())})
 
 
-def _require_same_call(folder: Path, settings: Settings) -> None:
+def require_same_call(folder: Path, settings: Settings) -> None:
+    """Refuse a folder that holds the benchmark of another call, or of one that cannot be told from another."""
     earlier = read_control(folder)
-    if "inputs" in earlier:
-        now = json.loads(json.dumps(settings_document(*settings)))
-        if any(earlier[part] != now[part] for part in now):
-            raise InputError(f"{folder} holds a benchmark with other options. Restore them, or choose another --out.")
+    if "inputs" not in earlier:
+        return
+    now = json.loads(json.dumps(settings_document(*settings)))
+    if any(earlier[part] != now[part] for part in now):
+        raise InputError(f"{folder} holds a benchmark with other options. Restore them, or choose another --out.")
+    if objects := Inputs.from_document(now["inputs"]).in_memory():
+        raise InputError(
+            f"{folder} holds a benchmark whose {objects[0]} was a Python object, which cannot be recognised again. "
+            "Choose another `out`, and give files if it is to be continued."
+        )
 
 
 def measure_sizes(
@@ -90,7 +97,7 @@ def measure_sizes(
     series = Series("bench", out)
     assert series.folder is not None
     folder = series.folder
-    _require_same_call(folder, settings)
+    require_same_call(folder, settings)
     with series.held():
         found: dict[str, Any] = read_document(folder).get("found", {})
 
@@ -109,13 +116,16 @@ def measure_sizes(
 
         survey = find("-".join(["survey", *map(str, sizes)]), Progress("plans", 0, 1), steps.survey, settings, sizes)
         report(Progress("plans", 1, 1))
-        planned = [plan["n"] for plan in survey["plans"]]
-        work = _list_work(settings, planned, workers, on_gpu=survey["machine"]["device"] == "cuda")
+        has_gpu = survey["machine"]["device"] == "cuda" and not settings.resources.external
+        work = _list_work(settings, survey["plans"], workers, has_gpu=has_gpu)
         for done, (name, call) in enumerate(work.items()):
             find(name, Progress("sizes", done, len(work)), *call)
+        series.record_index({"found": found, "is_finished": True})
+        series.save()
         report(Progress("sizes", len(work), len(work)))
-    names = {count: _name_run(planned[-1], count) for count in workers[:-1]}
-    names |= {count: _name_run(planned[-1]) for count in workers[-1:]}
+    largest = survey["plans"][-1]["n"]
+    names = {count: _name_run(largest, count) for count in workers[:-1]}
+    names |= {count: _name_run(largest) for count in workers[-1:]}
     return Benchmark(
         rows=tuple(Row.of(found[_name_run(plan["n"])], plan) for plan in survey["plans"]),
         whole_plan=survey["whole"],
@@ -130,15 +140,23 @@ def _name_run(n: int, fewer_workers: int | None = None) -> str:
     return f"n{n}" if fewer_workers is None else f"n{n}-workers{fewer_workers}"
 
 
-def _list_work(settings: Settings, sizes: list[int], workers: list[int], *, on_gpu: bool) -> dict[str, tuple[Any, ...]]:
-    """Return each step with its arguments, by name. On a GPU the checks come first, since they are the quickest."""
+def _list_work(
+    settings: Settings, plans: list[dict[str, Any]], workers: list[int], *, has_gpu: bool
+) -> dict[str, tuple[Any, ...]]:
+    """Return each step with its arguments, by name. The checks of this node's GPU come first, as the quickest."""
+
+    def as_planned(plan: dict[str, Any], count: int | None) -> Settings:
+        request = replace(settings.request, similarity=plan["similarity"])
+        return steps.with_size(
+            Settings(settings.inputs, request, replace(settings.resources, workers=count)), plan["n"]
+        )
+
     work: dict[str, tuple[Any, ...]] = {}
-    if on_gpu:
-        work["agreement"] = steps.compare_with_cpu, steps.with_size(settings, sizes[0]), GPU_ROUTES
+    if has_gpu:
+        work["agreement"] = steps.compare_with_cpu, steps.with_size(settings, plans[0]["n"]), GPU_ROUTES
         work["kernels"] = (steps.measure_kernels,)
-    for n in sizes:
-        work[_name_run(n)] = steps.measure_run, steps.with_size(settings, n)
+    for plan in plans:
+        work[_name_run(plan["n"])] = steps.measure_run, as_planned(plan, settings.resources.workers)
     for count in workers[:-1]:
-        fewer = settings._replace(resources=replace(settings.resources, workers=count))
-        work[_name_run(sizes[-1], count)] = steps.measure_run, steps.with_size(fewer, sizes[-1])
+        work[_name_run(plans[-1]["n"], count)] = steps.measure_run, as_planned(plans[-1], count)
     return work

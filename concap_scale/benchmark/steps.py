@@ -16,12 +16,13 @@ from concap_scale.files import delete_folder
 from concap_scale.planning.advice import refuse_unless_it_fits
 from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress
-from concap_scale.remarks import without_warnings
+from concap_scale.remarks import warn, without_warnings
 from concap_scale.runs.control import ControlRecord
 from concap_scale.runs.driver import Driver
 from concap_scale.runs.result import Result
 from concap_scale.settings import Settings
 from concap_scale.stages import open_store
+from concap_scale.store.lease import has_lease
 
 BUILT_IN = "concap_scale.benchmark.built_in:network"
 SIZES = (4000, 8000, 16_000, 24_000)
@@ -45,20 +46,25 @@ def _plan(settings: Settings, folder: Path) -> Plan:
         return driver.forecast(folder)
 
 
-def _run(folder: Path, settings: Settings, on_progress: OnProgress) -> Result:
+def _run(folder: Path, settings: Settings, on_progress: OnProgress, *, is_timed: bool = False) -> Result:
     """Make or continue a run. Its doubts are about a value that nobody will use, so they are not shown."""
     with without_warnings(), Driver(*settings, on_progress) as driver:
+        if is_timed:
+            driver.use_every_worker()
         return driver.complete(driver.open(folder))
 
 
 def survey(folder: Path, settings: Settings, sizes: Sequence[int], on_progress: OnProgress) -> dict[str, Any]:
     """Plan every size and the whole data set, refuse a size that does not fit, and warm the kernels."""
-    if settings.inputs.model == BUILT_IN:
+    own = built_in_job(folder.parent)
+    if all(str(getattr(settings.inputs, name)) == str(value) for name, value in own.items()):
         from concap_scale.benchmark.built_in import write_job
 
         write_job(Path(settings.inputs.weights), Path(settings.inputs.data))
     delete_folder(folder)
     whole = _plan(settings, folder)
+    if (settings.resources.workers or 0) > whole.topology.workers:
+        raise InputError(f"--workers asks for more than the {whole.topology.workers} that there are. Give fewer.")
     sizes = _choose_sizes(sizes, whole.problem.n_concepts)
     with without_warnings():
         plans = [_plan(with_size(settings, n), folder) for n in sizes]
@@ -82,6 +88,7 @@ def _choose_sizes(given: Sequence[int], n_all: int) -> Sequence[int]:
 def _figures(plan: Plan) -> dict[str, Any]:
     return {
         "n": plan.problem.n_concepts,
+        "similarity": plan.route,
         "peak_bytes": plan.peak_memory,
         "peak_device_bytes": plan.peak_device_memory,
         "disk_bytes": plan.disk,
@@ -111,7 +118,9 @@ def _describe_machine(plan: Plan) -> dict[str, Any]:
 
 def measure_run(folder: Path, settings: Settings, on_progress: OnProgress) -> dict[str, Any]:
     """Run one size, and return what the run has recorded of itself."""
-    result = _run(folder, settings, on_progress)
+    if has_lease(folder / "control"):  # A run that was killed has not recorded its last stage's time.
+        delete_folder(folder)
+    result = _run(folder, settings, on_progress, is_timed=True)
     control = ControlRecord(open_store(folder))
     return {
         "n": result.n_concepts,
@@ -144,7 +153,8 @@ def compare_with_cpu(
         try:
             result, labels = run(device, kernels, route)
         except ConcapError as error:
-            entry["error"] = str(error).replace(str(folder), "RUN")
+            warn(f"With --kernels {kernels} and --similarity {route}: {error}")
+            entry["error"] = type(error).__name__  # The text may hold a path, and the file is made to be shared.
         else:
             apart, differing = abs(result.bits - expected.bits), float(np.mean(labels != expected_labels))
             allowed = result.spectrum.entropy.half_width + expected.spectrum.entropy.half_width + settings.request.tol

@@ -159,15 +159,17 @@ def bench(
     workers: Workers = None,
     plot: Plot = None,
     json: Json = False,
+    csv: Csv = False,
     **options: object,
 ) -> None:
     """Queue `concap bench`. Its tables go to the job's log, and `concap resume OUT --json` then prints its file."""
     from concap_scale.benchmark import whole_numbers
     from concap_scale.submit import submit_bench
 
-    check_outputs(False, False, plot)
+    check_outputs(False, csv, plot)
     counts = whole_numbers(numbers(workers or "", int, "--workers"), "--workers")
-    own = {"sizes": tuple(whole_numbers(numbers(sizes or "", int, "--sizes"), "--sizes")) or None, "plot": plot}
+    chosen = tuple(whole_numbers(numbers(sizes or "", int, "--sizes"), "--sizes"))
+    own = {"sizes": chosen or None, "plot": plot, "csv": csv or None}
     with progress():
         job = submit_bench(out, _read_queue(**flags), options, counts, own)
     _present(job, json)

@@ -44,6 +44,7 @@ class Pool(contextlib.ExitStack):
         super().__init__()
         self.resources = resources
         self._topology = topology
+        self.may_skip_cluster = True
         self._has_little_work = False
         self._left_out: set[str] = set()
 
@@ -77,7 +78,8 @@ class Pool(contextlib.ExitStack):
 
     def expect(self, seconds: float) -> None:
         """Say how long the next jobs would take on all the workers, so that little work for GPUs starts no cluster."""
-        self._has_little_work = seconds * self.topology.workers < SMALL_SECONDS and "client" not in vars(self)
+        is_little = seconds * self.topology.workers < SMALL_SECONDS
+        self._has_little_work = is_little and self.may_skip_cluster and "client" not in vars(self)
 
     @property
     def in_this_process(self) -> bool:

@@ -36,11 +36,11 @@ class Calibrate(Job):
 
     def __init__(self, problem: Problem, blocks: Blocks, sample: tuple["Model", "Rows"] | None, budget: Budget) -> None:
         super().__init__(budget.allowance())
-        self._problem, self._blocks, self._sample, self._costs = problem, blocks, sample, budget.costs
+        self._problem, self._blocks, self._sample, self._budget = problem, blocks, sample, budget
 
     def __call__(self, _: object) -> Rates:
         backend, classes, rng = self.backend, max(2, self._problem.n_classes), np.random.default_rng(0)
-        side = self._costs.trial_rows
+        side = self._budget.costs.trial_rows
         n_rows = min(self._problem.n_concepts, 8 * side)
         labels = rng.integers(0, classes, (8 * side, side), label_dtype(classes))
         vectors = rng.random((8 * side, WIDTH), np.float32)
@@ -86,7 +86,7 @@ class Calibrate(Job):
         with single_threaded():
             network = model.build(self.allowance.device)
             n_rows = len(network.forward(points)[0])
-            take = network.tangents_in_place if self._costs.labels_in_place else network.tangents
+            take = network.tangents_in_place if self._budget.costs.labels_in_place else network.tangents
             seconds = quickest_seconds(lambda: take(points, copies=blocks.copies, outputs=slice(n_timed))) / n_rows
-        times = ModelTimes.of(self._problem, self._costs)
+        times = ModelTimes.of(self._problem, self._budget.costs)
         return times.rates(blocks, n_outputs, seconds / times.tangent(blocks, n_timed))

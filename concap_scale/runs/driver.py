@@ -75,6 +75,10 @@ class Driver(contextlib.ExitStack):
     def _budget(self) -> Budget:
         return Budget(self._pool.topology, self.resources.device_memory)
 
+    def use_every_worker(self) -> None:
+        """Start the cluster of GPUs however little work there is, as a benchmark of them must."""
+        self._pool.may_skip_cluster = False
+
     def _count_cores(self) -> int:
         """Count the cores that this process may use. On a GPU or a cluster, --workers counts something else."""
         if self.resources.external or self._pool.topology.device != "cpu":

@@ -20,7 +20,7 @@ from concap_scale.stages.stage import TiledStage
 from concap_scale.stages.stage3_records import RESULT
 from concap_scale.stages.stage3_solves import Part, SamplingError, WholeMatrix
 from concap_scale.store.lease import find_driver
-from concap_scale.store.metadata import Damaged
+from concap_scale.store.metadata import Damaged, read_document
 
 
 @dataclass(frozen=True)
@@ -153,9 +153,10 @@ def _with_job(status: dict[str, Any], job: QueuedJob | None, runs: Sequence[dict
 
 
 def read_status(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Return the status of a run, a history or a profile, or of a submitted folder that holds none of them yet."""
+    """Return the status of a run or a series, or of a submitted folder that holds neither yet."""
     folder = Path(path).expanduser().absolute()
-    is_series = kind_of_series(folder) in ("layers", "checkpoints", "tracker")
+    kind = kind_of_series(folder)
+    is_series = kind not in (None, "experiment")
     if not is_series and exists(folder / "finished"):
         return Run(path).status()
     job = find_job(folder / "control")
@@ -166,8 +167,8 @@ def read_status(path: str | os.PathLike[str]) -> dict[str, Any]:
         runs.append(Run(run)._describe() if find_store(run) else {"run": str(run), "state": "not begun", "stages": []})
     driver = find_driver(folder / "control")
     is_done = bool(runs) and all(run["state"] == "finished" for run in runs)
-    if job and not is_series:  # Only the job can tell, since the folder holds no run.
-        is_done = job.state == "COMPLETED"
+    if kind == "bench":  # It deletes its runs.
+        is_done = read_document(folder).get("is_finished", False)
     state = "running" if driver else "finished" if is_done else "stopped"
     status = {"run": str(folder), "state": state, "driver": driver, "stages": [], "result": None, "runs": runs}
     return _with_job(status, job, runs)

@@ -86,6 +86,11 @@ def _find_holder(path: Path) -> _Holder | None:
         return None
 
 
+def has_lease(control: Path) -> bool:
+    """Say whether a driver has not given its lease back: it is at work, or it was killed."""
+    return bool(_list_leases(control))
+
+
 def find_driver(control: Path) -> str | None:
     """Name the driver that seems to be at work, if there is one, without waiting to be sure."""
     for path in _list_leases(control).values():

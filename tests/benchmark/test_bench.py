@@ -13,15 +13,19 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from safetensors.torch import save_file
 
 import concap_scale as cs
 from concap_scale import benchmark
-from concap_scale.benchmark import ceilings, steps
+from concap_scale.benchmark import built_in, ceilings, steps
 from concap_scale.benchmark.fresh_process import call_afresh
 from concap_scale.benchmark.results import Agreement
+from concap_scale.cluster.node import gpu_topology
 from concap_scale.kernels.cuda import CudaBackend
 from concap_scale.kernels.torch import Leaders, TorchBackend
 from concap_scale.remarks import warn
+from concap_scale.runs.driver import Driver
+from concap_scale.settings import Request, Resources, settings_of
 from testkit.cuda_emulator import EmulatedDevice
 from tests.runs.test_context import X, network
 from tests.store import runs
@@ -120,6 +124,35 @@ def test_a_stopped_benchmark_goes_on_and_one_with_other_options_is_refused(steps
     assert not list(out.glob("*.zarr"))
     with pytest.raises(cs.InputError, match="other options"):
         cs.bench(out=out, **files.options(memory="3GB"))
+    assert json.loads(concap("status", out, "--json")[1])["state"] == "finished"
+
+
+def test_a_folder_of_objects_is_not_continued_and_a_killed_size_starts_again(steps_called, tmp_path):
+    cs.bench(network(), X, tmp_path / "bench", sizes=[20], **ON_A_CPU)
+    with pytest.raises(cs.InputError, match="was a Python object"):
+        cs.bench(network(), 2 * X, tmp_path / "bench", sizes=[20], **ON_A_CPU)
+
+    run, events = cs.capacity(network(), X[:20], tmp_path / "run", **ON_A_CPU).path, []
+    (run / "control" / "lease-1").touch()
+    steps.measure_run(run, settings_of({"model": network(), "data": X[:20], **ON_A_CPU}), events.append)
+    assert "labels" in {event.stage for event in events}
+
+
+def test_the_built_in_network_never_writes_to_a_users_files(steps_called, tmp_path):
+    save_file(built_in.network().state_dict(), tmp_path / "mine.safetensors")
+    np.savez(tmp_path / "points.npz", x=np.random.default_rng(0).normal(size=(20, 64)))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    cs.bench(steps.BUILT_IN, f"{tmp_path}/points.npz:x", weights=tmp_path / "mine.safetensors", sizes=[20], **ON_A_CPU)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_timed_size_uses_every_gpu_however_small(tmp_path):
+    with Driver(None, Request(), Resources(), topology=gpu_topology(4, 10**10)) as driver:
+        driver._pool.expect(1)
+        assert driver._pool.in_this_process
+        driver.use_every_worker()
+        driver._pool.expect(1)
+        assert not driver._pool.in_this_process
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,11 @@ def test_two_workers_give_the_run_of_one_process(cluster, problem, alone, tmp_pa
     assert_on_loopback(listeners(cluster.scheduler, *cluster.workers), at_least=3)
 
 
+def test_a_plan_is_calibrated_on_a_worker(cluster, problem, tmp_path, concap):
+    status, output, _ = concap("plan", *problem.arguments(tmp_path / "run"), "--scheduler", cluster.address, "--json")
+    assert (status, json.loads(output)["calibrated"]) == (0, True)
+
+
 def test_a_users_client_takes_a_model_in_memory_and_stays_open(cluster, problem, alone, tmp_path):
     exec(NETWORK, namespace := {})
     options = OPTIONS | {"similarity": "tiles", "device": "cpu", "client": cluster.client}

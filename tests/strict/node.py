@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import importlib
+import io
 import math
+import pickle
 import tempfile
 import traceback
 from unittest import mock
@@ -20,6 +22,13 @@ from concap_scale.runs.preflight import CheckWorker
 from tests.strict import device
 
 GPU = device.NAME
+
+
+class JobPickler(pickle.Pickler):
+    """Leaves out the model, which need not be one that can be sent if the job is small."""
+
+    def persistent_id(self, value):
+        return "model" if isinstance(value, Model) else None
 
 
 def install():
@@ -40,6 +49,11 @@ def install():
     def no_cluster(_):
         raise AssertionError("A small call started a cluster.")
 
+    def install_if_sendable(self, job, folder=None):
+        JobPickler(io.BytesIO()).dump(job)  # On a real node it goes to other processes.
+        return install_job(self, job, folder)
+
+    install_job, Pool.install = Pool.install, install_if_sendable
     pool.local_topology = topology
     Pool.client = property(no_cluster)
     Model.build = lambda self, where="cpu": build(self, GPU if where == "cuda" else where)

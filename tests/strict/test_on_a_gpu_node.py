@@ -3,14 +3,20 @@
 import argparse
 import copy
 import warnings
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import concap_scale as cs
+from concap_scale.kernels import costs_of
 from concap_scale.kernels.cpu import products
+from concap_scale.runs.driver import Driver
+from concap_scale.settings import settings_of
+from concap_scale.stages.costs import Budget
 from tests.kernels.test_screen import by_sgemm, gaussian, screened
 from tests.strict import device
 from tests.strict.node import GPU, memory
@@ -246,3 +252,9 @@ def test_test_data():
 def test_the_screen_takes_the_int8_product_of_the_gpu():
     problem = gaussian(0, 20, 10, 101, 150)
     assert (screened(*problem, product=products.TorchProduct(GPU)) == by_sgemm(*problem)).all()
+
+
+def test_a_plan_measures_the_rates_of_the_gpu():
+    small_trials = mock.patch.object(Budget, "costs", replace(costs_of("cuda", "torch"), trial_rows=32))
+    with small_trials, Driver(*settings_of({"model": perceptron(), "data": POINTS, "device": "cuda"})) as driver:
+        assert driver.forecast(Path("run").absolute()).calibrated
