@@ -28,6 +28,7 @@ from concap_scale.runs.driver import QUICKLY_SCANNED_VALUES, Driver
 from concap_scale.runs.folders import require_own_folder
 from concap_scale.settings import Resources, settings_of, split_options
 from concap_scale.stages import find_store
+from concap_scale.stages.costs import is_light_model
 from concap_scale.store.lease import Lease, find_driver, refusing_unwritable
 from concap_scale.store.manifest import Problem
 from concap_scale.store.metadata import METADATA
@@ -119,6 +120,14 @@ def _shrink_node(node: Topology, plans: Sequence[Plan], given: Resources) -> Top
     return replace(node, workers=given.workers or at_once)
 
 
+def _require_usable_gpus(queue: Queue, node: Topology, *, needs_model: bool) -> None:
+    """Refuse GPUs that this Python could not use. `needs_model` says whether PyTorch must run on them."""
+    if node.device == "cuda" and (lack := explain_unusable_gpus(node.workers, node.kernels, needs_model=needs_model)):
+        if not queue.dry_run:
+            raise InputError(lack)
+        warn(f"The job would be refused. {lack}")
+
+
 def _count_values(problem: Problem) -> int:
     """Count the values of the data, all of which are read before a run is made."""
     n_rows = problem.n_concepts + problem.n_test_points + (problem.n_points if problem.has_eval_data else 0)
@@ -141,12 +150,16 @@ def submit(out: Folder, queue: Queue, options: Options, progress: OnProgress | N
     """Queue a run. `options` are those of `concap run`. Small inputs are copied here, and large ones by the job."""
     folder, existing = Path(out).expanduser().absolute(), find_store(out)
     given = settings_of(options).resources
+    needs_model = existing is None or bool(existing.manifest.awaited_test or options.get("test_data"))
+    if existing is not None:
+        needs_model |= any(existing.missing(name) for name, stage in existing.stages.items() if stage.uses_model)
 
     def prepare(node: Topology) -> Work:
         pinned = _with_pinned_model(options, folder)
         inputs, request, resources = settings_of({**pinned, **_options_on(node)})
         with Driver(inputs, request, resources, progress, topology=node) as driver:
             plan = driver.preview(existing)
+            _require_usable_gpus(queue, node, needs_model=needs_model and not is_light_model(plan.problem))
             refuse_unless_it_fits(plan, folder)
             node = _shrink_node(node, [plan], given)
             driver.resources = resources = replace(resources, **_options_on(node))
@@ -162,14 +175,12 @@ def submit(out: Folder, queue: Queue, options: Options, progress: OnProgress | N
                 driver.prepare(store)
         return Work(resuming, node, [plan])
 
-    needs_model = existing is None or bool(existing.manifest.awaited_test or options.get("test_data"))
-    if existing is not None:
-        needs_model |= any(existing.missing(name) for name, stage in existing.stages.items() if stage.uses_model)
-    return submit_work(folder, queue, options, prepare, needs_model=needs_model)
+    return submit_work(folder, queue, options, prepare)
 
 
-def _series_work(words: Sequence[str], folder: Path, options: Options, plans: Sequence[Plan]) -> Work:
+def _series_work(words: Sequence[str], folder: Path, queue: Queue, options: Options, plans: Sequence[Plan]) -> Work:
     """Size the job of a series, which makes its runs itself and checks the data in every attempt."""
+    _require_usable_gpus(queue, plans[0].topology, needs_model=not all(is_light_model(plan.problem) for plan in plans))
     for plan in plans:
         refuse_unless_it_fits(plan, folder)
     node = _shrink_node(plans[0].topology, plans, split_options(options).resources)
@@ -194,7 +205,7 @@ def submit_track(
         ) as driver:
             plan = driver.preview(None)
             driver.opened.remarks.settle()
-        return _series_work(words, folder, pinned, [plan] * len(files))
+        return _series_work(words, folder, queue, pinned, [plan] * len(files))
 
     return submit_work(folder, queue, {**options, "track": words}, prepare)
 
@@ -215,7 +226,7 @@ def submit_layers(out: Folder, queue: Queue, options: Options, globs: list[str],
                 driver.opened.change_model(layer=name)
                 plans.append(driver.preview(None))
                 driver.opened.remarks.settle()
-        return _series_work(words, folder, pinned, plans)
+        return _series_work(words, folder, queue, pinned, plans)
 
     return submit_work(folder, queue, {**options, "layers": words}, prepare)
 
@@ -226,6 +237,7 @@ def submit_bench(out: Folder, queue: Queue, options: Options, workers: list[int]
     bench_settings(folder, options)
 
     def prepare(node: Topology) -> Work:
+        _require_usable_gpus(queue, node, needs_model=True)
         on_node = {**_with_pinned_model(options, folder), **_options_on(node)}
         require_same_call(folder, bench_settings(folder, on_node))
         flags = {**on_node, **own, "workers": tuple(workers) or node.workers, "out": folder}
@@ -236,9 +248,7 @@ def submit_bench(out: Folder, queue: Queue, options: Options, workers: list[int]
     )
 
 
-def submit_work(
-    folder: Path, queue: Queue, options: Options, prepare: Callable[[Topology], Work], *, needs_model: bool = True
-) -> Submission:
+def submit_work(folder: Path, queue: Queue, options: Options, prepare: Callable[[Topology], Work]) -> Submission:
     """Queue the work that `prepare` describes for a node, unless `folder` has a live job. A dry run writes nothing.
 
     `options` choose the node, and tell a repeated call from a different one.
@@ -252,10 +262,6 @@ def submit_work(
         find_sbatch()
         if live := _find_live_job(control, texts):
             return _describe_live_job(folder, live)
-    if node.device == "cuda" and (lack := explain_unusable_gpus(node.workers, node.kernels, needs_model=needs_model)):
-        if not queue.dry_run:
-            raise InputError(lack)
-        warn(f"The job would be refused. {lack}")
     work = prepare(node)
     job = _make_job(folder, work, _with_time_limit(queue.slurm, work))
     if queue.dry_run:

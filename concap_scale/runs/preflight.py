@@ -10,6 +10,7 @@ from concap_scale.kernels.device_backend import DeviceBackend
 from concap_scale.planning.plan import Plan
 from concap_scale.progress import OnProgress, Progress
 from concap_scale.remarks import note, warn
+from concap_scale.stages.costs import is_light_model
 from concap_scale.stages.stage1_tangents import ModelJob
 from concap_scale.store.metadata import Damaged
 from concap_scale.store.run import RunStore
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
 
 class NeedsCpu(InputError):
     """The model runs on a worker's CPU, and not on its GPU."""
+
+
+class TorchLacksGpu(NeedsCpu):
+    """A worker's PyTorch cannot use its GPU, and the model is light enough for the CPU."""
 
 
 class CheckWorker(ModelJob):
@@ -36,10 +41,11 @@ class CheckWorker(ModelJob):
         import torch
 
         assert self.model is not None
-        if self.allowance.device == "cuda" and not torch.cuda.is_available():
-            raise InputError(
-                f"PyTorch {torch.__version__} cannot use the GPU. Run `concap doctor` there, or use --device cpu."
-            )
+        if self.model_device == "cuda" and not torch.cuda.is_available():
+            cause = f"PyTorch {torch.__version__} cannot use the GPU"
+            if is_light_model(self.store.manifest.problem):
+                raise TorchLacksGpu(cause)
+            raise InputError(f"{cause}. Run `concap doctor` there, or use --device cpu.")
         rows = self.store.model_rows(slice(0, 2))
         try:
             # A device may have a layer's forward pass and not its backward pass.
@@ -91,7 +97,7 @@ def check_workers(
     reports = ask_workers()
     refusal = next((report for report in reports.values() if isinstance(report, NeedsCpu)), None)
     if model is not None and refusal is not None:
-        if pool.resources.wanted_device == "cuda":
+        if pool.resources.wanted_device == "cuda" and not isinstance(refusal, TorchLacksGpu):
             raise InputError(f"The model runs on the CPU, but not on the GPU ({refusal}). Use --device cpu.")
         message = f"The model runs on the CPU, since it fails on the GPU ({refusal})."
         note(message)

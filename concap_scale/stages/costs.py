@@ -14,6 +14,7 @@ from concap_scale.store.manifest import Blocks, Problem
 
 MB = 1_000_000
 TASK_SECONDS = 0.01
+LIGHT_MODEL_SECONDS = 60
 CHECKPOINT_SECONDS = 300  # the most work, at the assumed rates, that a stop may lose
 BLOCK_LAUNCHES = 10  # that a GPU takes for one block of points or of labels
 SCORE_FLOPS = 50  # what storing and comparing one score costs, which counts when D is small
@@ -189,6 +190,13 @@ class ModelTimes:
         """Return the model's fields of `Rates`, for a worker that takes `slowness` times as long as is assumed."""
         forward = self.forward + self.each_pass / blocks.model
         return {"tangent": slowness * self.tangent(blocks, n_outputs), "forward": slowness * forward}
+
+
+def is_light_model(problem: Problem) -> bool:
+    """Say whether one core would take all the tangents so soon that a GPU may wait for it."""
+    times = ModelTimes.of(problem, costs_of("cpu"))
+    passes = times.forward * problem.n_concepts + times.backward * problem.n_concepts * problem.n_outputs
+    return passes < LIGHT_MODEL_SECONDS
 
 
 def assumed_rates(problem: Problem, blocks: Blocks, costs: Costs) -> Rates:

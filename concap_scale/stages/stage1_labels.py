@@ -10,7 +10,7 @@ import numpy as np
 
 from concap_scale.kernels import Array, Block, Costs, costs_of, label_bits, label_dtype
 from concap_scale.kernels.workspace import MAX_ROOM
-from concap_scale.stages.costs import SCORE_FLOPS, Forecast, Need
+from concap_scale.stages.costs import SCORE_FLOPS, Forecast, Need, is_light_model
 from concap_scale.stages.jobs import Allowance
 from concap_scale.stages.stage import Stage, Store
 from concap_scale.stages.stage1_guard import EFFORT, LOST, Definition, Guard, score_in_float64, with_rival
@@ -128,7 +128,8 @@ class Labels(Stage):
         return scoring + sweeps * each_sweep + forecast.codec_seconds + tangents
 
     def job(self, store: Store, model: "Model | None", allowance: Allowance) -> "LabelBands":
-        if self._is_in_place(costs_of(allowance.device, allowance.kernels)):
+        may_lack_torch_on_gpu = model is not None and model.needs_cpu and is_light_model(self.problem)
+        if self._is_in_place(costs_of(allowance.device, allowance.kernels)) and not may_lack_torch_on_gpu:
             return LabelInPlace(store, model, replace(allowance, kernels="torch"))
         return LabelBands(store, model if self.uses_model else None, allowance)
 

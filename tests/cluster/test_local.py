@@ -361,5 +361,11 @@ class TestDaskCuda:
         np.testing.assert_array_equal(np.triu(counts), np.triu(naive.counts(LABELS)))
         assert result.bits == pytest.approx(naive.capacity(LABELS), abs=1e-9)
 
+        few = {"limit": 40, "keep_concepts": False, "context": False, "memory": "16GB"}
+        with pytest.warns(cs.ConcapWarning, match="stepped down|The model runs on the CPU"):
+            light = problem.run(tmp_path / "light", client=client, device="cuda", **few)
+        assert any("PyTorch" in note and "cannot use the GPU" in note for note in light.notes)
+        assert light.bits == pytest.approx(problem.run(tmp_path / "cpu", device="cpu", **few).bits, abs=1e-6)
+        client.run(lambda: setattr(sys.modules["concap_scale.stages.costs"], "LIGHT_MODEL_SECONDS", 0))
         with pytest.raises(cs.InputError, match=r"Worker \d at .*: PyTorch .* cannot use the GPU"):
             problem.run(tmp_path / "model", client=client, device="cuda", memory="16GB")

@@ -136,6 +136,7 @@ def test_a_refused_job_keeps_its_run_and_can_be_submitted_again(problem, tmp_pat
     [
         (13, "cupy", ["--gpus", "4"], "needs Dask-CUDA, .* Give --gpus 1"),
         (None, "cupy dask_cuda", [], "needs a CUDA build of PyTorch, .* Give --gpus 0"),
+        (None, "", [], "needs a CUDA build of PyTorch, .* Give --gpus 0"),
         (12, "", ["--kernels", "cupy"], "needs CuPy, .* Give --gpus 0 --kernels auto"),
     ],
 )
@@ -146,6 +147,9 @@ def test_gpus_that_this_python_cannot_use_are_refused(
     monkeypatch.setattr("concap_scale.doctor._find_torch_cuda", lambda: torch_cuda)
     monkeypatch.setattr("concap_scale.doctor.find_versions", dict)
     monkeypatch.setattr(node, "is_installed", installed.split().__contains__)
+    if (torch_cuda, installed) == (None, "cupy dask_cuda"):  # CuPy can use the GPU, and a light model need not.
+        assert "--gres=gpu:1" in directives(submit(*problem.arguments(tmp_path / "run"), "--dry-run"))
+        monkeypatch.setattr("concap_scale.stages.costs.LIGHT_MODEL_SECONDS", 0)
     with pytest.raises(cs.InputError, match=f"(?s){message}.* -m pip install"):
         submit(*problem.arguments(tmp_path / "run"), *arguments)
     with pytest.warns(cs.ConcapWarning, match=message):
