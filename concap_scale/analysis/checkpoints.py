@@ -16,7 +16,7 @@ SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".pt2", ".pth.tar")
 _STEP = re.compile(r"(?<![a-z])(?:steps?[=_-]?|iter(?:ation)?[=_-]?|checkpoint-(?=[0-9]+[/\\]))([0-9]+)", re.IGNORECASE)
 _EPOCH = re.compile(r"(?<![a-z])ep(?:och)?[=_-]?([0-9]+)", re.IGNORECASE)
 _ALIAS = re.compile(r"last|latest|best|final", re.IGNORECASE)
-_NEWEST = re.compile(r"(?<![a-z])(?:last|latest|final)(?![a-z])", re.IGNORECASE)
+_REPLICATE = re.compile(r"(?<![a-z])(?:seed|fold|trial|run)[=_-]?([0-9]+)", re.IGNORECASE)
 # Lightning adds -v1 to a name that is taken, which counts nothing.
 _ENDING = re.compile(r"\.pt2$|-v[0-9]+\.ckpt$")
 _SCORE = re.compile(r"[0-9]+\.[0-9]+(?:e-?[0-9]+)?")
@@ -76,7 +76,7 @@ class Timeline:
     files: dict[str, Path]
     steps: list[int]
     axis: str
-    notes: tuple[str, ...]  # These say which files were left out, and whether the order is a guess.
+    notes: tuple[str, ...]  # These say which files were left out.
 
 
 def _numbered(pattern: re.Pattern[str], names: Iterable[str]) -> dict[str, int]:
@@ -110,13 +110,18 @@ def _copies(files: dict[str, Path], weights_of: Callable[[Path], Hashable]) -> d
     return copies
 
 
-def _global_steps(files: dict[str, Path]) -> dict[str, int]:
-    """Read each step from the name, or else from the file. Return none unless they count through one training."""
+def _steps(files: dict[str, Path]) -> dict[str, int]:
+    """Read each step from the name, or else from the file."""
     from concap_scale.models import saved_step
 
     named = _numbered(_STEP, files)
     found = {name: named[name] if name in named else saved_step(path) for name, path in files.items()}
-    steps = {name: step for name, step in found.items() if step is not None}
+    return {name: step for name, step in found.items() if step is not None}
+
+
+def _global_steps(files: dict[str, Path]) -> dict[str, int]:
+    """Return the steps if they count through one training, and otherwise none."""
+    steps = _steps(files)
     own = sorted((name for name in steps if not _is_alias(name)), key=steps.__getitem__)
     epochs = list(_numbered(_EPOCH, own).values())
     return steps if len({steps[name] for name in own}) == len(own) and epochs == sorted(epochs) else {}
@@ -152,12 +157,40 @@ def _places(files: dict[str, Path]) -> tuple[dict[str, int], str]:
     return max(found, key=lambda entry: len(entry[0]))
 
 
+def _unknown_order(cause: str) -> InputError:
+    return InputError(
+        f"{cause} List the files in the order of the training, or pick those of one training with --pattern. "
+        "The same --out keeps what it has measured. For independent networks, use `concap study`."
+    )
+
+
+def _require_one_training(names: Iterable[str]) -> None:
+    """Refuse names that give different seeds, folds, trials or runs."""
+    numbered = [name for name in names if _REPLICATE.search(name)]
+    for name, other in itertools.pairwise(numbered):
+        if _REPLICATE.findall(name) != _REPLICATE.findall(other):
+            raise _unknown_order(f"{name} and {other} are named as different trainings, which have no order.")
+
+
+def _one_file_at_each(places: dict[str, int], axis: str) -> dict[int, str]:
+    """Return the file at each place, in order. A `last` or `best` gives way to another, and other ties are refused."""
+    at_place: dict[int, str] = {}
+    for name in sorted(places, key=lambda name: (places[name], _is_alias(name))):
+        first = at_place.setdefault(places[name], name)
+        if first != name and _is_alias(first) == _is_alias(name):
+            raise _unknown_order(
+                f"{first} and {name} are both at {axis} {places[name]}, so the folder may hold several trainings."
+            )
+    return at_place
+
+
 def place_checkpoints(
     paths: Sequence[Path], pattern: str | None = None, weights_of: Callable[[Path], Hashable] = Path.read_bytes
 ) -> Timeline:
     """Place the checkpoints. Listed files stay as they are; a folder's are sorted by step, without copies.
 
-    `weights_of` gives equal values for files that hold the same weights.
+    A folder is refused if it shows several trainings, or no order. `weights_of` gives equal values for files that hold
+    the same weights.
     """
     files = find_checkpoints(paths, pattern)
     if not paths[0].is_dir():
@@ -165,24 +198,25 @@ def place_checkpoints(
         if len(places) < len(files):
             return Timeline(files, list(range(len(files))), POSITION, ())
         return Timeline(files, list(places.values()), axis, ())
+    _require_one_training(files)
     copies = _copies(files, weights_of)
     files = {name: path for name, path in files.items() if name not in copies}
     places, axis = _places(files)
-    unplaced, notes = [name for name in files if name not in places], []
+    if axis == NUMBER or not places:  # Another number that rises does not undo a tie of steps or epochs.
+        _one_file_at_each(_steps(files), STEP)
+        _one_file_at_each(_numbered(_EPOCH, files), EPOCH)
+    if len(files) == 1 and not places:
+        places, axis = dict.fromkeys(files, 0), POSITION
+    unplaced = [name for name in files if name not in places]
     # A few files without a place must not cost the others theirs.
     if unplaced and len(places) <= max(1, sum(not _is_alias(name) for name in unplaced)):
-        order = sorted(files, key=lambda name: bool(_NEWEST.search(name)))
-        places, axis, unplaced = {name: position for position, name in enumerate(order)}, POSITION, []
-        if len(files) > 1:
-            notes.append(
-                "The checkpoints do not each have a step of their own, so their order is a guess from their names. "
-                "List the files in the order of the training, or pick those of one training with --pattern."
-            )
-    at_step: dict[int, str] = {}
-    for name in sorted(places, key=lambda name: (places[name], _is_alias(name))):
-        if at_step.setdefault(places[name], name) != name:
-            copies[name] = at_step[places[name]]
-    notes += [f"{name} was left out, since it repeats {other}." for name, other in copies.items()]
+        raise _unknown_order(
+            f"The order of the checkpoints is unknown: {unplaced[0]} has no step or epoch that places it, and no "
+            "number rises through all the names. A step inside a file that needs --allow-pickle is not read."
+        )
+    at_step = _one_file_at_each(places, axis)
+    copies |= {name: at_step[step] for name, step in places.items() if at_step[step] != name}
+    notes = [f"{name} was left out, since it repeats {other}." for name, other in copies.items()]
     notes += [
         f"{name} was left out, since it has no {axis}. List the files in order to measure it." for name in unplaced
     ]

@@ -40,7 +40,7 @@ class History(Tabular):
     Attributes:
         measurements: Each one's `name`, `step`, `result` and `metrics`.
         axis: What the steps count, such as epochs.
-        notes: Which checkpoints were left out, and whether their order is a guess.
+        notes: What to know about the history, such as which checkpoints were left out.
     """
 
     measurements: Sequence[Measurement]

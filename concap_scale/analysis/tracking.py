@@ -87,6 +87,7 @@ def track(
     Args:
         model: The model or its factory, as for `capacity`. It is None if the checkpoints are whole models.
         checkpoints: A folder, which is taken in the order of the steps and without duplicates, or a list of files.
+            A folder that shows several trainings, or no order, is refused.
             `"FOLDER:KEY"` or `"FILE:KEY"` picks one of several state dicts in each file.
         data: The points, as for `capacity`.
         out: A folder that keeps a run for each checkpoint. The same call continues, and takes in new checkpoints.

@@ -18,9 +18,10 @@ import concap_scale as cs
 from concap_scale import analysis
 from concap_scale.analysis.checkpoints import place_checkpoints
 from concap_scale.analysis.history import Measurement
-from concap_scale.store.metadata import write_group
+from concap_scale.store.metadata import read_document, write_group
 from testkit import naive
 from tests.models.support import save_text_classifier, sentences
+from tests.store.runs import work
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,10 @@ from tests.models.support import save_text_classifier, sentences
     [
         (["v3-epoch2.pt", "v3-epoch9.pt", "v3-Epoch10.pt"], [2, 9, 10], "epoch"),
         (["epoch=0-loss=0.9.ckpt", "epoch=11-loss=0.1.ckpt"], [0, 11], "epoch"),
-        (["best.pth", "epoch5.pth"], [0, 1], "position among the checkpoints"),
+        (["warmup.pt"], [0], "position among the checkpoints"),
+        (["seed7-epoch1.pt", "seed7-epoch2.pt"], [1, 2], "epoch"),
+        (["epoch=0-step=5.ckpt", "epoch=0-step=10.ckpt"], [5, 10], "step"),
+        (["decay0.pt", "decay4.pt", "decay40.pt"], [0, 4, 40], "number in the file name"),
         (["epoch=0-step=100.ckpt", "epoch=1-step=200.ckpt"], [100, 200], "step"),
         (["epoch1-step900.pt", "epoch2-step100.pt"], [1, 2], "epoch"),
         (["model_5.pt", "model_10.pt"], [5, 10], "number in the file name"),
@@ -68,8 +72,7 @@ def test_steps_come_from_the_name_or_the_checkpoint(tmp_path, saved, kept):
         ({"loss=0.90.ckpt": (0, 100), "loss=0.50.ckpt": (1, 200)}, [100, 200], []),
         ({"error_9.pt": (0, 100), "error_5.pt": (1, 200)}, [100, 200], []),
         ({"error9-epoch1.pt": (0, None), "error5-epoch2.pt": (1, None)}, [1, 2], []),
-        ({"loss=0.50.pt": (1, None), "loss=0.90.pt": (0, None), "last.pt": (2, None)}, [0, 1, 2], ["a guess"]),
-        ({"step=2-v1.ckpt": (0, 2), "step=2.ckpt": (1, 2)}, [0, 1], ["a guess"]),
+        ({"model.pt": (0, None), "last.pt": (0, None)}, [0], ["repeats model.pt"]),
         (
             {"step=1.ckpt": (0, 1), "step=2.ckpt": (1, 2), "step=2-v1.ckpt": (1, 2), "last.ckpt": (1, 2)},
             [1, 2],
@@ -86,17 +89,70 @@ def test_a_folder_gives_no_false_plateau_or_order(trained, tmp_path, saved, step
     assert analysis.open_history(tmp_path / "out").notes == found.notes
 
 
+@pytest.mark.parametrize(
+    ("names", "saved_step", "cause"),
+    [
+        (["warmup.pt", "main.pt", "finetune.pt"], None, "finetune.pt has no step"),
+        (["loss=0.90.pt", "loss=0.50.pt", "last.pt"], None, "has no step"),
+        (["epoch5.pth", "best.pth"], None, "best.pth has no step"),
+        (["a_5.pt", "a_10.pt", "b_5.pt", "b_10.pt"], None, "no number rises"),
+        (["width8-epoch5.pt", "width16-epoch5.pt"], None, "both at epoch 5"),
+        (["adam-step1.pt", "adam-step2.pt", "sgd-step2.pt"], None, "adam-step2.pt and sgd-step2.pt are both at step 2"),
+        (["step=2.ckpt", "step=2-v1.ckpt"], 2, "both at step 2"),
+        (["width8.pt", "width16.pt"], 100, "both at step 100"),
+        (["adam-final.pt", "sgd-final.pt"], 100, "both at step 100"),
+        (["seed0-epoch5.pt", "seed1-epoch5.pt"], None, "different trainings"),
+        (["run1-fold0-epoch5.pt", "run1-fold1-epoch9.pt"], None, "different trainings"),
+    ],
+)
+def test_a_folder_of_no_known_order_is_refused_until_its_files_are_listed(tmp_path, names, saved_step, cause):
+    for number, name in enumerate(names):
+        torch.save({"global_step": saved_step, "state_dict": {"bias": torch.tensor(number)}}, tmp_path / name)
+    with pytest.raises(cs.InputError, match=f"{cause}.*List the files.*--pattern.*concap study"):
+        place_checkpoints([tmp_path])
+    assert list(place_checkpoints([tmp_path / name for name in names]).files) == names
+
+
+def test_a_history_stored_in_a_guessed_order_loses_nothing_and_takes_the_right_one(trained, tmp_path):
+    names, out = ["warmup.pt", "main.pt", "finetune.pt"], tmp_path / "out"
+    files = [shutil.copy(trained.folder / f"seed{seed}.pt", tmp_path / name) for seed, name in enumerate(names)]
+    np.save(tmp_path / "x.npy", trained.x[:20])
+
+    def track(checkpoints):
+        return analysis.track(trained.factory, checkpoints, tmp_path / "x.npy", out, workers=1)
+
+    def stored():
+        return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+    # Earlier releases recorded the folder, and stored its files in alphabetical order with a note.
+    guessed, control = track(sorted(files)), read_document(out / "control")
+    control["arguments"]["paths"] = [str(tmp_path)]
+    write_group(out / "control", control)
+    write_group(out, read_document(out) | {"notes": ["Their order is a guess."]})
+    before = stored()
+    for call in (lambda: cs.resume(out), lambda: track(tmp_path)):
+        with pytest.raises(cs.InputError, match="same --out keeps"):
+            call()
+    opened = analysis.open_history(out)
+    assert (stored(), opened.bits, opened.notes) == (before, guessed.bits, ("Their order is a guess.",))
+
+    with work() as done:
+        assert track(files).bits == cs.resume(out).bits == guessed.bits[::-1] != guessed.bits
+    assert (done, analysis.open_history(out).notes) == ([], ())
+
+
 def test_looking_for_copies_unpickles_only_when_allowed(trained, tmp_path):
     class Marker:
         def __reduce__(self):
             return os.makedirs, (str(tmp_path / "unpickled"), 0o777, True)
 
-    for name in ("step1.pt", "last.pt"):
+    for name in ("step1.pt", "step2.pt", "last.pt"):
         torch.save({"state_dict": trained.models[0].state_dict(), "other": Marker()}, tmp_path / name)
     with pytest.raises(cs.InputError, match="--allow-pickle"):
         analysis.track(trained.factory, tmp_path, trained.x[:20], workers=1)
     assert not (tmp_path / "unpickled").exists()
-    assert analysis.track(trained.factory, tmp_path, trained.x[:20], allow_pickle=True, workers=1).steps == [1]
+    found = analysis.track(trained.factory, tmp_path, trained.x[:20], allow_pickle=True, workers=1)
+    assert (found.steps, found.notes) == ([1, 2], ("last.pt was left out, since it repeats step1.pt.",))
 
 
 def test_a_copy_is_left_out_and_the_axis_is_named(trained, tmp_path):
