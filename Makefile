@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 LOWEST ?= .venv-lowest
+VISION ?= .venv-vision
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Two processes share the cores, so idle BLAS and OpenMP threads must sleep instead of spinning.
@@ -13,7 +14,7 @@ QUICK := tests/runs/test_capacity.py tests/cli/test_commands.py tests/cluster/te
 	tests/data/test_containers.py tests/models/test_copies.py tests/analysis/test_reports.py \
 	-k "not from_a_wheel and not read_in_place"
 
-.PHONY: demo test quick test-lowest lint bench
+.PHONY: demo test quick test-lowest test-vision lint bench
 
 demo: $(VENV)/.product
 	$(BIN)/concap demo
@@ -30,6 +31,10 @@ quick: $(VENV)/.dev
 # The quick tests, with every dependency at the lowest version that pyproject.toml allows.
 test-lowest: $(LOWEST)/.ready
 	$(SLEEPING) $(LOWEST)/bin/python $(PYTEST) $(QUICK) $(ARGS)
+
+# PyPI's torchvision imports only beside PyPI's torch, so these tests have an environment of their own.
+test-vision: $(VISION)/.ready
+	$(SLEEPING) $(VISION)/bin/python -m pytest tests/recipes tests/models/test_hub.py -k "timm or torchvision" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -55,4 +60,9 @@ $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)
 $(LOWEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet --no-compile $$($(LOWEST)/bin/python .ci/lowest.py) pytest pytest-xdist hypothesis --editable .
+	touch $@
+
+$(VISION)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VISION)
+	$(VISION)/bin/python -m pip install --quiet --no-compile timm pandas pytest hypothesis --editable '.[hf]'
 	touch $@

@@ -1,7 +1,7 @@
-"""Opens `hf:NAME_OR_FOLDER`: a classifier of transformers, with its tokenizer or image processor.
+"""Opens `hf:NAME_OR_FOLDER`: a classifier of transformers or timm, with its tokenizer or image processor.
 
-It may be saved whole or as a PEFT adapter. Transformers and peft are extras, imported only when used. No code from a
-model's repository is ever run.
+It may be saved whole or as a PEFT adapter. Transformers, timm and peft are extras, imported only when used. No code
+from a model's repository is ever run.
 """
 
 import inspect
@@ -33,6 +33,7 @@ _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.codes", "*.spm", "*.tiktoken", "adapter_model.*")
 _HUB_SECONDS = 5
+_TIMM = "timm_wrapper"  # Transformers gives this model type to every model of timm.
 BASE_COMMIT = ":base="  # After an adapter's name, this gives the commit of its base model.
 
 _HEAD = re.compile(r"\.(classifier|score)(\.out_proj)?\.weight$")
@@ -111,6 +112,17 @@ def _using_transformers(name: str) -> Iterator[ModuleType]:
             logging.enable_progress_bar()
 
 
+def _require_timm(name: str) -> None:
+    """Refuse a model of timm unless timm imports. Transformers would hide the cause."""
+    try:
+        import timm  # noqa: F401
+    except (ImportError, RuntimeError) as error:  # A torchvision for another build of torch raises the second.
+        raise InputError(
+            f"hf:{name} is a model of timm, which cannot be imported ({describe_error(error)}). "
+            "Run `pip install timm`, with a torchvision from the same index and release as your torch."
+        ) from error
+
+
 class _SavedClassifier:
     """A classifier as `save_pretrained` wrote it: whole, or as a PEFT adapter with the base model that it names."""
 
@@ -121,8 +133,15 @@ class _SavedClassifier:
         self.adapter: dict[str, Tensor] = {}
         if (self.folder / _ADAPTER_CONFIG).is_file():
             self._open_adapter(name, base_commit)
-        self.config = transformers.AutoConfig.from_pretrained(self.folder_with(_CONFIG), trust_remote_code=False)
+        folder = self.folder_with(_CONFIG)
+        if transformers.PreTrainedConfig.get_config_dict(folder)[0].get("model_type") == _TIMM:
+            _require_timm(name)
+        self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         kind = ", ".join(self.config.architectures or [self.config.model_type])
+        if kind == _TIMM:  # Timm's own config names no class of transformers.
+            kind = "TimmWrapperForImageClassification" if self.config.num_labels else "backbone with no head"
+            if self.config.model_args:  # Transformers passes the number of classes itself, and fails on a second one.
+                self.config.model_args.pop("num_classes", None)
         heads = [weight for key, weight in self.adapter.items() if _HEAD.search(key)]
         if heads:  # The base model's config may know nothing of the head that was trained with the adapter.
             self.config.num_labels = len(heads[0])
@@ -306,7 +325,10 @@ class HubEncoder:
 
     def encode_images(self, images: list["Image"]) -> dict[str, np.ndarray]:
         """Return the (B, C, H, W) pixel values of Pillow images."""
-        mode = "L" if getattr(self._config, "num_channels", 3) == 1 else "RGB"
+        n_channels = getattr(self._config, "num_channels", 3)
+        if self._config.model_type == _TIMM:
+            n_channels = self._processor.data_config["input_size"][0]
+        mode = "L" if n_channels == 1 else "RGB"
         pixels = self._processor([image.convert(mode) for image in images])["pixel_values"]
         if len({np.shape(one) for one in pixels}) > 1:
             raise InputError(

@@ -82,6 +82,31 @@ def test_an_image_classifier_with_its_processor(tmp_path):
     assert (model.layer, info.n_features, info.class_names[11]) == (None, 3 * 24 * 24, "kind 11")
 
 
+def test_a_model_of_timm_names_the_missing_library(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    config = {"architecture": "resnet18", "num_classes": 1000, "pretrained_cfg": {"input_size": [3, 224, 224]}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for opener in (open_model, open_encoder):
+        with pytest.raises(InputError, match=r"is a model of timm.*`pip install timm`"):
+            opener(f"hf:{tmp_path}")
+
+
+def test_timm_with_grey_images_other_weights_or_no_head(tmp_path):
+    timm = pytest.importorskip("timm")
+    config = {"input_size": (1, 24, 24), "mean": (0.4,), "std": (0.3,)}
+    for seed, n_classes in enumerate([0, 3, 3]):
+        torch.manual_seed(seed)
+        module = timm.create_model("test_resnet", in_chans=1, num_classes=n_classes, pretrained_cfg_overlay=config)
+        timm.models._hub.save_for_hf(module, tmp_path / str(seed), safe_serialization=True)
+    with pytest.raises(InputError, match="a backbone with no head"):
+        open_model(f"hf:{tmp_path / '0'}")
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 40, 3), np.uint8))
+    pixels = timm.data.create_transform(**timm.data.resolve_model_data_config(module))(image.convert("L"))[None]
+    np.testing.assert_array_equal(open_encoder(f"hf:{tmp_path / '1'}").encode_images([image])["pixel_values"], pixels)
+    network = open_model(f"hf:{tmp_path / '1'}", tmp_path / "2/model.safetensors").build()
+    np.testing.assert_allclose(network.forward(pixels.numpy())[0], module.eval()(pixels).detach(), atol=1e-6)
+
+
 def test_weights_that_were_renamed_as_they_were_saved(tmp_path):
     import transformers
 

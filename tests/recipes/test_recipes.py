@@ -97,6 +97,48 @@ def test_hugging_face_images_equal_a_slicing_wrapper():
     assert result.class_names[217] == "kind 217" and any("outputs" in note for note in result.notes)
 
 
+def test_timm_gives_the_value_of_plain_timm():
+    timm = pytest.importorskip("timm")
+    torch.manual_seed(0)
+    config = {"input_size": (3, 24, 24), "crop_pct": 0.7, "mean": (0.6, 0.4, 0.2)}
+    module = timm.create_model("test_resnet", pretrained_cfg_overlay=config, zero_init_last=False).eval()
+    module.fc.bias.data.zero_()
+    timm.models._hub.save_for_hf(module, "timm/resnet18.a1_in1k")
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(module))
+    pixels = np.stack([transform(crop) for crop in pretrained.save_crops(Path("photos"), 200)])
+    follow("timm")
+    np.testing.assert_array_equal(cs.open_run("timm.zarr").array("points")[:].reshape(pixels.shape), pixels)
+    module.register_forward_hook(lambda _module, _inputs, logits: logits[:, [0, 217, 482]])
+    assert_capacity(cs.open_run("timm.zarr").result.bits, module, pixels)
+
+
+def test_a_torchvision_checkpoint():
+    torchvision = pytest.importorskip("torchvision")
+    Path("photos").mkdir()
+    crops = pretrained.save_crops(Path("photos/near"), 150) + pretrained.save_crops(Path("photos/wide"), 250)
+    transform = torchvision.models.ResNet18_Weights.IMAGENET1K_V1.transforms()
+    pixels = torch.stack([transform(crop) for crop in crops])
+    torch.manual_seed(0)
+    module = torchvision.models.resnet18(num_classes=2).eval()
+    with torch.no_grad():
+        module.fc.bias -= module(pixels).mean(dim=0)
+        predicted = module(pixels).argmax(dim=1)
+    torch.save(module.state_dict(), "resnet18.pt")
+    with warnings.catch_warnings(action="ignore", category=cs.ConcapWarning):  # The network is untrained.
+        result = follow("A torchvision checkpoint")["result"]
+    assert_capacity(result.bits, module, pixels.numpy())
+    assert result.accuracy == np.mean(predicted.numpy() == np.repeat([0, 1], 8))
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_a_linear_probe(n_classes):
+    backbone, y = perceptron()[:2].requires_grad_(False), np.abs(X[:, :n_classes]).argmax(axis=1)
+    scope = follow("A linear probe", backbone=backbone, x=torch.tensor(X), y=y)
+    assert_capacity(scope["result"].bits, nn.Sequential(backbone, scope["head"]))
+    assert scope["result"].accuracy == scope["probe"].score(scope["features"], y)
+    assert cs.capacity(scope["head"], scope["features"]).bits == pytest.approx(0, abs=1e-9)
+
+
 def test_the_tutorial(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(tmp_path)
     with warnings.catch_warnings(action="ignore", category=cs.ConcapWarning):
