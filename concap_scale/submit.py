@@ -10,8 +10,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from concap_scale.analysis.checkpoints import find_checkpoints, split_off_key
+from concap_scale.analysis.checkpoints import find_checkpoints, place_checkpoints, split_off_key
 from concap_scale.analysis.studies import design_study, with_study_defaults
+from concap_scale.analysis.tracking import hash_weights
 from concap_scale.benchmark import bench_settings, require_same_call
 from concap_scale.cluster.node import DRIVER_CORES, Topology, gpu_topology, visible_gpus
 from concap_scale.cluster.queued import ATTEMPTS, RECORD, SCRIPT, UNKNOWN, JobRecord, QueuedJob, find_job
@@ -208,9 +209,14 @@ def submit_track(
     words = ["track", *(f"{path}{ending}" for path in paths), *as_arguments({"pattern": pattern, **own})]
 
     def prepare(node: Topology) -> Work:
-        pinned, files = _with_pinned_model(options, folder), list(find_checkpoints(paths, pattern).values())
-        first = {"model" if options.get("model") is None else "weights": f"{files[0]}{ending}"}
-        plan = _preview({"keep_concepts": False, **pinned, **first}, node)
+        pinned = _with_pinned_model(options, folder)
+        varied = "model" if options.get("model") is None else "weights"
+
+        def identify(file: Path) -> str | Path:
+            return hash_weights(settings_of({**pinned, varied: f"{file}{ending}"}).inputs) or file
+
+        files = list(place_checkpoints(paths, pattern, identify).files.values())
+        plan = _preview({"keep_concepts": False, **pinned, varied: f"{files[0]}{ending}"}, node)
         return _series_work(words, folder, queue, pinned, [plan] * len(files))
 
     return submit_work(folder, queue, {**options, "track": words}, prepare)

@@ -59,7 +59,7 @@ def _checked_metrics(metrics: Mapping[str, SupportsFloat]) -> dict[str, float | 
     return checked
 
 
-def _hash_weights(inputs: Inputs) -> str | None:
+def hash_weights(inputs: Inputs) -> str | None:
     """Hash the weights that would be measured, since two saves of the same weights differ in their bytes."""
     from concap_scale.models import open_model
     from concap_scale.models.info import weights_fingerprint
@@ -138,7 +138,7 @@ def measure_checkpoints(
         return {varied: file if key is None else f"{file}:{key}"}
 
     def identify(file: Path) -> Hashable:
-        return _hash_weights(replace(settings.inputs, **option_for(file))) or file
+        return hash_weights(replace(settings.inputs, **option_for(file))) or file
 
     found, series = place_checkpoints(list(map(Path, paths)), pattern, identify), Series("checkpoints", out)
     entries = [Entry(name, step, run_name(name)) for name, step in zip(found.files, found.steps, strict=True)]

@@ -139,7 +139,7 @@ def test_a_stopped_study_goes_on_and_one_without_a_folder_leaves_none(study, tmp
         ({"test_data": None, "test_targets": None}, "needs --test-data"),
         ({"metrics": None, "vary": "width"}, "columns of --metrics"),
         ({"vary": "depth"}, "called 'depth'"),
-        ({"vary": ["width", "seed", "loss"]}, "differ in width alone"),
+        ({"vary": ["width", "activation", "loss"], "pattern": "*s0.pt"}, "differ in width alone"),
         ({"against": "activation"}, "not a number"),
         ({"against": "los"}, "No run has a number called 'los'"),
         ({"model_args": {"width": 8}}, "width is given by --model-arg, and as a column"),
@@ -189,6 +189,8 @@ def test_a_measure_that_some_runs_lack_is_counted(study):
     first, *rest = study.results
     found = rank_results(NAMES, [replace(first, baselines=first.baselines | {"inverse_margin": None}), *rest], "gap")
     frame = study.to_frame()[1:]
-    margin, capacity = (stats.kendalltau(frame[name], frame["gap"]).statistic for name in ("inverse_margin", "capacity"))
+    margin, capacity = (
+        stats.kendalltau(frame[name], frame["gap"]).statistic for name in ("inverse_margin", "capacity")
+    )
     assert found.measures["inverse_margin"].difference == pytest.approx(margin - capacity)
     assert str(found).endswith("1 of 8 runs have no inverse_margin, which needs targets, and an accuracy above 90%.")

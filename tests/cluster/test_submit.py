@@ -224,7 +224,7 @@ def test_a_large_input_is_left_to_the_job(problem, tmp_path, programs, monkeypat
     assert cs.open_run(run).result.n_concepts == 200
 
 
-@pytest.mark.parametrize("command", ["layers", "track"])
+@pytest.mark.parametrize("command", ["layers", "track", "study"])
 def test_a_series_is_queued_with_its_own_flags(problem, tmp_path, programs, concap, command):
     programs("sbatch", "echo 7")
     programs("squeue", "true")
@@ -232,6 +232,9 @@ def test_a_series_is_queued_with_its_own_flags(problem, tmp_path, programs, conc
     for step in (1, 2):
         torch.save({"net": state}, tmp_path / f"step{step}.pt")
     own = ["--layer", "0", "--layer", "1"] if command == "layers" else [f"{tmp_path}:net", "--pattern", "step*"]
+    if command == "study":
+        (tmp_path / "m.csv").write_text("run,score\nstep1,1\nstep2,2\n")
+        own += ["--metrics", str(tmp_path / "m.csv"), "--against", "score"]
     out = tmp_path / "series"
     arguments = [command, *own, *problem.arguments(out), "--limit=50", "--csv", "--json"]
     with pytest.raises(cs.InputError, match="Give them all after it"):
