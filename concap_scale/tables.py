@@ -8,8 +8,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+from concap_scale.errors import InputError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 HALF_WIDTH = "numerical half-width"
 LOW_HIGH = ("numerical low", "numerical high")
@@ -74,6 +80,12 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[Cell]], quote_all_te
     )
     writer.writerows([_escape_for_spreadsheet(value) for value in row] for row in (header, *rows))
     return text.getvalue()
+
+
+def _convert_for_pandas(cell: Cell) -> Cell:
+    if isinstance(cell, str):  # pandas refuses a file name that is not UTF-8.
+        return cell.encode(errors="backslashreplace").decode()
+    return math.nan if cell is None else cell
 
 
 def _format_cell(value: Cell, style: str) -> str:
@@ -141,6 +153,19 @@ class Tabular(ABC):
 
     @abstractmethod
     def tables(self) -> list[Table]: ...
+
+    def main_table(self) -> Table:
+        """Return the table that `--csv` prints."""
+        return self.tables()[0]
+
+    def to_frame(self) -> "DataFrame":
+        """Return the main table as a pandas DataFrame. Accuracies and gaps are fractions, and NaN is a blank."""
+        try:
+            import pandas
+        except ImportError as error:
+            raise InputError("to_frame() needs pandas, which is not installed. Run `pip install pandas`.") from error
+        table = self.main_table()
+        return pandas.DataFrame([list(map(_convert_for_pandas, row)) for row in table.rows], columns=list(table.header))
 
     def _shown(self) -> Sequence[Table | str]:
         """Return the tables and the paragraphs that people are shown."""

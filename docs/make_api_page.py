@@ -9,11 +9,13 @@ import concap_scale as cs
 
 PAGE = Path(__file__).with_name("api.md")
 PRINTING = ("to_dict", "tables", "table", "table_of", "summary", "text", "cells", "columns", "class_name")
+PRINTING += ("main_table",)
 HEAD = """# Python API
 
 `python docs/make_api_page.py` makes this page from the docstrings. `help()` has the rest of each, with every keyword
 and an example. `**options` are [the flags](usage.md#options-of-run-and-entropy), with underscores. Each result
 prints as a table, shows as one in a notebook, and has `to_dict()`, which its command prints with `--json`.
+`to_frame()` gives [its main table](analysis.md#tables-and-figures) as a pandas DataFrame.
 """
 
 

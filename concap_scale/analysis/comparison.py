@@ -164,6 +164,9 @@ class Comparison(Tabular):
         found = [self._tabulate_runs("map", ["map x", "map y"], self.coordinates.T.tolist()), self._tabulate_pairs()]
         return [*found, self._tabulate_groups()] if self.groups else found
 
+    def main_table(self) -> Table:
+        return self.tables()[0] if self.against else self._tabulate_pairs()
+
     def to_dict(self) -> dict[str, Any]:
         """Return what `concap compare --json` prints."""
         arrays = ("capacity", "capacity_half_width", "sampling_error", "paired_error")

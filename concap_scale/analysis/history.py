@@ -13,7 +13,7 @@ from concap_scale.errors import Doubt, InputError
 from concap_scale.runs.result import INTERVAL, Result
 from concap_scale.runs.run import Run
 from concap_scale.store.run import read_manifest
-from concap_scale.tables import LOW_HIGH, SAMPLING_ERROR, Table, Tabular
+from concap_scale.tables import LOW_HIGH, SAMPLING_ERROR, Table, Tabular, as_cell
 
 COLUMNS = {
     "accuracy": "accuracy",
@@ -78,7 +78,7 @@ class History(Tabular):
         rows, own = [], list(self.metrics)
         for entry in self.measurements:
             found = entry.result
-            further = [*(getattr(found, name) for name in COLUMNS), *map(entry.metrics.get, own)]
+            further = [*(as_cell(name, getattr(found, name)) for name in COLUMNS), *map(entry.metrics.get, own)]
             rows.append((entry.name, entry.step, found.bits, *found.interval, *further))
         header = ("checkpoint", "step", "capacity", *LOW_HIGH, *COLUMNS.values(), *own)
         return [Table("training", header, rows)]

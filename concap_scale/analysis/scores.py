@@ -23,7 +23,7 @@ from concap_scale.stages.stage3_records import Matrix, needs_repair
 from concap_scale.store.manifest import spans
 from concap_scale.store.metadata import Damaged
 from concap_scale.store.run import RunStore
-from concap_scale.tables import Table, with_nulls
+from concap_scale.tables import Table, Tabular, with_nulls
 
 ROUGH = 0.01  # Shares are rough if a typical one's standard error is more than this part of it.
 COLUMNS = ("row", "file", "prediction", "target", "share", "support", "agreement", "text")
@@ -145,7 +145,7 @@ def _shorten_text(text: str) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class ExampleScores:
+class ExampleScores(Tabular):
     """The points of one run. Each array has an entry per point, and is None if the run does not allow it.
 
     Attributes:

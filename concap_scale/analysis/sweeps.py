@@ -114,6 +114,9 @@ class Sweep(Tabular):
             Table("sweep-samples", ("run", "points", "repeat", "capacity", HALF_WIDTH), samples),
         ]
 
+    def main_table(self) -> Table:
+        return self.tables()[1]
+
     def to_dict(self) -> dict[str, Any]:
         """Return what `concap sweep --json` prints."""
         plain = {name: getattr(self, name) for name in ("names", "sizes", "converged", "sample_seed", "notes")}

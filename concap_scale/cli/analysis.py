@@ -70,7 +70,7 @@ def compare(
             progress=show,
             **options,
         )
-    present(found, json, csv, plot, csv_table=0 if found.against else 1, with_notes=False)
+    present(found, json, csv, plot, with_notes=False)
 
 
 @with_flags(SolverOptions, ResourceOptions, without="rank")
@@ -100,7 +100,7 @@ def sweep(
             progress=show,
             **options,
         )
-    present(found, json, csv, plot, csv_table=1, with_notes=False)
+    present(found, json, csv, plot, with_notes=False)
 
 
 @with_flags(CapacityOptions, without="weights")

@@ -87,21 +87,19 @@ def present(
     csv: bool = False,
     plot: str | None = None,
     *,
-    csv_table: int = 0,
     text: str | None = None,
     with_notes: bool = True,
 ) -> None:
     """Print a command's result as text, JSON or CSV, and draw it. Exit with status 3 if it has not converged.
 
     Args:
-        csv_table: Which of the result's `tables()` is the CSV.
         text: What to print in place of the result's own text.
         with_notes: Whether its notes go to stderr. They need not, if they were warned of or the output holds them.
     """
     if json:
         print_json(found.to_dict())
     elif csv:
-        print(found.tables()[csv_table].csv(), end="")
+        print(found.main_table().csv(), end="")
     else:
         print(text or found)
     if plot is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from concap_scale.errors import Doubt
 from concap_scale.spectrum import Estimate, Spectrum
 from concap_scale.spectrum.renyi import renyi
-from concap_scale.tables import Table, Tabular
+from concap_scale.tables import LOW_HIGH, SAMPLING_ERROR, Table, Tabular
 
 JSON_EIGENVALUES = 100
 INTERVAL = "95% numerical interval"
@@ -251,3 +251,12 @@ class Result(Tabular):
 
     def tables(self) -> list[Table]:
         return [Table("result", ("", ""), self.summary())]
+
+    def main_table(self) -> Table:
+        """Return one row, with the same columns for every run, so that the frames of several can be joined."""
+        further = ["gain_per_doubling", "accuracy", "test_accuracy", "gap", "separation", "complexity", "converged"]
+        header = ["run", "concepts", "points", "capacity", *LOW_HIGH, SAMPLING_ERROR]
+        header += [name.replace("_", " ") for name in further]
+        run = None if self.path is None else str(self.path)
+        row = [run, self.n_concepts, self.n_points, self.bits, *self.interval, self.sampling_error]
+        return Table("result", header, [row + [getattr(self, name) for name in further]])
