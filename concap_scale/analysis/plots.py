@@ -1,4 +1,7 @@
-"""The result of each analysis as a Matplotlib figure. `save_figure` writes one to a file."""
+"""The result of each analysis as a Matplotlib figure. `save_figure` writes one to a file.
+
+With `ax`, a function draws into that Axes, leaves the rest of its figure as it is, and returns that figure.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +10,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 from numpy.typing import ArrayLike
 
 from concap_scale.analysis.comparison import Comparison
@@ -25,19 +28,24 @@ from concap_scale.figures import (
     GREY,
     Line,
     Look,
-    NotebookFigure,
+    Panels,
     draw_mean_in_band,
     legend,
+    name_points,
     name_ticks,
     new_figure,
+    new_panels,
     plain,
     series,
+    shorten_names,
     style,
+    wrap_name,
 )
 from concap_scale.figures import save_figure as save_figure
 
 BARS = "bars: ±1.96 sampling errors"
 MOST_NAMED = 12
+MOST_ON_A_MAP = 40
 # Each further curve of a training has its panel and its line style.
 FURTHER: dict[str, tuple[int, Line]] = {"separation": (0, "--"), "accuracy": (1, "-"), "test_accuracy": (1, ":")}
 
@@ -71,57 +79,57 @@ def against_scatter(comparison: Comparison) -> Figure:
     return figure
 
 
-def layer_profile(profile: LayerProfile) -> Figure:
+def layer_profile(profile: LayerProfile, *, ax: Axes | None = None) -> Figure:
     """Draw the capacity at each layer in forward order, with its sampling error."""
     places, errors = range(len(profile.layers)), np.array(profile.sampling_error, float)
-    figure, axes = new_figure("layer", CAPACITY, (max(6.4, 0.2 * len(places)), 4.4))
+    figure, axes = new_figure("layer", CAPACITY, (max(6.4, 0.2 * len(places)), 4.0), ax)
     _draw_bars(axes, places, profile.bits, errors, COLOURS[0])
     axes.plot(places, profile.bits, **series(0))
-    name_ticks(axes, places, [plain(name) for name in profile.layers])
+    name_ticks(axes.xaxis, places, profile.layers)
     axes.set_title("" if np.isnan(errors).all() else BARS, fontsize=10)
     return figure
 
 
-def mds_map(comparison: Comparison, *, trail: bool = False) -> Figure:
-    """Draw the runs on a plane, coloured by group. `trail` joins them in order, as for the epochs of one training."""
-    figure, axes = new_figure("bits", "bits", (6.4, 4.8))
-    points, groups = comparison.coordinates, comparison.groups or ("",) * len(comparison.names)
+def mds_map(comparison: Comparison, *, trail: bool = False, ax: Axes | None = None) -> Figure:
+    """Draw the runs on a plane, coloured by group. `trail` joins them in order, as for the epochs of one training.
+
+    Up to 40 runs are named, or up to 12 if a legend names their groups.
+    """
+    points, count = comparison.coordinates, len(comparison.names)
+    members = list_members(comparison.groups or ("",) * count)
+    is_named = count <= (MOST_NAMED if 1 < len(members) <= len(COLOURS) else MOST_ON_A_MAP)
+    figure, axes = new_figure("bits", "bits", (7.2, 6.4) if is_named and count > MOST_NAMED else (6.4, 4.8), ax)
     if trail:
         axes.plot(*points.T, "--", color=GREY, linewidth=0.8)
     handles = [
-        axes.plot(*points[rows].T, linestyle="", **series(index, size=7))[0]
-        for index, rows in enumerate(list_members(groups).values())
+        axes.plot(*points[rows].T, linestyle="", **series(index, size=7, among=len(members)))[0]
+        for index, rows in enumerate(members.values())
     ]
-    span = np.ptp(points, axis=0).max() or 1.0
-    placed: list[np.ndarray] = []
-    for name, point in zip(comparison.names, points, strict=True):
-        spot = point / span + (0, 0.02)
-        while any((np.abs(spot - other) < (0.2, 0.04)).all() for other in placed):
-            spot[1] += 0.01  # The name would collide with another, so it goes above that one.
-        placed.append(spot)
-        leader = {"arrowstyle": "-", "color": "#bbbbbb", "linewidth": 0.5, "relpos": (0.5, 0)}
-        moved = spot[1] - point[1] / span > 0.025
-        side = "left" if spot[0] < -0.3 else "right" if spot[0] > 0.3 else "center"
-        axes.annotate(
-            plain(name), point, tuple(spot * span), ha=side, fontsize=8.5, arrowprops=leader if moved else None
-        )
-    axes.update_datalim(np.array(placed) * span)
+    if is_named:
+        name_points(axes, points, comparison.names)
     axes.margins(0.1)
-    axes.set_aspect("equal", adjustable="datalim")
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    is_shared = axes in axes.get_shared_x_axes() and axes in axes.get_shared_y_axes()
+    axes.set_aspect("equal", adjustable="box" if is_shared else "datalim")  # Matplotlib allows no other then.
     axes.set_title(f"Distance stands for divergence (stress {comparison.stress:.2f})", fontsize=10)
     if comparison.groups:
-        legend(axes, handles, list(list_members(groups)))
+        legend(axes, handles, list(members))
     return figure
 
 
-def divergence_matrix(comparison: Comparison) -> Figure:
-    """Draw the divergence of every pair as a shaded table."""
-    figure, axes = new_figure(size=(6.4, 4.8))
-    values, names = comparison.divergence, [plain(name) for name in comparison.names]
-    image = axes.imshow(values, cmap="Blues", vmin=0, vmax=values.max() or 1)
-    figure.colorbar(image, label="conceptual divergence (bits)")
-    name_ticks(axes, range(len(names)), names)
-    axes.set_yticks(range(len(names)), names, fontsize=8.5)
+def divergence_matrix(comparison: Comparison, *, ax: Axes | None = None) -> Figure:
+    """Draw the divergence of every pair as a shaded table. With long names, the columns have the rows' numbers."""
+    values, names = comparison.divergence, comparison.names
+    side = min(max(4, 0.19 * len(names) + 0.5), 8)
+    figure, axes = new_figure(size=(side + 3, side), ax=ax)
+    image = axes.imshow(values, cmap="Blues", vmin=0, vmax=values.max() or 1, aspect="auto")
+    axes.figure.colorbar(image, axes.inset_axes((1.03, 0, 0.04, 1)), label="conceptual divergence (bits)")
+    rows, columns = names, names
+    if max(map(len, names)) * len(names) > 45:
+        columns = tuple(str(number) for number in range(1, len(names) + 1))
+        rows = tuple(f"{name}  {number}" for name, number in zip(shorten_names(names, 30), columns, strict=True))
+    name_ticks(axes.xaxis, range(len(names)), columns)
+    name_ticks(axes.yaxis, range(len(names)), rows)
     axes.grid(visible=False)
     if len(names) <= 8:
         for (i, j), value in np.ndenumerate(values):
@@ -130,17 +138,17 @@ def divergence_matrix(comparison: Comparison) -> Figure:
     return figure
 
 
-def sweep_curves(sweep: Sweep, *, groups: Sequence[str] | None = None) -> Figure:
+def sweep_curves(sweep: Sweep, *, groups: Sequence[str] | None = None, ax: Axes | None = None) -> Figure:
     """Draw the mean over the samples, in a band from the lowest to the highest. `groups` pools each group's runs."""
-    figure, axes = new_figure("points N", CAPACITY)
+    figure, axes = new_figure("points N", CAPACITY, ax=ax)
     handles = []
     rows = list_members(groups).items() if groups else [(name, [row]) for row, name in enumerate(sweep.names)]
     for index, (_, own) in enumerate(rows):
         bits = np.hstack(list(sweep.bits[own]))
-        handles.append(draw_mean_in_band(axes, sweep.sizes, bits, series(index)))
+        handles.append(draw_mean_in_band(axes, sweep.sizes, bits, series(index, among=len(rows))))
     axes.set_xscale("log")
     if len(sweep.sizes) <= 10:
-        axes.set_xticks(sweep.sizes, [f"{size:,}" for size in sweep.sizes])
+        name_ticks(axes.xaxis, sweep.sizes, [f"{size:,}" for size in sweep.sizes])
         axes.xaxis.set_minor_locator(NullLocator())
     legend(axes, handles, [name for name, _ in rows])
     return figure
@@ -161,41 +169,45 @@ def _draw_replicates(axes: Axes, histories: Sequence[History], field: str, look:
     return draw_mean_in_band(axes, shared, values.T, look)
 
 
-def training_curves(history: Histories) -> Figure:
+def training_curves(history: Histories, *, ax: Panels | None = None) -> Figure:
     """Draw capacity during training. With targets, draw the separation too, and the accuracy in a panel below.
 
     `history` is one history, several replicates, or a mapping from the name of each group to its replicates.
     Replicates are drawn as their mean, in a band from the lowest to the highest. A single history has bars of 1.96
-    sampling errors.
+    sampling errors. `ax` is an Axes for the capacity, or two for both panels.
     """
-    groups, figure = group_histories(history), NotebookFigure((6.4, 4.4), layout="constrained")
+    groups = group_histories(history)
     every = [one for own in groups.values() for one in own]
     results = [result for one in every for result in one.results]
     further = {field: how for field, how in FURTHER.items() if any(getattr(r, field) is not None for r in results)}
-    heights = (2, 1) if further else (1,)
-    panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    for panel, label in zip(panels, (CAPACITY, "accuracy"), strict=False):
-        style(panel, ylabel=label)
+    figure, panels = new_panels(ax, (6.4, 4.4), heights=(2, 1) if further else (1,))
+    further = {field: how for field, how in further.items() if how[0] < len(panels)}
+    for axes, label in zip(panels, (CAPACITY, "accuracy"), strict=False):
+        style(axes, ylabel=label).xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    for axes in panels[1:]:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
     keys = {}
     for index, (name, own) in enumerate(groups.items()):
-        keys[name or "capacity"] = _draw_replicates(panels[0], own, "bits", series(index))
+        look = series(index, among=len(groups))
+        curve = _draw_replicates(panels[0], own, "bits", look)
+        if len(groups) <= len(COLOURS):
+            keys[name or "capacity"] = curve
         for field, (panel, line) in further.items():
-            look: Look = {"color": series(index)["color"], "linestyle": line, "marker": "."}
-            _draw_replicates(panels[panel], own, field, look)
+            _draw_replicates(panels[panel], own, field, {"color": look["color"], "linestyle": line, "marker": "."})
     for field, (_, line) in further.items():
         if line != "-":
             keys[field.replace("_", " ")] = Line2D([], [], color=GREY, linestyle=line)
     if further or any(groups):
         legend(panels[0], list(keys.values()), list(keys))
     panels[-1].set_xlabel(every[0].axis if every else "step")
-    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     return figure
 
 
-def pattern_entropies(patterns: Patterns) -> Figure:
+def pattern_entropies(patterns: Patterns, *, ax: Axes | None = None) -> Figure:
     """Draw a bar for each layer and one for all, against the capacity and the ceiling."""
     counts = [*patterns.layers, patterns.overall]
-    figure, axes = new_figure("entropy of the activation patterns (bits)", "layer", (6.4, 1.4 + 0.3 * len(counts)))
+    size = 6.4, 1.4 + 0.3 * len(counts)
+    figure, axes = new_figure("entropy of the activation patterns (bits)", "layer", size, ax)
     keys: dict[str, Artist] = {}
     for at_ceiling, name, colour in ((False, "pattern entropy", COLOURS[0]), (True, "uninformative", "#bbbbbb")):
         if rows := [row for row, count in enumerate(counts) if count.at_ceiling == at_ceiling]:
@@ -205,9 +217,9 @@ def pattern_entropies(patterns: Patterns) -> Figure:
         (keys["given the target"],) = axes.plot(given, range(len(counts)), "D", color="white", markeredgecolor="black")
     keys["capacity"] = axes.axvline(patterns.capacity, color=COLOURS[1], linewidth=2)
     keys["ceiling, log₂ N"] = axes.axvline(patterns.ceiling, color="black", linestyle="--", linewidth=1)
-    axes.set_yticks(range(len(counts)), [plain(count.name) for count in counts])
+    name_ticks(axes.yaxis, range(len(counts)), [count.name for count in counts])
     axes.set(xlim=(0, 1.03 * max(1, patterns.ceiling)), ylim=(len(counts) - 0.4, -0.6))
-    axes.set_title(plain(patterns.name), fontsize=10)
+    axes.set_title(wrap_name(patterns.name), fontsize=10)
     axes.grid(visible=False, axis="y")
     legend(axes, list(keys.values()), list(keys))
     return figure

@@ -5,25 +5,28 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
 
 from concap_scale.benchmark.results import Benchmark
-from concap_scale.figures import GREY, NotebookFigure, series, style
+from concap_scale.figures import GREY, Panels, new_panels, series, style
 
 PANEL_INCHES = 4.8, 4.2
 
 
-def benchmark_curves(found: Benchmark) -> Figure:
-    """Memory and time against N, and any speed-up. A dotted line ends at the projection to the whole data set."""
+def benchmark_curves(found: Benchmark, *, ax: Panels | None = None) -> Figure:
+    """Draw memory and time against N, and any speed-up. A dotted line ends at the projection to the whole data set.
+
+    `ax` is an Axes for the memory, or several for the panels in that order.
+    """
     n_panels = 3 if found.speed_up else 2
-    figure = NotebookFigure((n_panels * PANEL_INCHES[0], PANEL_INCHES[1]), layout="constrained")
-    panels = figure.subplots(1, n_panels)
+    figure, panels = new_panels(ax, (n_panels * PANEL_INCHES[0], PANEL_INCHES[1]), columns=n_panels)
     _draw_memory(style(panels[0], "points, N", "bytes"), found)
-    _draw_time(style(panels[1], "points, N", "seconds"), found)
+    if len(panels) > 1:
+        _draw_time(style(panels[1], "points, N", "seconds"), found)
     for axes in panels[:2]:
         axes.set(xscale="log", yscale="log", xticks=sorted({row.n for row in found.rows} | {found.projection["n"]}))
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
         axes.yaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
     panels[0].yaxis.set_major_formatter(EngFormatter("B"))
-    if found.speed_up:
+    if len(panels) > 2:
         counts, axes = list(found.speed_up), style(panels[2], "workers", f"speed-up at N = {found.rows[-1].n:,}")
         axes.plot(counts, list(found.speed_up.values()), label="measured", **series(0))
         axes.plot(counts, [count / counts[0] for count in counts], ":", color=GREY, label="ideal")

@@ -35,7 +35,9 @@ SYMBOLS = {
 DASHED = r"dashed: replica symmetric beyond $\alpha_{RSB}$"
 
 
-def paper_figure(hidden: int = 3, seed: int = 0, progress: Callable[[int, int], None] | None = None) -> Figure:
+def paper_figure(
+    hidden: int = 3, seed: int = 0, progress: Callable[[int, int], None] | None = None, *, ax: Axes | None = None
+) -> Figure:
     """Draw figure 1 of the paper: N_R and N_D of both machines, with the parity machine's overlaps as an inset."""
     machines = Machine("parity", hidden), Machine("committee", hidden, seed)
     limits = [thresholds(machine) for machine in machines]
@@ -50,7 +52,7 @@ def paper_figure(hidden: int = 3, seed: int = 0, progress: Callable[[int, int], 
             if progress:
                 progress(sum(map(len, curves)), sum(map(len, grids)))
 
-    figure, axes = new_figure(size=(7.5, 5.2))
+    figure, axes = new_figure(size=(7.5, 5.2), ax=ax)
     for machine, curve, colour, width in zip(machines, curves, (BLUE, ORANGE), (2.4, 1.2), strict=True):
         _draw_curve(axes, curve, "alpha", "n_r", color=colour, linewidth=width, label=machine.kind)
         _draw_curve(axes, curve, "alpha", "n_d", color=colour, linewidth=width, label=None)

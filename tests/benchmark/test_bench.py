@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from matplotlib.figure import Figure
 
 import concap_scale as cs
 from concap_scale import benchmark
@@ -101,6 +102,12 @@ def test_sizes_growth_projection_and_speed_up(steps_called, tmp_path):
     assert made_up.growth["seconds"] == pytest.approx(2)
     assert "N^2.00" in str(made_up) and "1,200, projected" in str(made_up)
     assert len(cs.analysis.plots.benchmark_curves(found).axes) == 3
+    memory, *others = Figure().subplots(3)
+    cs.analysis.plots.benchmark_curves(found, ax=memory)
+    assert (memory.get_ylabel(), [axes.has_data() for axes in others]) == ("bytes", [False, False])
+    cs.analysis.plots.benchmark_curves(found, ax=others)
+    assert [axes.get_ylabel() for axes in others] == ["bytes", "seconds"]
+    assert found.to_frame()["peak_bytes"].tolist() == [row.peak_bytes for row in found.rows]
 
 
 def test_a_stopped_benchmark_goes_on_and_one_with_other_options_is_refused(steps_called, tmp_path, concap):

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 from pytest import approx
 from typer.testing import CliRunner
@@ -68,7 +69,8 @@ def test_a_plot_leaves_the_json_clean(command, tmp_path):
 
 
 def test_the_papers_figure():
-    (axes,) = plots.paper_figure().axes
+    axes = Figure().add_subplot()
+    assert plots.paper_figure(ax=axes).axes == [axes]
     curves = [line.get_xydata()[np.isfinite(line.get_ydata())] for line in axes.lines]
     zeros = sorted(x for curve in curves for x, y in curve if abs(y) < 1e-5 and x > 0)
     assert zeros == approx([2.906, 3.492, 3.751, 4.80, 5.421], abs=5e-3)

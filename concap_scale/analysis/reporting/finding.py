@@ -13,9 +13,9 @@ from concap_scale.analysis.groups import Z_95, Difference, estimate_error
 from concap_scale.analysis.history import History
 from concap_scale.analysis.reporting.page import SAMPLING_LIMITS, UNFINISHED, Finding, Picture, Subject
 from concap_scale.analysis.sweeps import Sweep
-from concap_scale.figures import CAPACITY, GREY, new_figure, plain, series
+from concap_scale.figures import CAPACITY, COLOURS, GREY, name_ticks, new_figure, series
 
-MOST_ROWS = 30
+MOST_ROWS = 40
 
 
 def _split_into_groups(runs: Sequence[Subject]) -> list[list[Subject]]:
@@ -158,14 +158,16 @@ def _list_own_notes(runs: Sequence[Subject]) -> Iterator[str]:
 
 def _draw_groups(groups: list[list[Subject]]) -> Figure:
     """Draw a row for each group: its runs as marks, and its mean in a bar that spans the mean's 95% interval."""
-    figure, axes = new_figure(CAPACITY, size=(5.2, 1.5 + 0.3 * min(len(groups), MOST_ROWS)))
+    figure, axes = new_figure(CAPACITY, size=(5.2, 1.5 + min(0.3 * len(groups), 0.15 * MOST_ROWS)))
     replicated = any(len(group) > 1 for group in groups)
     for row, group in enumerate(groups):
-        bits, look = _get_bits(group), series(group[0].colour, size=6)
+        bits, look = _get_bits(group), series(group[0].colour, size=6, among=len(groups))
         if not replicated:
             reach = Z_95 * (group[0].result.sampling_error or 0)
             axes.barh(row, bits[0], 0.55, color=look["color"], xerr=reach or None)
-            axes.annotate(f"{bits[0]:.2f}", (bits[0] + reach, row), (4, 0), textcoords="offset points", va="center")
+            if len(groups) <= MOST_ROWS:
+                end = bits[0] + reach, row
+                axes.annotate(f"{bits[0]:.2f}", end, (4, 0), textcoords="offset points", va="center", size=9)
             continue
         if error := estimate_error(bits):
             axes.barh(row, 2 * error.half_width, 0.5, bits.mean() - error.half_width, color=look["color"], alpha=0.2)
@@ -179,8 +181,7 @@ def _draw_groups(groups: list[list[Subject]]) -> Figure:
         axes.axvline(ceiling, color=GREY, linestyle=":", linewidth=1)
         axes.annotate("log₂ N", (ceiling, 1), xycoords=("data", "axes fraction"), ha="center", va="bottom", color=GREY)
         axes.set_xlim(0, 1.14 * max(1, ceiling))
-    shown = range(0, len(groups), math.ceil(len(groups) / MOST_ROWS))
-    axes.set_yticks(shown, [plain(groups[row][0].group) for row in shown])
+    name_ticks(axes.yaxis, range(len(groups)), [group[0].group for group in groups])
     axes.set_ylim(len(groups) - 0.45, -0.55)
     axes.tick_params(axis="y", length=0)
     axes.grid(visible=False, axis="y")
@@ -206,5 +207,7 @@ def state_finding(
         caption = "A mark is one run. A line is its group's mean, in a bar that spans the 95% interval of that mean."
     elif any(run.result.sampling_error for run in runs):
         caption += " A black line spans 1.96 sampling errors each way."
+    if len(groups) > len(COLOURS):
+        caption += f" The figures tell up to {len(COLOURS)} runs or groups apart, so these share one colour."
     picture = Picture("capacity", _draw_groups(groups), caption)
     return Finding(headline, [*sentences, *_list_asides(runs, comparison)], [*notes, *_list_own_notes(runs)], picture)

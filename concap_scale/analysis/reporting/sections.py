@@ -22,7 +22,19 @@ from concap_scale.analysis.patterns import Patterns
 from concap_scale.analysis.reporting.page import SAMPLING_LIMITS, Gallery, Panel, Picture, Section, Subject, Thumbnail
 from concap_scale.analysis.scores import COLUMNS, ExampleScores, StoredPoints, examples
 from concap_scale.analysis.sweeps import Sweep
-from concap_scale.figures import CAPACITY, GREY, legend, name_ticks, new_figure, plain, series, style
+from concap_scale.figures import (
+    CAPACITY,
+    COLOURS,
+    GREY,
+    Look,
+    legend,
+    name_ticks,
+    new_figure,
+    series,
+    shorten_names,
+    style,
+    wrap_name,
+)
 from concap_scale.options import ResourceOptions
 from concap_scale.progress import OnProgress
 from concap_scale.runs.control import ControlRecord
@@ -30,7 +42,7 @@ from concap_scale.runs.run import Run
 from concap_scale.settings import SOURCES
 from concap_scale.spectrum import Spectrum
 from concap_scale.spectrum.quadrature import entropy_terms
-from concap_scale.tables import HALF_WIDTH, LOW_HIGH, SAMPLING_ERROR, Cell, Table
+from concap_scale.tables import HALF_WIDTH, LOW_HIGH, SAMPLING_ERROR, Cell, Table, as_cell
 
 Runs = Sequence[Subject]
 LISTED = [name for name in COLUMNS if name != "agreement"]
@@ -38,7 +50,7 @@ MOST_RUNS = 4
 MOST_CONCEPTS, MOST_COLUMNS = 300, 4096  # An agreement on this many points has a standard error under 0.01.
 PER_GALLERY, THUMBNAIL_SIDE = 8, 96
 RENYI_ORDERS = (1, 1.5, 2, 3, 4, 8, math.inf)
-MOST_TICKS = 20
+MOST_DIVIDED = 20  # Lines between more classes than this would hide their agreements.
 # These fields of a result are columns of the section on capacity, under these titles.
 _OF_A_RESULT = {
     "effective_concepts": "effective concepts",
@@ -61,6 +73,8 @@ def _choose_representatives(runs: Runs) -> list[Subject]:
     firsts: dict[int, Subject] = {}
     for run in runs:
         firsts.setdefault(run.colour, run)
+    if len(firsts) > len(COLOURS):  # They then share one colour, as in the figures.
+        firsts = {colour: replace(run, colour=0) for colour, run in firsts.items()}
     return [firsts[i] for i in np.linspace(0, len(firsts) - 1, min(MOST_RUNS, len(firsts))).round().astype(int)]
 
 
@@ -82,16 +96,14 @@ def _draw_agreement(number: int, run: Subject) -> Picture:
     image = axes.imshow(values, cmap="magma_r", vmin=min(0, values.min()), vmax=1, interpolation="nearest")
     label, ticks = ("cosine", None) if is_matrix else ("points on which two concepts agree", PercentFormatter(1))
     figure.colorbar(image, shrink=0.8, label=label, format=ticks).outline.set_visible(False)
-    axes.set_title(plain(run.name), color=series(run.colour)["color"], fontweight="bold")
+    axes.set_title(wrap_name(run.name), color=series(run.colour)["color"], fontweight="bold")
     axes.spines[:].set_visible(False)
     if classes is not None:
         found, starts, sizes = np.unique(classes[positions], return_index=True, return_counts=True)
-        places, names = choose_class_ticks(found.tolist(), run.result.class_names)
-        middles, slanted = (starts + (sizes - 1) / 2)[places], max(map(len, names)) * len(names) > 30
-        axes.set_yticks(middles, names)
-        axes.set_xticks(middles, names, rotation=90 if slanted else 0)
+        for axis in (axes.xaxis, axes.yaxis):
+            name_ticks(axis, starts + (sizes - 1) / 2, name_classes(found.tolist(), run.result.class_names))
         axes.tick_params(length=0)
-        if len(found) == len(places):
+        if len(found) <= MOST_DIVIDED:
             for start in starts[1:]:
                 axes.axhline(start - 0.5, color="white", linewidth=0.6)
                 axes.axvline(start - 0.5, color="white", linewidth=0.6)
@@ -190,7 +202,7 @@ def describe_results(runs: Runs, differences: Sequence[Difference]) -> Section:
         found, group = run.result, run.group if differences else None
         further = [*(getattr(found, field) for field in _OF_A_RESULT), found.passes or None, group]
         rows.append((run.name, found.bits, found.sampling_error, *found.interval, *further))
-        context.append((run.name, *(getattr(found, field) for field in _CONTEXT)))
+        context.append((run.name, *(as_cell(field, getattr(found, field)) for field in _CONTEXT)))
         if found.all_points_interval:
             beyond.append((run.name, found.all_points_bits, *found.all_points_interval))
     text = f"Capacities are in bits. A numerical interval is only the solver's own 95% error. {SAMPLING_LIMITS}"
@@ -202,16 +214,20 @@ def describe_results(runs: Runs, differences: Sequence[Difference]) -> Section:
         text += f" A difference between groups has {method} interval, which comes from the spread of their runs."
         text += " Its verdict has Holm's correction for all the tests in the table."
         tables.append(tabulate_differences(differences))
-    notes = [f"{run.name}: {run.result.reading}" for run in runs if run.result.reading] if len(runs) > 1 else []
+    notes = [f"{run.name}: {run.result.reading}" for run in runs] if 1 < len(runs) <= MOST_RUNS else []
     reasons = dict.fromkeys(run.result.sampling_error_reason for run in runs)
     notes += [f"Where there is no sampling error: {reason}" for reason in reasons if reason]
     return Section("Capacity", text, tables=tables, notes=notes)
 
 
+def _choose_look(run: Subject, runs: Runs) -> Look:
+    return series(run.colour, among=len({one.colour for one in runs}))
+
+
 def _add_legend(axes: Axes, runs: Runs) -> None:
     """Add a legend with one entry for each group."""
-    groups = {run.colour: run.group for run in runs}
-    legend(axes, [Line2D([], [], **series(colour)) for colour in groups], list(groups.values()))
+    groups = {run.colour: run for run in runs}.values()
+    legend(axes, [Line2D([], [], **_choose_look(run, runs)) for run in groups], [run.group for run in groups])
 
 
 def estimate_density(spectrum: Spectrum) -> tuple[np.ndarray, np.ndarray]:
@@ -237,7 +253,7 @@ def describe_spectra(runs: Runs) -> Section:
         values, counts = estimate_density(run.result.spectrum)
         ranks, entropies = np.maximum(1, np.cumsum(counts)), np.cumsum(counts * entropy_terms(values))
         visible = np.where(values > 1e-12, values, np.nan)  # The rest are zeros, as far as rounding can tell.
-        known, look = len(run.result.eigenvalues), series(run.colour)
+        known, look = len(run.result.eigenvalues), _choose_look(run, runs)
         head, tail = slice(known), slice(max(0, known - 1), None)
         for axes, heights in ((of_values, visible), (of_entropies, entropies)):
             axes.plot(ranks[head], heights[head], **look, markevery=slice(0, 8))
@@ -264,7 +280,7 @@ def describe_convergence(runs: Runs) -> Section:
     left, right = figure.subplots(1, 2)
     rows = []
     for run in runs:
-        steps, look = run.result.spectrum.entropy.history, series(run.colour)
+        steps, look = run.result.spectrum.entropy.history, _choose_look(run, runs)
         passes, bits, half_width = np.array(steps).T
         left.plot(passes, bits, **look)
         left.fill_between(passes, bits - half_width, bits + half_width, color=look["color"], alpha=0.2, lw=0)
@@ -282,11 +298,8 @@ def describe_convergence(runs: Runs) -> Section:
     )
 
 
-def choose_class_ticks(classes: Sequence[int], class_names: dict[int, str]) -> tuple[range, list[str]]:
-    """Choose as many of the classes as an axis can name, and return their positions with their short names."""
-    places = range(0, len(classes), math.ceil(len(classes) / MOST_TICKS))
-    names = (class_names.get(classes[place], str(classes[place])) for place in places)
-    return places, [plain(name if len(name) <= 16 else f"{name[:15]}…") for name in names]
+def name_classes(classes: Sequence[int], class_names: dict[int, str]) -> list[str]:
+    return shorten_names([class_names.get(number, str(number)) for number in classes], 16)
 
 
 def describe_classes(runs: Runs) -> Section:
@@ -295,7 +308,7 @@ def describe_classes(runs: Runs) -> Section:
     targets = sorted({entry.target for run in runs for entry in run.result.per_class})
     totals, each = [], []
     for position, run in enumerate(runs):
-        result, look = run.result, series(run.colour)
+        result, look = run.result, _choose_look(run, runs)
         places = np.searchsorted(targets, [entry.target for entry in result.per_class])
         offset = 0.6 * ((position + 0.5) / len(runs) - 0.5)
         axes.plot(places + offset, [entry.bits for entry in result.per_class], ls="", **look)
@@ -303,10 +316,10 @@ def describe_classes(runs: Runs) -> Section:
         if result.separation_interval:
             low, high = result.complexity_interval or (None, None)
             separation = result.separation, *result.separation_interval
-            totals.append((run.name, result.accuracy, *separation, result.complexity, low, high))
+            totals.append((run.name, as_cell("accuracy", result.accuracy), *separation, result.complexity, low, high))
         for c in result.per_class:
             each.append((run.name, c.target, c.size, c.bits, *c.interval, result.class_names.get(c.target)))
-    name_ticks(axes, *choose_class_ticks(targets, runs[0].result.class_names))
+    name_ticks(axes.xaxis, range(len(targets)), name_classes(targets, runs[0].result.class_names))
     axes.set_xlim(-0.5, len(targets) - 0.5)
     _add_legend(axes, runs)
     header = ["run", "accuracy", *(n + end for n in ("separation", "complexity") for end in ("", " low", " high"))]
@@ -328,7 +341,7 @@ def describe_renyi(runs: Runs) -> Section:
     for run in runs:
         found = [run.result.renyi(order) for order in RENYI_ORDERS]
         bits = [estimate.bits for estimate in found]
-        axes.plot(places, bits, **series(run.colour))
+        axes.plot(places, bits, **_choose_look(run, runs))
         axes.vlines(places, *zip(*(estimate.interval for estimate in found), strict=True), color=GREY, linewidth=1)
         rows.append([run.name, *bits])
         each += [(run.name, title, one.bits, *one.interval) for title, one in zip(titles, found, strict=True)]
