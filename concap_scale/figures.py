@@ -154,7 +154,9 @@ def name_ticks(axis: Axis, places: ArrayLike, names: Sequence[str]) -> None:
     """Write names along an axis. Under the axes they stand upright if need be. Those that still collide are skipped."""
     axes, labels, pitch = axis.axes, shorten_names(names), 1.2 * NAME_SIZE
     width = 0.62 * NAME_SIZE * (max(map(len, labels)) + 0.5)  # It is an estimate, in points.
-    is_upright = axis is axes.xaxis and width > max(4 * NAME_SIZE, 72 * axes.bbox.width / axes.figure.dpi / len(labels))
+    is_upright = axis is axes.xaxis and width > max(
+        2.5 * NAME_SIZE, 72 * axes.bbox.width / axes.figure.dpi / len(labels)
+    )
     if is_upright:
         _make_taller(axes, width / 72)
     elif axis is axes.xaxis:
@@ -201,7 +203,7 @@ def name_points(axes: Axes, points: np.ndarray, names: Sequence[str]) -> None:
     labels = []
     for name, point in zip(shorten_names(names), points, strict=True):
         label = axes.annotate(plain(name), point, (0, 0), textcoords="offset points", arrowprops=leader)
-        label.set(ha="center", va="center", size=NAME_SIZE - 1, in_layout=False)
+        label.set(ha="center", va="center", size=NAME_SIZE - 1, in_layout=False, bbox={"pad": 0, "alpha": 0})
         labels.append(label)
     axes.add_artist(_LabelPlacer(axes, labels)).set_in_layout(False)
 
