@@ -83,7 +83,8 @@ def against_scatter(comparison: Comparison | Study, measure: str = "capacity", *
     figure, axes = new_figure(size=(6.4, 4.4), ax=ax)
     handles = _draw_measure(axes, against, measure, 6)
     if within := against.measures[measure].within:
-        legend(axes, handles, list(within))
+        taus = {group: "" if one.tau is None else f" (τ {one.tau:z.2f})" for group, one in within.items()}
+        legend(axes, handles, [group + tau for group, tau in taus.items()])
     elif len(comparison.names) <= MOST_NAMED:
         points = np.column_stack([against.values, against.columns[measure]])
         known = ~np.isnan(points).any(axis=1)

@@ -143,13 +143,14 @@ def test_the_tutorial(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(tmp_path)
     with warnings.catch_warnings(action="ignore", category=cs.ConcapWarning):
         found = follow("tutorial")["found"]
-    network = sys.modules.pop("net").build()
-    network.load_state_dict(torch.load("nets/decay0.pt"))
-    assert found.capacity[0] == pytest.approx(
-        naive.capacity(naive.labels(network, np.load("train.npz")["x"])), abs=1e-3
-    )
-    assert found.capacity[0] == pytest.approx(4.82, abs=0.4)
-    assert found.against.tau > 0.5
+    network, result = sys.modules.pop("net").build(32), found.results[found.names.index("width32-scale4-seed0.pt")]
+    network.load_state_dict(torch.load("nets/width32-scale4-seed0.pt"))
+    assert result.bits == pytest.approx(naive.capacity(naive.labels(network, np.load("train.npz")["x"])), abs=1e-3)
+    assert result.bits == pytest.approx(4.88, abs=0.4)
+    assert found.measures["capacity"].interval[0] > 0.15
+    for name in ("sharpness", "jacobian_norm"):
+        low, high = found.measures[name].difference_interval
+        assert low < -0.1 and high > 0.1
     assert all(Path(name).stat().st_size for name in ("layers.png", "gap.png", "report.html"))
     printed, shown = capsys.readouterr().out, "".join(re.findall(r"```text\n(.*?)```", SECTIONS["tutorial"], re.DOTALL))
     assert all(f"\n{line.split('  ')[0]}  " in f"\n{printed}" for line in shown.splitlines())
