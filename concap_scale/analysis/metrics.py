@@ -80,9 +80,8 @@ def _find_runs_called(cell: str, names: Sequence[str], paths: Sequence[Path]) ->
     if cell in names:
         return [i for i, name in enumerate(names) if name == cell]
     ending = _split_path(cell)
-    forms = [
-        (_split_path(str(path)), _split_path(unquote(str(path)))) for path in paths
-    ]  # `track` quotes a name's slashes.
+    # `track` quotes the slashes in a name.
+    forms = [(_split_path(str(path)), _split_path(unquote(str(path)))) for path in paths]
     return [i for i, own in enumerate(forms) if ending in (parts[-len(ending) :] for parts in own)]
 
 

@@ -1,6 +1,7 @@
 """Draws a study, or a comparison against a metric: each measure's tau, and its values against the metric."""
 
 import math
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -50,11 +51,11 @@ def _draw_measure(axes: Axes, against: Against, measure: str, size: float) -> li
     handles, opacity = [], min(0.8, 2 / math.sqrt(len(values)))  # Many bars must not hide the marks.
     for index, rows in enumerate(groups.values()):
         x, y, look = against.values[rows], values[rows], series(index, size, among=len(groups))
-        bars = {"fmt": "none", "ecolor": look["color"], "elinewidth": 0.8, "alpha": opacity}
+        draw_bars = partial(axes.errorbar, x, y, fmt="none", ecolor=look["color"], elinewidth=0.8, alpha=opacity)
         if measure == "capacity" and against.sampling_error is not None:
-            axes.errorbar(x, y, yerr=Z_95 * against.sampling_error[rows], **bars)
+            draw_bars(yerr=Z_95 * against.sampling_error[rows])
         if against.gap_error is not None:
-            axes.errorbar(x, y, xerr=Z_95 * against.gap_error[rows], **bars)
+            draw_bars(xerr=Z_95 * against.gap_error[rows])
         handles += axes.plot(x, y, linestyle="", **look)
     axes.set_title(f"Kendall's τ {against.measures[measure]}", fontsize=10)
     return handles

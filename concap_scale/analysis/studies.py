@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -109,7 +109,8 @@ class Design:
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> "Design":
-        return cls(**document | {"table": document["table"] and JoinedTable(**document["table"])})
+        design = cls(**document)
+        return replace(design, table=JoinedTable(**document["table"])) if document["table"] else design
 
     def list_options(self, shared: Mapping[str, object] | None) -> list[dict[str, object]]:
         """Return the options in which each network differs. `shared` are the factory's arguments for all of them."""
