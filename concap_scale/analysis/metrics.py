@@ -133,8 +133,9 @@ class JoinedTable:
         entries: list[Entry] = [None if cell in ("", "nan") else cell for cell in cells]
         with contextlib.suppress(InputError):
             for row, number in enumerate(self.read_numbers(column).tolist()):
-                if math.isfinite(number) and re.search("[0-9]", cells[row]):
-                    entries[row] = int(number) if re.fullmatch("[-+]?[0-9]+", cells[row]) else number
+                digits = re.sub("[^0-9]", "", cells[row])
+                if digits and math.isfinite(number):  # A whole number may have its thousands grouped.
+                    entries[row] = int(number) if int(digits) == abs(number) else number
         return entries
 
     def read_columns(self) -> dict[str, list[Entry]]:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
@@ -57,7 +58,7 @@ def _draw_measure(axes: Axes, against: Against, measure: str, size: float) -> li
         if against.gap_error is not None:
             draw_bars(xerr=Z_95 * against.gap_error[rows])
         handles += axes.plot(x, y, linestyle="", **look)
-    axes.set_title(f"Kendall's τ {against.measures[measure]}", fontsize=10)
+    axes.set_title(f"τ {against.measures[measure]}", fontsize=10)
     return handles
 
 
@@ -103,7 +104,7 @@ def measure_panels(found: Study | Comparison, *, ax: Panels | None = None) -> Fi
     if ax is None:
         rows = math.ceil(count / 4)
         columns = math.ceil(count / rows)
-        figure: Figure = NotebookFigure((0.6 + 3.1 * columns, 3.0 * rows), layout="constrained")
+        figure: Figure = NotebookFigure((0.6 + 3.1 * columns, 3.0 * rows), layout=ConstrainedLayoutEngine(hspace=0.08))
         panels = [figure.add_subplot(rows, columns, place) for place in range(1, count + 1)]
     else:
         figure, panels = new_panels(ax, (0, 0), columns=count)

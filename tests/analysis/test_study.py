@@ -163,6 +163,13 @@ def test_arguments_are_read_as_a_spreadsheet_writes_them(study, tmp_path):
     assert second == {"other": 1, "width": 0.5, "bias": True, "activation": None}
 
 
+@pytest.mark.parametrize("rows", ['a,"1,024",0.5\nb,8,1.0', "a;1.024;0,5\nb;8;1,0", "a;1 024;0,5\nb;8;1,0"])
+def test_a_width_with_grouped_thousands_is_a_whole_number(rows, tmp_path):
+    (tmp_path / "m.csv").write_text(f"{rows[1].join(['run', 'width', 'rate'])}\n{rows}")
+    columns = join_table(tmp_path / "m.csv", ["a", "b"], [tmp_path / "a", tmp_path / "b"]).read_columns()
+    assert repr(columns) == "{'width': [1024, 8], 'rate': [0.5, 1.0]}"
+
+
 def test_a_runs_own_gap_is_never_ignored(study):
     gaps = np.array([result.gap for result in study.results])
 
