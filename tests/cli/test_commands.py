@@ -88,7 +88,7 @@ def test_help_groups_the_commands_by_job(concap):
     assert list(panels.items()) == [
         ("Options", ""),
         ("Get started", "demo doctor"),
-        ("Measure", "run entropy layers track"),
+        ("Measure", "run entropy study layers track"),
         ("Plan and manage runs", "plan status resume verify submit"),
         ("Analyse finished runs", "compare sweep examples patterns report"),
         ("Reproduce the papers", "experiment weightspace"),

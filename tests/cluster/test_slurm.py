@@ -55,11 +55,9 @@ def on_the_login_node(slurm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def follow_a_history(slurm, problem, concap, folder, monkeypatch):
+def follow_a_history(slurm, problem, files, concap, monkeypatch):
     """Its first attempt is slow at the second checkpoint, and is then warned as it would be at the time limit."""
-    out, files = folder / "history", [folder / f"step{step}.pt" for step in (1, 2)]
-    for file in files:
-        torch.save(runpy.run_path("slow.py")["build"]().state_dict(), file)
+    out = files[0].with_name("history")
     monkeypatch.setenv("RUN", str(out / "step2.pt.zarr"))
     command = ["submit", "track", *files, *problem.arguments(out), "--model=slow.py:slow_at_first", "--keep-concepts"]
     command += ["--gpus=0", "--workers=1", "--partition=short", "--sbatch=--hold", "--no-context", "--json"]
@@ -114,9 +112,12 @@ def test_submitted_runs_finish_across_a_requeue_and_offline(
     def finished_blocks():
         return {path: path.stat().st_mtime_ns for path in run.glob("finished/*/c/*")}
 
+    checkpoints = [tmp_path / f"step{step}.pt" for step in (1, 2)]
+    for file in checkpoints:  # They are made first, since the other thread also draws from torch's generator.
+        torch.save(runpy.run_path("slow.py")["build"]().state_dict(), file)
     with ThreadPoolExecutor(1) as pool:  # Two more jobs run while the first waits for its time limit.
         queued = pool.submit(queue_a_hub_model, slurm, tmp_path)
-        history, history_job = follow_a_history(slurm, problem, concap, tmp_path, monkeypatch)
+        history, history_job = follow_a_history(slurm, problem, checkpoints, concap, monkeypatch)
         log = Path(job["log"])
         wait_for(lambda: log.exists() and "Requeue 1 of at most 20" in log.read_text())
         early = finished_blocks()
