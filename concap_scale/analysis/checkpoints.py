@@ -12,8 +12,9 @@ from concap_scale.errors import InputError
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".pt2", ".pth.tar")
 
-# Hugging Face's Trainer names its folders checkpoint-500, by the step.
-_STEP = re.compile(r"(?<![a-z])(?:steps?[=_-]?|iter(?:ation)?[=_-]?|checkpoint-(?=[0-9]+[/\\]))([0-9]+)", re.IGNORECASE)
+# A batch after an epoch is a step. Hugging Face's Trainer names its folders checkpoint-500, by the step.
+_STEP_WORD = r"(?:steps?|iter(?:ation)?|ep(?:och)?[=_-]?[0-9]+[_-]?batch)[=_-]?|checkpoint-(?=[0-9]+[/\\])"
+_STEP = re.compile(rf"(?<![a-z])(?:{_STEP_WORD})([0-9]+)", re.IGNORECASE)
 _EPOCH = re.compile(r"(?<![a-z])ep(?:och)?[=_-]?([0-9]+)", re.IGNORECASE)
 _ALIAS = re.compile(r"last|latest|best|final", re.IGNORECASE)
 _REPLICATE = re.compile(r"(?<![a-z])(?:seed|fold|trial|run)[=_-]?([0-9]+)", re.IGNORECASE)
@@ -34,6 +35,8 @@ def split_off_key(given: Checkpoints) -> tuple[list[Path], str | None]:
     """Return the absolute paths, and the key in `FOLDER:KEY` or `FILE:KEY` that picks a state dict in each file."""
     paths, keys = [], set()
     for spec in [given] if isinstance(given, str | os.PathLike) else given:
+        if not isinstance(spec, str | os.PathLike):
+            raise InputError(f"The checkpoints are files, and one is a {type(spec).__name__}. Save each to a file.")
         whole = Path(spec).expanduser().absolute()
         name, _, key = whole.name.rpartition(":")
         has_key = bool(name) and not whole.exists() and whole.with_name(name).exists()

@@ -234,7 +234,14 @@ def list_lesser_differences(runs: Sequence[GivenRun]) -> list[str]:
     chosen = {m.problem.outputs or tuple(range(m.problem.n_outputs)) for m in manifests}
     if len(chosen) > 1 and any(m.problem.outputs for m in manifests):
         found.append("The runs measure different --outputs. Check that they stand for the same classes.")
+    if have_other_test_data(runs):
+        found.append("The runs have different test data. A difference in their gaps may come from that.")
     return found
+
+
+def have_other_test_data(runs: Sequence[GivenRun]) -> bool:
+    """Say whether two of the runs were tested on different data."""
+    return len({run.store.manifest.held_out.fingerprint for run in runs if run.store.manifest.held_out}) > 1
 
 
 def warn_of_differences(notes: Sequence[str]) -> tuple[str, ...]:

@@ -23,6 +23,11 @@ Entry = str | float | None
 RUN = "run"
 
 
+def _as_text(cell: object) -> str:
+    """Return a cell as a CSV file would hold it. None is an empty cell, and so is the NA of pandas."""
+    return "" if cell is None or str(cell) == "<NA>" else str(cell)
+
+
 def _read_rows_in_memory(table: Any) -> list[list[str]]:
     """Return the header and the rows of a mapping of columns, or of a table of pandas, polars or Arrow."""
     names = table if isinstance(table, Mapping) else getattr(table, "column_names", getattr(table, "columns", None))
@@ -34,7 +39,7 @@ def _read_rows_in_memory(table: Any) -> list[list[str]]:
     columns = [[name, *table[name]] for name in names]
     if len(set(map(len, columns))) > 1:
         raise InputError("The columns of the metrics differ in length. Give each an entry for every row.")
-    return [[str(cell).replace("<NA>", "") for cell in row] for row in zip(*columns, strict=True)]
+    return [[_as_text(cell) for cell in row] for row in zip(*columns, strict=True)]
 
 
 def _read_rows(metrics: Metrics, encoding: str | None) -> tuple[list[list[str]], str]:
@@ -89,9 +94,10 @@ def _find_column(header: Sequence[str], wanted: str, where: str) -> int:
     exact = [i for i, title in enumerate(header) if title == wanted]
     found = exact or [i for i, title in enumerate(header) if title.casefold() == wanted.casefold()]
     if len(found) != 1:
+        way_on = f"Head the runs' names with {RUN!r}." if wanted == RUN else "Name one of those."
         raise InputError(
             f"Expected one column called {wanted!r} in {where}, and found {len(found)}. Its columns are: "
-            f"{', '.join(header) or 'none'}. Head the runs' names with {RUN!r}, and give no two columns one name."
+            f"{', '.join(header) or 'none'}. {'Give no two columns one name.' if found else way_on}"
         )
     return found[0]
 
@@ -132,10 +138,11 @@ class JoinedTable:
         cells = self._read_cells(column)
         entries: list[Entry] = [None if cell in ("", "nan") else cell for cell in cells]
         with contextlib.suppress(InputError):
-            for row, number in enumerate(self.read_numbers(column).tolist()):
-                digits = re.sub("[^0-9]", "", cells[row])
-                if digits and math.isfinite(number):  # A whole number may have its thousands grouped.
-                    entries[row] = int(number) if int(digits) == abs(number) else number
+            numbers = self.read_numbers(column)
+            are_whole = not np.nan_to_num(numbers % 1).any()  # They may still be written as 16.0, or as 1,024.
+            for row, number in enumerate(numbers.tolist()):
+                if math.isfinite(number) and re.search("[0-9]", cells[row]):
+                    entries[row] = int(number) if are_whole or cells[row].isdecimal() else number
         return entries
 
     def read_columns(self) -> dict[str, list[Entry]]:

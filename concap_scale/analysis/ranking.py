@@ -18,6 +18,7 @@ from concap_scale.stages.stage1_baselines import BASELINES
 from concap_scale.tables import Cell, Table, Tabular, as_cell, with_nulls
 
 GAP = "gap"
+FROM_TEST_DATA = (GAP, "gap_error", "test_accuracy")
 OTHER_MEASURES = ("complexity", *BASELINES)  # A run may lack any of these.
 Settings = Mapping[str, Sequence[Entry]]
 EXPLAINING_SHARE = 0.5  # of the gap's variance
@@ -26,7 +27,6 @@ _NEEDS = {
     "inverse_margin": "targets, and an accuracy above 90%",
     "loss": "targets",
     "log_weight_norm": "weight matrices, none of them all zeros",
-    "jacobian_norm": "a run of a model by this release or a later one",
     "sharpness": "targets, and `concap study` or --sharpness",
 }
 
@@ -121,13 +121,17 @@ class Against(Tabular):
     @property
     def lacking(self) -> list[str]:
         """A sentence for each measure that is not known for every run."""
-        counts = {name: int(np.isnan(values).sum()) for name, values in self.others.items()}
-        if counts.get("jacobian_norm") == len(self.values):
-            return [f"The runs have no baselines, which need {_NEEDS['jacobian_norm']}."]
-        total = len(self.values)
-        return [
-            f"{n:,} of {total:,} runs have no {name}, which needs {_NEEDS[name]}." for name, n in counts.items() if n
-        ]
+        total, sentences = len(self.values), []
+        have_none = np.isnan(self.others.get("jacobian_norm", np.zeros(total)))
+        if have_none.any():
+            sentences.append(
+                f"{have_none.sum():,} of {total:,} runs have no baselines, which need a run of a model by release "
+                "0.3.0 or later."
+            )
+        for name, values in self.others.items():
+            if count := np.isnan(values[~have_none]).sum():
+                sentences.append(f"{count:,} of {total:,} runs have no {name}, which needs {_NEEDS[name]}.")
+        return sentences
 
     def table(self) -> Table:
         """Return a row for each measure."""
@@ -153,7 +157,8 @@ class Against(Tabular):
     def tabulate_runs(self, first_columns: Mapping[str, Sequence[Cell]]) -> Table:
         """Return a row for each run: these columns, and then the metric and the measures that they lack."""
         own = self.gap_error is not None
-        columns = {self.metric: [as_cell(GAP, v) if own else v for v in with_nulls(self.values)]}
+        title = f"given {self.metric}" if self.metric in (*first_columns, *self.others) else self.metric
+        columns = {title: [as_cell(GAP, v) if own else v for v in with_nulls(self.values)]}
         if self.gap_error is not None:
             columns["gap error"] = [as_cell("gap_error", error) for error in with_nulls(self.gap_error)]
         columns |= {name: with_nulls(values) for name, values in self.others.items()}
@@ -201,7 +206,7 @@ def read_metric(metric: str, results: Sequence[Result], table: JoinedTable | Non
     if own is not None:
         return own
     known = {name for source in _list_own_numbers(results) for own in source for name in own}
-    remedy = "Measure them with --targets and --test-data" if metric in (GAP, "test_accuracy") else "Choose one"
+    remedy = "Measure them with --targets and --test-data" if metric in FROM_TEST_DATA else "Choose one"
     raise InputError(
         f"No run has a number called {metric!r}. They have: {', '.join(sorted(known))}. {remedy}, or give it as a "
         "column of --metrics" + (f", whose columns are: {', '.join(table.header)}." if table else ".")

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from concap_scale.analysis.checkpoints import Checkpoints, find_checkpoints, split_off_key
-from concap_scale.analysis.given_runs import name_doubts
+from concap_scale.analysis.given_runs import have_other_test_data, name_doubts, open_runs
 from concap_scale.analysis.metrics import Entry, JoinedTable, Metrics, join_table
 from concap_scale.analysis.ranking import (
+    FROM_TEST_DATA,
     GAP,
     OTHER_MEASURES,
     Against,
@@ -30,6 +31,7 @@ from concap_scale.runs.result import INTERVAL, Result
 from concap_scale.runs.run import Run
 from concap_scale.runs.series import Series, kind_of_series, named_progress, run_name
 from concap_scale.settings import Settings, settings_of, split_options
+from concap_scale.stages.stage1_baselines import BASELINES
 from concap_scale.store.metadata import read_document
 from concap_scale.tables import SAMPLING_ERROR, Cell, Table, Tabular, as_cell
 
@@ -154,6 +156,23 @@ def _choose_arguments(options: Options, names: Sequence[str], table: JoinedTable
     return arguments
 
 
+def _check_metric(against: str, table: JoinedTable | None, has_test_data: bool) -> None:
+    """Refuse a metric that is neither a column of numbers, nor a number that the runs could have."""
+    if table and table.has(against):
+        table.read_numbers(against)
+    elif against in FROM_TEST_DATA and not has_test_data:
+        raise InputError(
+            f"The study ranks the networks against their {against}, which needs --test-data. Give that, or name a "
+            "column of --metrics with --against."
+        )
+    elif against not in (*BASELINES, *Result.__annotations__, *vars(Result)):
+        columns = f", whose columns are: {', '.join(table.header)}" if table else ""
+        raise InputError(
+            f"No run has a number called {against!r}. Name a field of a result, such as gap or test_accuracy, or a "
+            f"baseline, or a column of --metrics{columns}."
+        )
+
+
 def design_study(
     checkpoints: Checkpoints,
     options: Options,
@@ -170,13 +189,7 @@ def design_study(
         raise InputError(f"A study ranks two networks or more, and found only {names[0]}. Use `concap run` for one.")
     table = None if metrics is None else join_table(metrics, names, list(found.values()), inputs.encoding)
     read_settings(vary, names, table)
-    if table and table.has(against):
-        table.read_numbers(against)
-    elif against == GAP and inputs.test_data is None:
-        raise InputError(
-            "A study ranks the networks against their gap, which needs --test-data. Give that, or name a column of "
-            "--metrics with --against."
-        )
+    _check_metric(against, table, has_test_data=inputs.test_data is not None)
     if table:
         table.read_columns()
     files = {name: str(path) if key is None else f"{path}:{key}" for name, path in found.items()}
@@ -264,4 +277,9 @@ def find_study(given: object) -> Study | None:
     results = list(filter(None, (Run(run).result for run in runs if run.exists())))
     if not runs or len(results) < len(runs):
         raise InputError(f"The study in {given} is not finished. Run `concap resume` on it first.")
+    if have_other_test_data(open_runs(results)):
+        raise InputError(
+            f"The networks in {given} were tested on different data, as after a call that did not finish. Run "
+            "`concap resume` on it, or repeat the study with the --test-data that all should have."
+        )
     return Design.from_document(index["design"]).rank(results)

@@ -77,6 +77,8 @@ def subtract_taus(
     signs = np.sign(columns[:, :, None] - columns[:, None, :])
     concordances = (signs[:2] * signs[2]).sum(axis=2)
     correlation = np.corrcoef(concordances)[0, 1] if np.ptp(concordances, axis=1).all() else 0.0
+    if correlation > 0:  # Among a few networks it is often near 1 by chance, which would leave the interval no width.
+        correlation *= max(0.0, 1 - 3 / ours.count)
 
     def combine(one: float, other: float) -> float:
         return math.sqrt(max(0.0, one**2 + other**2 - 2 * correlation * one * other))

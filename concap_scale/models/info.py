@@ -164,13 +164,25 @@ def weights_fingerprint(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def sum_log_norms(module: nn.Module) -> float | None:
-    """Sum the natural logarithms of the Frobenius norms of the parameters that have two or more axes.
+def _list_weights(module: nn.Module) -> list[Tensor]:
+    """List each parameter once. Where a hook of pruning or of a norm makes a weight from some, list that instead."""
+    weights: dict[int, Tensor] = {}
+    for layer in module.modules():
+        for name, parameter in layer.named_parameters(recurse=False):
+            stem, _, suffix = name.rpartition("_")
+            made = vars(layer).get(stem) if suffix in ("orig", "g", "v") else None
+            weight = made if isinstance(made, Tensor) else parameter
+            weights[id(weight)] = weight
+    return list(weights.values())
 
-    Return None if there is no such parameter, or if one is all zeros.
+
+def sum_log_norms(module: nn.Module) -> float | None:
+    """Sum the natural logarithms of the Frobenius norms of the weights that have two or more axes.
+
+    Return None if there is no such weight, or if one is all zeros.
     """
     logarithms = []
-    for weight in module.parameters():
+    for weight in _list_weights(module):
         if weight.ndim > 1 and weight.is_floating_point():
             pieces = weight.detach().to_dense().reshape(-1).split(_HASHED_AT_ONCE)
             squares = sum(float(piece.double().square().sum()) for piece in pieces)

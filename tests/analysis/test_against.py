@@ -81,6 +81,12 @@ def test_the_interval_holds_the_true_difference_of_two_taus(count, first, second
     assert np.median(high - low) < 1.6 * 2 * 1.96 * np.std(found)
 
 
+def test_a_few_networks_seldom_tell_two_useless_measures_apart():
+    draws = np.random.default_rng(0).standard_normal((1000, 3, 5))
+    low, high = np.array([subtract_taus(*draw)[1] for draw in draws]).T
+    assert ((low > 0) | (high < 0)).mean() <= 0.06
+
+
 def test_a_few_networks_in_perfect_order_leave_a_wide_difference():
     rising = np.arange(5.0)
     difference, (low, high) = subtract_taus(rising, 2 * rising, rising)

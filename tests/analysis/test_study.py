@@ -26,6 +26,7 @@ MODEL = f"{__file__}:build"
 DATA = {"data": "d.npz:x", "targets": "d.npz:y", "test_data": "d.npz:test", "test_targets": "d.npz:truth"}
 OPTIONS = DATA | {"workers": 1, "context": False}
 FLAGS = ["--model", MODEL, *(f"--{name.replace('_', '-')}={value}" for name, value in DATA.items()), "--no-context"]
+FIRST = {"model_args": {"width": 8, "activation": "ReLU"}}
 pytestmark = pytest.mark.filterwarnings("ignore::concap_scale.ConcapWarning")
 
 
@@ -154,6 +155,36 @@ def test_a_study_that_could_give_no_table_is_refused_early(study, options, messa
     assert not any(event.done for event in events)
 
 
+def test_a_mistyped_metric_leaves_a_finished_study_as_it_was(study, tmp_path):
+    out = shutil.copytree("out", tmp_path / "out")
+    with pytest.raises(cs.InputError, match=r"called 'los'.*columns are: , width"):
+        analysis.study(MODEL, "nets", out=out, against="los", metrics="grid.csv", **OPTIONS)
+    assert cs.resume(out).measures == study.measures
+
+
+def test_gaps_on_different_test_data_are_not_ranked_in_silence(study, tmp_path):
+    out = shutil.copytree("out", tmp_path / "out")
+    other = OPTIONS | {"test_data": "d.npz:x", "test_targets": "d.npz:y"}
+    cs.capacity(MODEL, out=out / f"{NAMES[0]}.zarr", weights=f"nets/{NAMES[0]}", keep_concepts=False, **other | FIRST)
+    with pytest.raises(cs.InputError, match="tested on different data"):
+        analysis.report(out, tmp_path / "report.html")
+    assert "different test data" in " ".join(analysis.compare(sorted(out.glob("*.zarr")), against="gap").notes)
+    assert cs.resume(out).measures == study.measures
+
+
+def test_a_metric_with_the_name_of_a_baseline_has_a_column_of_its_own(study):
+    table = join_table({"run": NAMES, "loss": range(8)}, NAMES, NAMES)
+    frame = replace(study, against=rank_results(NAMES, study.results, "loss", table)).to_frame()
+    assert frame["given loss"].tolist() == list(range(8))
+    assert frame["loss"].tolist() == [result.baselines["loss"] for result in study.results]
+
+
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame])
+def test_a_blank_in_memory_is_an_empty_cell_among_whole_numbers(kind):
+    table = join_table(kind({"run": NAMES[:2], "width": [None, 16]}), NAMES[:2], NAMES[:2])
+    assert repr(table.read_entries("width")) == "[None, 16]"
+
+
 def test_arguments_are_read_as_a_spreadsheet_writes_them(study, tmp_path):
     rows = ["run;width;bias;activation", "w8-ReLU-s0;8;FALSE;", "w8-ReLU-s1;0,5;true;None"]
     (tmp_path / "m.csv").write_text("\n".join(rows))
@@ -201,3 +232,5 @@ def test_a_measure_that_some_runs_lack_is_counted(study):
     )
     assert found.measures["inverse_margin"].difference == pytest.approx(margin - capacity)
     assert str(found).endswith("1 of 8 runs have no inverse_margin, which needs targets, and an accuracy above 90%.")
+    (sentence,) = rank_results(NAMES, [replace(first, baselines={}), *rest], "gap").lacking
+    assert sentence.startswith("1 of 8 runs have no baselines")

@@ -113,6 +113,13 @@ def test_a_folder_of_no_known_order_is_refused_until_its_files_are_listed(tmp_pa
     assert list(place_checkpoints([tmp_path / name for name in names]).files) == names
 
 
+def test_the_batches_within_an_epoch_are_steps(tmp_path):
+    names = ["epoch0_batch100.pt", "epoch0_batch200.pt", "epoch1_batch300.pt"]
+    for number, name in enumerate(names):
+        torch.save({"bias": torch.tensor(number)}, tmp_path / name)
+    assert place_checkpoints([tmp_path]).steps == [100, 200, 300]
+
+
 def test_a_history_stored_in_a_guessed_order_loses_nothing_and_takes_the_right_one(trained, tmp_path):
     names, out = ["warmup.pt", "main.pt", "finetune.pt"], tmp_path / "out"
     files = [shutil.copy(trained.folder / f"seed{seed}.pt", tmp_path / name) for seed, name in enumerate(names)]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import prune
 
 import concap_scale as cs
 
@@ -108,6 +109,26 @@ def test_a_baseline_that_is_undefined_is_none():
     module.unused = nn.Parameter(torch.zeros(2, 2))
     found = cs.capacity(module, X, targets=torch.arange(150) % 4, **QUICK).baselines
     assert [name for name, value in found.items() if value is None] == ["inverse_margin", "log_weight_norm"]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        nn.utils.parametrizations.weight_norm,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    ],
+)
+def test_the_norm_is_that_of_the_weight_that_a_hook_makes(wrap):
+    module = network().eval()
+    wrap(module[0])
+    for parameter in module.parameters():
+        parameter.data *= 2  # The weight that the hook last made is now stale.
+    found = cs.capacity(module, X, **QUICK).baselines["log_weight_norm"]
+    module(X)
+    assert found == pytest.approx((module[0].weight.norm() * module[-1].weight.norm()).log().item(), rel=1e-5)
 
 
 def test_a_tiny_loss_keeps_its_digits():
