@@ -89,7 +89,7 @@ def test_help_groups_the_commands_by_job(concap):
         ("Options", ""),
         ("Get started", "demo doctor"),
         ("Measure", "run entropy study layers track"),
-        ("Plan and manage runs", "plan status resume verify submit"),
+        ("Plan and manage runs", "plan status resume verify bench submit"),
         ("Analyse finished runs", "compare sweep examples patterns report"),
         ("Reproduce the papers", "experiment weightspace"),
     ]
