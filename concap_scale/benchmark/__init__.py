@@ -103,7 +103,7 @@ def measure_sizes(
 
         def find(name: str, place: Progress, step: Callable[..., object], *arguments: object) -> Any:
             """Return a step's finding, from a fresh process unless it is saved. The step may make one run."""
-            run = folder / f"{name}.zarr"
+            run = folder / f"{name}.scratch.zarr"  # It is deleted, so it must not be named as a user's run might be.
             if name not in found:
                 report(place)
                 on_progress = named_progress(report, replace(place, detail=name))

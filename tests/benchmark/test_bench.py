@@ -40,7 +40,7 @@ def steps_called(monkeypatch):
     called = []
 
     def call_here(step, *arguments, on_progress=lambda _: None):
-        called.append(arguments[0].stem.partition("survey-")[0] or "survey")
+        called.append(arguments[0].name.removesuffix(".scratch.zarr").partition("survey-")[0] or "survey")
         return step(*arguments, on_progress)
 
     monkeypatch.setattr(benchmark, "call_afresh", call_here)
@@ -143,6 +143,13 @@ def test_a_folder_of_objects_is_not_continued_and_a_killed_size_starts_again(ste
     (run / "control" / "lease-1").touch()
     steps.measure_run(run, settings_of({"model": network(), "data": X[:20], **ON_A_CPU}), events.append)
     assert "labels" in {event.stage for event in events}
+
+
+def test_a_users_run_in_the_folder_is_not_taken_for_a_timed_one(steps_called, tmp_path):
+    cs.bench(out=tmp_path / "bench", sizes=[20], **ON_A_CPU)
+    own = cs.capacity(network(), X[:20], tmp_path / "bench" / "n20.zarr", **ON_A_CPU)
+    cs.resume(tmp_path / "bench")
+    assert cs.open_run(own.path).result.bits == own.bits
 
 
 def test_the_built_in_network_never_writes_to_a_users_files(steps_called, tmp_path):
