@@ -18,7 +18,7 @@ from concap_scale.runs.run import Run
 from concap_scale.stages import open_store
 from concap_scale.stages.stage3_solves import stored_influence
 from concap_scale.store.layout import EVAL
-from concap_scale.store.manifest import Problem, spans
+from concap_scale.store.manifest import Manifest, Problem, spans
 from concap_scale.store.metadata import Damaged
 from concap_scale.store.run import RunStore
 
@@ -234,14 +234,14 @@ def list_lesser_differences(runs: Sequence[GivenRun]) -> list[str]:
     chosen = {m.problem.outputs or tuple(range(m.problem.n_outputs)) for m in manifests}
     if len(chosen) > 1 and any(m.problem.outputs for m in manifests):
         found.append("The runs measure different --outputs. Check that they stand for the same classes.")
-    if have_other_test_data(runs):
+    if have_other_test_data(run.store.manifest for run in runs):
         found.append("The runs have different test data. A difference in their gaps may come from that.")
     return found
 
 
-def have_other_test_data(runs: Sequence[GivenRun]) -> bool:
+def have_other_test_data(manifests: Iterable[Manifest]) -> bool:
     """Say whether two of the runs were tested on different data."""
-    return len({run.store.manifest.held_out.fingerprint for run in runs if run.store.manifest.held_out}) > 1
+    return len({manifest.held_out.fingerprint for manifest in manifests if manifest.held_out}) > 1
 
 
 def warn_of_differences(notes: Sequence[str]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from concap_scale.analysis.checkpoints import STEP
-from concap_scale.analysis.given_runs import name_doubts
+from concap_scale.analysis.given_runs import have_other_test_data, name_doubts
 from concap_scale.analysis.history_index import HistoryIndex, expected_doubts, without_doubts
 from concap_scale.errors import Doubt, InputError
 from concap_scale.runs.result import INTERVAL, Result
@@ -144,6 +144,6 @@ def open_history(path: str | os.PathLike[str]) -> History:
     if len({(entry.result.n_concepts, entry.result.n_points) for entry in measurements}) > 1:
         notes += ("The steps were measured on different numbers of points, so their capacities cannot be compared.",)
     manifests = filter(None, (read_manifest(entry.result.path) for entry in measurements if entry.result.path))
-    if len({manifest.held_out.fingerprint for manifest in manifests if manifest.held_out}) > 1:
+    if have_other_test_data(manifests):
         notes += ("The steps were tested on different data, so their gaps cannot be compared.",)
     return History(measurements, index.axis, notes)

@@ -277,7 +277,7 @@ def find_study(given: object) -> Study | None:
     results = list(filter(None, (Run(run).result for run in runs if run.exists())))
     if not runs or len(results) < len(runs):
         raise InputError(f"The study in {given} is not finished. Run `concap resume` on it first.")
-    if have_other_test_data(open_runs(results)):
+    if have_other_test_data(run.store.manifest for run in open_runs(results)):
         raise InputError(
             f"The networks in {given} were tested on different data, as after a call that did not finish. Run "
             "`concap resume` on it, or repeat the study with the --test-data that all should have."
